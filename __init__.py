@@ -1,0 +1,1 @@
+"""Compile models into fused AscendC kernels and check them without an NPU."""

@@ -1,0 +1,1 @@
+"""Prints lowered programs as AscendC, build folders and reports."""

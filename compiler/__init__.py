@@ -1,0 +1,1 @@
+"""From a model to lowered kernels. `pipeline` lists the passes."""

@@ -1,0 +1,1 @@
+"""Front ends, each of which builds a graph."""

@@ -1,0 +1,1 @@
+"""From tile plans to instruction lists with addresses and flags."""

@@ -1,0 +1,1 @@
+"""Graph passes. Each returns a new program and leaves its argument alone."""

@@ -1,0 +1,1 @@
+"""Tile plans: what one kernel computes, over which axes, in tiles of what size."""

@@ -1,0 +1,82 @@
+"""Affine functions of loop axes: the index maps that tiling and fusion reason about."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Affine:
+    """`constant + sum(coefficient * axis)`. Axes are numbers, and `terms` is sorted by them."""
+
+    constant: int = 0
+    terms: tuple[tuple[int, int], ...] = ()
+
+    @staticmethod
+    def of(constant: int, coefficients: Mapping[int, int]) -> "Affine":
+        return Affine(constant, tuple(sorted(term for term in coefficients.items() if term[1])))
+
+    @staticmethod
+    def axis(axis: int) -> "Affine":
+        return Affine(0, ((axis, 1),))
+
+    @property
+    def axes(self) -> frozenset[int]:
+        return frozenset(axis for axis, _ in self.terms)
+
+    def stride(self, axis: int | None) -> int:
+        for known, coefficient in self.terms:
+            if known == axis:
+                return coefficient
+        return 0
+
+    def bounds(self, extents: Mapping[int, int]) -> tuple[int, int]:
+        """The lowest and highest values while each axis runs over its extent."""
+        reaches = [coefficient * (extents[axis] - 1) for axis, coefficient in self.terms]
+        return (
+            self.constant + sum(reach for reach in reaches if reach < 0),
+            self.constant + sum(reach for reach in reaches if reach > 0),
+        )
+
+    def __add__(self, other: "Affine | int") -> "Affine":
+        if isinstance(other, int):
+            return Affine(self.constant + other, self.terms)
+        merged = dict(self.terms)
+        for axis, coefficient in other.terms:
+            merged[axis] = merged.get(axis, 0) + coefficient
+        return Affine.of(self.constant + other.constant, merged)
+
+    def __mul__(self, factor: int) -> "Affine":
+        terms = tuple((axis, coefficient * factor) for axis, coefficient in self.terms) if factor else ()
+        return Affine(self.constant * factor, terms)
+
+    def __str__(self) -> str:
+        parts = [f"i{axis}" if factor == 1 else f"{factor}*i{axis}" for axis, factor in self.terms]
+        return " + ".join([*parts, str(self.constant)] if self.constant or not parts else parts)
+
+
+Index = tuple[Affine, ...]
+
+
+def flatten(index: Sequence[Affine], shape: Sequence[int]) -> Affine:
+    """The row-major position of an index."""
+    position = Affine()
+    for coordinate, extent in zip(index, shape, strict=True):
+        position = position * extent + coordinate
+    return position
+
+
+def broadcast_index(index: Index, shape: Sequence[int]) -> Index:
+    """Where an operand of `shape` is read for this element of a broadcast result."""
+    trailing = index[len(index) - len(shape) :]
+    return tuple(Affine() if extent == 1 else at for at, extent in zip(trailing, shape, strict=True))
+
+
+def divide(value: Affine, divisor: int, extents: Mapping[int, int]) -> tuple[Affine, Affine] | None:
+    """Quotient and remainder, if both are affine."""
+    whole = {axis: factor // divisor for axis, factor in value.terms if factor % divisor == 0}
+    rest = Affine.of(value.constant, {axis: factor for axis, factor in value.terms if axis not in whole})
+    low, high = rest.bounds(extents)
+    carry = low // divisor
+    if high // divisor != carry:
+        return None
+    return Affine.of(carry, whole), rest + -carry * divisor

@@ -1,0 +1,135 @@
+"""Builds graphs. Each new node is typed, folded if it is constant, and shared if it repeats."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ascforge.ir import ops
+from ascforge.ir.dtypes import Array, DType, TensorType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph, Node, Origin
+from ascforge.ir.limits import check_node_count, check_size
+from ascforge.ir.value import Operand, Value
+
+_SHARED_CONSTANT_BYTES = 256
+
+
+class Builder:
+    def __init__(self, name: str = "model") -> None:
+        self.name = name
+        self.origin = Origin("", name)
+        self._nodes: list[Node] = []
+        self._inputs: dict[str, Node] = {}
+        self._names: dict[Node, str] = {}
+        self._seen: dict[Hashable, Node] = {}
+
+    @contextmanager
+    def at(self, origin: Origin) -> Iterator[None]:
+        """Charges the nodes and errors made inside to one op of the user's model."""
+        outer, self.origin = self.origin, origin
+        try:
+            yield
+        except AscforgeError as error:
+            if error.where is None:
+                error.where = f"{origin.where}: {origin.op}" if origin.op else origin.where
+            raise
+        finally:
+            self.origin = outer
+
+    def input(self, name: str, type: TensorType) -> Value:
+        if name in self._inputs:
+            raise AscforgeError(f"two inputs are named {name!r}; rename one")
+        check_size(type, f"input {name!r}")
+        value = self._add("input", (), type, {"name": name}, ("input", name))
+        self._inputs[name] = value.node
+        return self.label(value, name)
+
+    def const(self, value: Any, dtype: DType | None = None) -> Value:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype.numpy if dtype else None)
+        type = TensorType(DType.of(array.dtype), array.shape)
+        key = (type, array.tobytes() if array.nbytes <= _SHARED_CONSTANT_BYTES else id(array))
+        return self._add("const", (), type, {"value": array}, key)
+
+    def op(self, name: str, /, *operands: Operand, **attrs: Any) -> Value:
+        """Applies an op. A Python number takes the type of the last tensor operand."""
+        schema = ops.lookup(name)
+        like = next((operand for operand in reversed(operands) if isinstance(operand, Value)), None)
+        values = [
+            x if isinstance(x, Value) else self.const(x, like.dtype if like else None) for x in operands
+        ]
+        type = schema.infer(*(value.type for value in values), **attrs)
+        check_size(type, "the result")
+        known = [value.constant for value in values if value.constant is not None]
+        if len(known) == len(values):
+            return self.const(schema.evaluate(type, known, attrs))
+        if type.size == 0:
+            return self.const(np.zeros(type.shape, type.dtype.numpy))
+        if schema.simplify and (simpler := schema.simplify(*values, **attrs)) is not None:
+            return simpler
+        inputs = tuple(value.node for value in values)
+        # repr tells -0.0 from 0.0, which compare equal.
+        return self._add(name, inputs, type, attrs, (name, inputs, repr(sorted(attrs.items()))))
+
+    def label(self, value: Value, name: str) -> Value:
+        """Records the model's name for a value. The first name stays."""
+        self._names.setdefault(value.node, name)
+        return value
+
+    def finish(self, outputs: Mapping[str, Value]) -> Graph:
+        """The graph of every input and of what the outputs need."""
+        live = {value.node for value in outputs.values()} | set(self._inputs.values())
+        for node in reversed(self._nodes):
+            if node in live:
+                live.update(node.inputs)
+        return Graph(
+            self.name,
+            (node for node in self._nodes if node in live),
+            self._inputs,
+            {name: value.node for name, value in outputs.items()},
+            {node: name for node, name in self._names.items() if node in live},
+        )
+
+    def replay(self, node: Node, operands: Sequence[Value]) -> Value:
+        """Repeats a node of another graph on new operands."""
+        if node.op == "input":
+            return self.input(node.attrs["name"], node.type)
+        if node.constant is not None:
+            return self.const(node.constant)
+        return self.op(node.op, *operands, **node.attrs)
+
+    def _add(
+        self, op: str, inputs: tuple[Node, ...], type: TensorType, attrs: Mapping[str, Any], key: Hashable
+    ) -> Value:
+        if key not in self._seen:
+            check_node_count(len(self._nodes) + 1)
+            self._seen[key] = Node(op, inputs, type, self.origin, attrs)
+            self._nodes.append(self._seen[key])
+        return Value(self, self._seen[key])
+
+
+Rule = Callable[[Builder, Node, list[Value]], Value | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Rebuilds a graph. `rule` gets each old node with its new operands; None keeps the node."""
+    builder = Builder(graph.name)
+    new: dict[Node, Value] = {}
+    for node in graph.nodes:
+        operands = [new[operand] for operand in node.inputs]
+        with builder.at(node.origin):
+            value = rule(builder, node, operands)
+            new[node] = builder.replay(node, operands) if value is None else value
+        if node in graph.names:
+            builder.label(new[node], graph.names[node])
+    return builder.finish({name: new[node] for name, node in graph.outputs.items()})
+
+
+def fold(function: Callable[..., Value], arrays: Sequence[Array], attrs: Mapping[str, Any]) -> Array:
+    """What a composition of ops gives for known operands."""
+    builder = Builder()
+    result = function(*(builder.const(array) for array in arrays), **attrs).constant
+    assert result is not None
+    return result

@@ -1,0 +1,162 @@
+"""Integer expressions of loop and core indices. Plain ints are expressions too."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Expr: TypeAlias = "Symbolic | int"
+
+
+class Symbolic:
+    """`//` and `%` are for operands that are not negative, where C++ and Python agree."""
+
+    def __add__(self, other: Expr) -> Expr:
+        return binary("+", self, other)
+
+    def __radd__(self, other: int) -> Expr:
+        return binary("+", self, other)
+
+    def __sub__(self, other: Expr) -> Expr:
+        return binary("-", self, other)
+
+    def __rsub__(self, other: int) -> Expr:
+        return binary("-", other, self)
+
+    def __mul__(self, other: Expr) -> Expr:
+        return binary("*", self, other)
+
+    def __rmul__(self, other: int) -> Expr:
+        return binary("*", self, other)
+
+    def __floordiv__(self, other: Expr) -> Expr:
+        return binary("/", self, other)
+
+    def __rfloordiv__(self, other: int) -> Expr:
+        return binary("/", other, self)
+
+    def __mod__(self, other: Expr) -> Expr:
+        return binary("%", self, other)
+
+    def __rmod__(self, other: int) -> Expr:
+        return binary("%", other, self)
+
+
+@dataclass(frozen=True)
+class Var(Symbolic):
+    name: str
+
+
+@dataclass(frozen=True)
+class Binary(Symbolic):
+    op: str
+    left: Expr
+    right: Expr
+
+
+CORE = Var("core")
+"""`GetBlockIdx()`."""
+
+OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.floordiv,
+    "%": operator.mod,
+    "min": min,
+    "max": max,
+    "<": lambda a, b: int(a < b),
+    "==": lambda a, b: int(a == b),
+}
+
+
+def binary(op: str, left: Expr, right: Expr) -> Expr:
+    """Builds `left op right`, folding what is known."""
+    if isinstance(left, int) and isinstance(right, int):
+        return OPERATORS[op](left, right)
+    if (op, right) in (("+", 0), ("-", 0), ("*", 1), ("/", 1)):
+        return left
+    if (op, left) in (("+", 0), ("*", 1)):
+        return right
+    if (op == "*" and 0 in (left, right)) or (op, right) == ("%", 1) or (op == "-" and left == right):
+        return 0
+    if isinstance(right, int):
+        if op in "+-":
+            right = right if op == "+" else -right
+            if isinstance(left, Binary) and left.op in "+-" and isinstance(left.right, int):
+                return binary("+", left.left, right + (left.right if left.op == "+" else -left.right))
+            return Binary("+", left, right) if right > 0 else Binary("-", left, -right)
+        if isinstance(left, Binary) and left.op == "*" and isinstance(left.right, int):
+            if op == "*":
+                return binary("*", left.left, left.right * right)
+            if op == "/" and left.right % right == 0:
+                return binary("*", left.left, left.right // right)
+    return Binary(op, left, right)
+
+
+def minimum(left: Expr, right: Expr) -> Expr:
+    return binary("min", left, right)
+
+
+def maximum(left: Expr, right: Expr) -> Expr:
+    return binary("max", left, right)
+
+
+def less(left: Expr, right: Expr) -> Expr:
+    """1 or 0."""
+    return binary("<", left, right)
+
+
+def equal(left: Expr, right: Expr) -> Expr:
+    return binary("==", left, right)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def chunks(value: Expr, size: int) -> Expr:
+    """How many pieces of `size` cover `value`."""
+    if (
+        isinstance(value, Binary)
+        and value.op == "*"
+        and isinstance(value.right, int)
+        and value.right % size == 0
+    ):
+        return value // size
+    return (value + (size - 1)) // size
+
+
+def evaluate(expr: Expr, env: Mapping[str, int]) -> int:
+    if isinstance(expr, Binary):
+        return OPERATORS[expr.op](evaluate(expr.left, env), evaluate(expr.right, env))
+    if isinstance(expr, Var):
+        return env[expr.name]
+    assert isinstance(expr, int)
+    return expr
+
+
+def variables(expr: Expr) -> set[str]:
+    if isinstance(expr, Binary):
+        return variables(expr.left) | variables(expr.right)
+    return {expr.name} if isinstance(expr, Var) else set()
+
+
+_PRECEDENCE = {"==": 1, "<": 2, "+": 3, "-": 3, "*": 4, "/": 4, "%": 4}
+
+
+def format_expr(expr: Expr, context: int = 0) -> str:
+    """As C++. A kernel file defines `IMin` and `IMax`, since `AscendC::Min` is a vector call."""
+    if not isinstance(expr, Binary):
+        return expr.name if isinstance(expr, Var) else str(expr)
+    if expr.op in ("min", "max"):
+        return f"I{expr.op.title()}({format_expr(expr.left)}, {format_expr(expr.right)})"
+    level = _PRECEDENCE[expr.op]
+    chained = level < 3  # compilers warn about `a < b == c`
+    left = format_expr(expr.left, 3 if chained else level)
+    text = f"{left} {expr.op} {format_expr(expr.right, 3 if chained else level + 1)}"
+    return f"({text})" if level < context else text

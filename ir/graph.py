@@ -1,0 +1,77 @@
+"""The graph IR: a networkx DAG of single-result nodes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+
+from ascforge.ir.dtypes import Array, DType, Shape, TensorType
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """One op of the user's model. Every node made from that op shares the same object."""
+
+    op: str
+    """The model's own name for it, such as `PRelu` or `prelu`."""
+    where: str
+    """`model.py:12` or `model.onnx: node 'conv1'`."""
+    tile: Shape | None = None
+    """The vector tile that the user asked for, one entry for each axis of the result."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """One op and its result. Operands are ordered here, because a DiGraph has one edge for `x * x`."""
+
+    op: str
+    inputs: tuple["Node", ...]
+    type: TensorType
+    origin: Origin
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def constant(self) -> Array | None:
+        """The value, if it is known at compile time."""
+        value: Array | None = self.attrs["value"] if self.op == "const" else None
+        return value
+
+    def __repr__(self) -> str:
+        return f"<{self.op}: {self.type}>"
+
+
+class Graph:
+    """Nodes in execution order, with the model's names for its inputs, outputs and values."""
+
+    def __init__(
+        self,
+        name: str,
+        nodes: Iterable[Node],
+        inputs: Mapping[str, Node],
+        outputs: Mapping[str, Node],
+        names: Mapping[Node, str],
+    ) -> None:
+        self.name = name
+        self.nodes = tuple(nodes)
+        self.inputs = dict(inputs)
+        self.outputs = dict(outputs)
+        self.names = dict(names)
+        self.dag: nx.DiGraph[Node] = nx.DiGraph()
+        self.dag.add_nodes_from(self.nodes)
+        self.dag.add_edges_from((operand, node) for node in self.nodes for operand in node.inputs)
+        self._results = frozenset(self.outputs.values())
+
+    def users(self, node: Node) -> list[Node]:
+        return list(self.dag.successors(node))
+
+    def is_output(self, node: Node) -> bool:
+        return node in self._results

@@ -1,0 +1,27 @@
+"""Prints a graph, one op to a line: `%3: f16[8,64] = prelu(%1, %2)`."""
+
+from ascforge.ir.graph import Graph, Node
+
+_SHOWN_ELEMENTS = 4
+
+
+def number_nodes(graph: Graph) -> dict[Node, str]:
+    return {node: f"%{number}" for number, node in enumerate(graph.nodes)}
+
+
+def format_node(node: Node, numbers: dict[Node, str], *, types: bool = True) -> str:
+    if node.constant is not None:
+        small = node.type.size <= _SHOWN_ELEMENTS
+        arguments = [", ".join(map(str, node.constant.ravel())) if small else "..."]
+    else:
+        arguments = [numbers[operand] for operand in node.inputs]
+        arguments += [f"{key}={value!r}" for key, value in node.attrs.items()]
+    return f"{numbers[node]}{f': {node.type}' if types else ''} = {node.op}({', '.join(arguments)})"
+
+
+def format_graph(graph: Graph, *, types: bool = True) -> str:
+    numbers = number_nodes(graph)
+    results = ", ".join(f"{name!r}: {numbers[node]}" for name, node in graph.outputs.items())
+    return "\n".join(
+        [*(format_node(node, numbers, types=types) for node in graph.nodes), f"return {results}"]
+    )

@@ -1,0 +1,1 @@
+"""The instructions. Each is one AscendC call, with its spelling, pipe, legality and meaning."""

@@ -1,0 +1,87 @@
+"""Flags and barriers."""
+
+from dataclasses import dataclass
+
+from ascforge.ir.expr import Expr
+from ascforge.ir.isa.base import Call, Instruction, Text, call
+from ascforge.ir.target import Pipe
+
+
+@dataclass(frozen=True)
+class Event:
+    source: Pipe
+    destination: Pipe
+
+    def __str__(self) -> str:
+        return f"{self.source.value}_{self.destination.value}"
+
+    @property
+    def ids(self) -> str:
+        """The array in which a kernel keeps this event's ids from `AllocEventID`."""
+        return str(self).lower()
+
+
+@dataclass(frozen=True)
+class Flag(Instruction):
+    event: Event
+    index: Expr
+    """Which of the event's allocated ids."""
+
+    def spell(self) -> Call:
+        name = f"{type(self).__name__}<HardEvent::{self.event}>"
+        return call(name, Text("{}[{}]", (self.event.ids, self.index)))
+
+
+@dataclass(frozen=True)
+class SetFlag(Flag):
+    @property
+    def pipe(self) -> Pipe:
+        return self.event.source
+
+
+@dataclass(frozen=True)
+class WaitFlag(Flag):
+    @property
+    def pipe(self) -> Pipe:
+        return self.event.destination
+
+
+@dataclass(frozen=True)
+class PipeBarrier(Instruction):
+    on: Pipe
+
+    @property
+    def pipe(self) -> Pipe:
+        return self.on
+
+    def spell(self) -> Call:
+        return call(f"PipeBarrier<PIPE_{self.on.value}>")
+
+
+@dataclass(frozen=True)
+class CrossCoreSetFlag(Instruction):
+    """Mode 2: a cube core signals both of its vector cores, or one of those signals it."""
+
+    after: Pipe
+    id: Expr
+
+    @property
+    def pipe(self) -> Pipe:
+        return self.after
+
+    def spell(self) -> Call:
+        return call(f"CrossCoreSetFlag<2, PIPE_{self.after.value}>", self.id)
+
+
+@dataclass(frozen=True)
+class CrossCoreWaitFlag(Instruction):
+    """Holds back every later instruction. A cube core waits for both of its vector cores."""
+
+    id: Expr
+
+    @property
+    def pipe(self) -> Pipe:
+        return Pipe.S
+
+    def spell(self) -> Call:
+        return call("CrossCoreWaitFlag", self.id)

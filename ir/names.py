@@ -1,0 +1,37 @@
+"""Turns the user's names into C++ identifiers."""
+
+import re
+import unicodedata
+
+_MAX_LENGTH = 28
+
+
+class Names:
+    """Hands out distinct lower-case identifiers.
+
+    A name taken from the model always gets a suffix such as `_ub` before it is printed, which
+    keeps it clear of every keyword, macro and AscendC symbol.
+    """
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+        self._last: dict[str, int] = {}
+
+    def fresh(self, text: str, suffix: str = "") -> str:
+        stem = identifier(text)
+        name = stem + suffix
+        while name in self._taken:
+            self._last[stem + suffix] = number = self._last.get(stem + suffix, 1) + 1
+            name = f"{stem}{'_' if stem[-1].isdigit() else ''}{number}{suffix}"
+        self._taken.add(name)
+        return name
+
+
+def identifier(text: str) -> str:
+    """Keeps the end of a long name, where exporters put the telling part."""
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()
+    words = re.findall("[a-z0-9]+", plain)
+    while len(words) > 1 and len("_".join(words)) > _MAX_LENGTH:
+        del words[0]
+    stem = "_".join(words)[:_MAX_LENGTH]
+    return stem if stem[:1].isalpha() else f"t{stem}"

@@ -1,0 +1,1 @@
+"""The products that the cube unit computes, in the layouts that it takes."""

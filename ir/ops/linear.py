@@ -1,0 +1,99 @@
+"""Matmul and convolution as models write them. Floats accumulate in f32."""
+
+import numpy as np
+
+from ascforge.ir.dtypes import FLOATS, NUMBERS, Array, DType, Shape, TensorType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.elementwise import broadcast_shape
+from ascforge.ir.ops.moves import Widths, pad_array
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, composite, register
+from ascforge.ir.ops.views import sliding_windows, window_count
+from ascforge.ir.value import Value
+
+
+def _matmul_type(a: TensorType, b: TensorType, *, dtype: DType | None = None) -> TensorType:
+    """[..., M, K] by [..., K, N]. Batch axes broadcast, and `dtype` overrides the result's."""
+    common_dtype([a, b], NUMBERS)
+    if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
+        raise AscforgeError(f"{a} and {b} cannot be multiplied; pass [..., M, K] and [..., K, N]")
+    batch = broadcast_shape([TensorType(x.dtype, x.shape[:-2]) for x in (a, b)])
+    return TensorType(dtype or a.dtype, (*batch, a.shape[-2], b.shape[-1]))
+
+
+def _matmul(a: Array, b: Array, *, dtype: DType | None = None) -> Array:
+    if dtype and dtype.is_integer:
+        a, b = a.astype(dtype.numpy), b.astype(dtype.numpy)
+    product: Array = a @ b
+    return product
+
+
+register(OpSchema("matmul", Kind.CUBE, _matmul_type, _matmul, Amp.PROMOTE))
+
+
+def _conv_type(
+    x: TensorType, w: TensorType, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+) -> TensorType:
+    """[N, C, ...] by [O, C / groups, ...], with any number of spatial axes. A bias is a separate add."""
+    dtype = common_dtype([x, w], FLOATS)
+    if x.rank < 3 or not w.rank - 2 == x.rank - 2 == len(strides) == len(dilations) == len(pads):
+        raise AscforgeError(
+            f"input {x} and weight {w} do not suit; pass [N, C, ...] and [O, C / groups, ...], "
+            "with a stride, dilation and padding for each further axis"
+        )
+    if groups < 1 or x.shape[1] != w.shape[1] * groups or w.shape[0] % groups:
+        raise AscforgeError(
+            f"weight {w} in {groups} group(s) does not suit the {x.shape[1]} channels of {x}; "
+            "pass [O, C / groups, ...] with O a multiple of groups"
+        )
+    if any(min(pair) < 0 for pair in pads):
+        raise AscforgeError(f"padding {list(pads)} is negative; slice the input instead")
+    extents = [n + low + high for n, (low, high) in zip(x.shape[2:], pads, strict=True)]
+    return TensorType(
+        dtype, (x.shape[0], w.shape[0], *map(window_count, extents, w.shape[2:], strides, dilations))
+    )
+
+
+def _conv(x: Array, w: Array, *, strides: Shape, dilations: Shape, pads: Widths, groups: int) -> Array:
+    padded = pad_array(x, widths=((0, 0), (0, 0), *pads), value=0)
+    axes = tuple(range(2, x.ndim))
+    windows = sliding_windows(padded, axes=axes, sizes=w.shape[2:], strides=strides, dilations=dilations)
+    summed = ((1, *range(x.ndim, windows.ndim)), tuple(range(1, w.ndim)))
+    parts = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+    return np.moveaxis(np.concatenate([np.tensordot(a, b, summed) for a, b in parts], -1), -1, 1)
+
+
+register(OpSchema("conv", Kind.CUBE, _conv_type, _conv, Amp.PROMOTE))
+
+
+def dilate(x: Value, axis: int, step: int) -> Value:
+    """Puts `step - 1` zeros between neighbours."""
+    before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    widths = [(0, step - 1 if i == axis + 1 else 0) for i in range(x.rank + 1)]
+    spread = x.reshape((*before, extent, 1, *after)).pad(widths).reshape((*before, extent * step, *after))
+    return spread.slice(axis, 0, (extent - 1) * step + 1)
+
+
+@composite(Amp.PROMOTE)
+def conv_transpose(
+    x: Value, w: Value, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+) -> Value:
+    """[N, C, ...] by [C, O / groups, ...]. `pads` crop the full result; a negative one extends it."""
+    if x.rank < 3 or w.rank != x.rank or groups < 1 or w.shape[0] != x.shape[1] or w.shape[0] % groups:
+        raise AscforgeError(
+            f"input {x.type} and weight {w.type} do not suit; pass [N, C, ...] and [C, O / groups, ...]"
+        )
+    channels, outputs, *taps = w.shape
+    w = w.reshape((groups, channels // groups, outputs, *taps)).move_axis(1, 2)
+    w = w.reshape((groups * outputs, channels // groups, *taps))
+    widths = []
+    for axis, (size, stride, dilation, (low, high)) in enumerate(
+        zip(taps, strides, dilations, pads, strict=True), 2
+    ):
+        w = w.slice(axis, size - 1, size, -1)
+        x = dilate(x, axis, stride)
+        widths.append((max((size - 1) * dilation - low, 0), max((size - 1) * dilation - high, 0)))
+    full = x.op("conv", w, strides=(1,) * len(taps), dilations=dilations, pads=tuple(widths), groups=groups)
+    for axis, (size, dilation, pair) in enumerate(zip(taps, dilations, pads, strict=True), 2):
+        low, high = (max(pad - (size - 1) * dilation, 0) for pad in pair)
+        full = full.slice(axis, low, full.shape[axis] - low - high)
+    return full

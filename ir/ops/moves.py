@@ -1,0 +1,93 @@
+"""Ops that move elements without one affine map: pad, concat and gather."""
+
+import numpy as np
+
+from ascforge.ir.dtypes import GRAPH_DTYPES, Array, DType, TensorType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, check_axes, common_dtype, register
+from ascforge.ir.value import Value
+
+Widths = tuple[tuple[int, int], ...]
+
+
+def _pad_type(x: TensorType, *, widths: Widths, value: float) -> TensorType:
+    if len(widths) != x.rank or any(min(pair) < 0 for pair in widths):
+        raise AscforgeError(f"widths {list(widths)} do not suit {x}; give two that are not negative per axis")
+    return TensorType(x.dtype, tuple(n + low + high for n, (low, high) in zip(x.shape, widths, strict=True)))
+
+
+def pad_array(x: Array, *, widths: Widths, value: float) -> Array:
+    result = np.full([n + low + high for n, (low, high) in zip(x.shape, widths, strict=True)], value, x.dtype)
+    result[tuple(slice(low, low + n) for n, (low, _) in zip(x.shape, widths, strict=True))] = x
+    return result
+
+
+def _simplify_pad(x: Value, *, widths: Widths, value: float) -> Value | None:
+    return None if any(map(any, widths)) else x
+
+
+register(OpSchema("pad", Kind.MOVE, _pad_type, pad_array, Amp.KEEP_INPUT, simplify=_simplify_pad))
+
+
+def _concat_type(*parts: TensorType, axis: int) -> TensorType:
+    check_axes(parts[0], [axis])
+    if len({(part.rank, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+        raise AscforgeError(f"{', '.join(map(str, parts))} cannot be joined; only axis {axis} may differ")
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return TensorType(common_dtype(parts, GRAPH_DTYPES), tuple(shape))
+
+
+def _simplify_concat(*parts: Value, axis: int) -> Value | None:
+    filled = [part for part in parts if part.shape[axis]]
+    if len(filled) == 1:
+        return filled[0]
+    return filled[0].op("concat", *filled[1:], axis=axis) if len(filled) < len(parts) else None
+
+
+register(
+    OpSchema(
+        "concat",
+        Kind.MOVE,
+        _concat_type,
+        lambda *parts, axis: np.concatenate(parts, axis),
+        Amp.KEEP_INPUT,
+        simplify=_simplify_concat,
+    )
+)
+
+
+def _gather_type(data: TensorType, indices: TensorType, *, axis: int) -> TensorType:
+    check_axes(data, [axis])
+    common_dtype([indices], [DType.I32, DType.I64])
+    if indices.size and not data.shape[axis]:
+        raise AscforgeError(f"axis {axis} of {data} is empty, so no index can be in range")
+    return TensorType(data.dtype, data.shape[:axis] + indices.shape + data.shape[axis + 1 :])
+
+
+def check_indices(indices: Array, extent: int) -> None:
+    outside = indices[(indices < -extent) | (indices >= extent)]
+    if outside.size:
+        raise AscforgeError(f"index {outside[0]} is out of range; use {-extent} to {extent - 1}")
+
+
+def _gather(data: Array, indices: Array, *, axis: int) -> Array:
+    """A negative index counts from the end."""
+    check_indices(indices, data.shape[axis])
+    return np.take(data, indices, axis)
+
+
+def _simplify_gather(data: Value, indices: Value, *, axis: int) -> Value | None:
+    """Known, evenly spaced indices are a slice."""
+    if indices.constant is None:
+        return None
+    check_indices(indices.constant, data.shape[axis])
+    flat = indices.constant.ravel() % data.shape[axis]
+    steps = np.unique(np.diff(flat)).tolist() or [1]
+    if len(steps) > 1 or steps == [0]:
+        return None
+    shape = _gather_type(data.type, indices.type, axis=axis).shape
+    return data.slice(axis, flat[0], flat.size, steps[0]).reshape(shape)
+
+
+register(OpSchema("gather", Kind.MOVE, _gather_type, _gather, Amp.KEEP_INPUT, simplify=_simplify_gather))

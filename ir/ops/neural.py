@@ -1,0 +1,60 @@
+"""Activations and norms, as compositions. 16-bit operands are computed in f32 and rounded once."""
+
+import math
+
+from ascforge.ir.dtypes import FLOATS, Shape
+from ascforge.ir.ops.schema import Amp, common_dtype, composite
+from ascforge.ir.value import Value
+
+
+def _wide(x: Value) -> Value:
+    common_dtype([x.type], FLOATS)
+    return x.widen()
+
+
+@composite(Amp.KEEP_INPUT)
+def relu(x: Value) -> Value:
+    return x.op("maximum", 0)
+
+
+@composite(Amp.PROMOTE)
+def sigmoid(x: Value) -> Value:
+    return (1 / (1 + (-_wide(x)).op("exp"))).cast(x.dtype)
+
+
+@composite(Amp.FORCE_FP32)
+def gelu(x: Value, *, approximate: bool) -> Value:
+    wide = _wide(x)
+    if approximate:
+        curve = ((wide + wide * wide * wide * 0.044715) * math.sqrt(2 / math.pi)).op("tanh")
+    else:
+        curve = (wide * math.sqrt(0.5)).op("erf")
+    return (wide * 0.5 * (curve + 1)).cast(x.dtype)
+
+
+@composite(Amp.FORCE_FP32)
+def softmax(x: Value, *, axes: Shape) -> Value:
+    wide = _wide(x)
+    weights = (wide - wide.reduce("max", axes)).op("exp")
+    return (weights / weights.reduce("sum", axes)).cast(x.dtype)
+
+
+@composite(Amp.FORCE_FP32)
+def log_softmax(x: Value, *, axes: Shape) -> Value:
+    wide = _wide(x)
+    shifted = wide - wide.reduce("max", axes)
+    return (shifted - shifted.op("exp").reduce("sum", axes).op("log")).cast(x.dtype)
+
+
+@composite(Amp.FORCE_FP32)
+def rms_norm(x: Value, *, axes: Shape, epsilon: float) -> Value:
+    """Without the scale, which a front end multiplies in."""
+    wide = _wide(x)
+    return (wide / ((wide * wide).reduce("mean", axes) + epsilon).op("sqrt")).cast(x.dtype)
+
+
+@composite(Amp.FORCE_FP32)
+def layer_norm(x: Value, *, axes: Shape, epsilon: float) -> Value:
+    """Without the scale and the bias."""
+    wide = _wide(x)
+    return rms_norm(wide - wide.reduce("mean", axes), axes=axes, epsilon=epsilon).cast(x.dtype)

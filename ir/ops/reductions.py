@@ -1,0 +1,49 @@
+"""Reductions. Each keeps its reduced axes, at length 1."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ascforge.ir.dtypes import GRAPH_DTYPES, NUMBERS, Array, DType, Shape, TensorType
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, check_axes, common_dtype, composite, register
+from ascforge.ir.value import Value
+
+
+def identity(fold: str, dtype: DType) -> float:
+    """The value that changes nothing when folded in with `add`, `maximum` or `minimum`."""
+    low, high = dtype.extremes
+    return {"add": 0, "maximum": low, "minimum": high}[fold]
+
+
+def _declare(name: str, fold: str, numpy: Callable[..., Any], amp: Amp, dtypes: Sequence[DType]) -> None:
+    def infer(x: TensorType, *, axes: Shape) -> TensorType:
+        check_axes(x, axes)
+        shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+        return TensorType(common_dtype([x], dtypes), shape)
+
+    def meaning(x: Array, *, axes: Shape) -> Any:
+        return numpy(x, axis=axes, keepdims=True, initial=identity(fold, DType.of(x.dtype)))
+
+    def simplify(x: Value, *, axes: Shape) -> Value | None:
+        return x if all(x.shape[axis] == 1 for axis in axes) else None
+
+    register(OpSchema(name, Kind.REDUCE, infer, meaning, amp, call=fold, simplify=simplify))
+
+
+def _sum(x: Array, **options: Any) -> Any:
+    """NumPy adds along outer axes one by one, so float32 would drift over a long one."""
+    return np.sum(x, dtype=np.float64 if x.dtype.kind == "f" else x.dtype, **options)
+
+
+_declare("reduce_sum", "add", _sum, Amp.PROMOTE, NUMBERS)
+_declare("reduce_max", "maximum", np.max, Amp.KEEP_INPUT, GRAPH_DTYPES)
+_declare("reduce_min", "minimum", np.min, Amp.KEEP_INPUT, GRAPH_DTYPES)
+
+
+@composite(Amp.PROMOTE)
+def reduce_mean(x: Value, *, axes: Shape) -> Value:
+    """Summed wide: a mean can fit its type where the sum does not."""
+    total = (x.cast(DType.I64) if x.dtype.is_integer else x.widen()).reduce("sum", axes)
+    return (total / math.prod(x.shape[axis] for axis in axes)).cast(x.dtype)

@@ -1,0 +1,114 @@
+"""What the compiler knows about an op, and the registry of all ops."""
+
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ascforge.ir.affine import Index
+from ascforge.ir.dtypes import Array, DType, TensorType, widen
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Value
+
+
+class Kind(enum.Enum):
+    """The family of an op, which decides how it is tiled."""
+
+    ELEMENTWISE = "elementwise"
+    REDUCE = "reduce"
+    VIEW = "view"
+    MOVE = "move"
+    """Pad, concat and gather: which element is read is not one affine map."""
+    CUBE = "cube"
+    COMPOSITE = "composite"
+
+
+class Amp(enum.Enum):
+    """The float type that an op works in under autocast."""
+
+    PROMOTE = "Promote"
+    KEEP_INPUT = "KeepInput"
+    FORCE_FP32 = "ForceFP32"
+
+
+@dataclass(frozen=True)
+class OpSchema:
+    """An op's one declaration. Each rule takes the operands, then the attributes as keywords."""
+
+    name: str
+    kind: Kind
+    infer: Callable[..., TensorType]
+    """Operand types to the result type. Raises AscforgeError for operands that do not suit."""
+    numpy: Callable[..., Any]
+    """The meaning. `evaluate` rounds the result to the inferred type."""
+    amp: Amp
+    version: int = 1
+    expand: Callable[..., Value] | None = None
+    """The same op as a composition of others, which is what gets tiled."""
+    simplify: Callable[..., Value | None] | None = None
+    """An exact, cheaper replacement for these operands, if there is one."""
+    call: str | None = None
+    """Elementwise: its AscendC call, compare mode or round mode. Reduce: the op that it folds with."""
+    source_index: Callable[..., Index] | None = None
+    """View: given an index of the result and the operand's shape, the index of the operand."""
+
+    def evaluate(self, type: TensorType, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Array:
+        """16-bit arithmetic is done in float32 and rounded once, as on the chips."""
+        if self.kind in (Kind.ELEMENTWISE, Kind.REDUCE, Kind.CUBE):
+            operands = [widen(operand) for operand in operands]
+        with np.errstate(all="ignore"):
+            return np.asarray(self.numpy(*operands, **attrs)).astype(type.dtype.numpy, copy=False)
+
+
+REGISTRY: dict[str, OpSchema] = {}
+
+
+def register(schema: OpSchema) -> OpSchema:
+    if schema.name in REGISTRY:
+        raise ValueError(f"op {schema.name!r} is already registered")
+    REGISTRY[schema.name] = schema
+    return schema
+
+
+def lookup(name: str) -> OpSchema:
+    return REGISTRY[name]
+
+
+def composite(amp: Amp, **fields: Any) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Declares an op by a function over other ops, which gives its type rule and its meaning too."""
+
+    def declare(expand: Callable[..., Value]) -> Callable[..., Value]:
+        # The builder looks ops up here, so it cannot be imported while they are being declared.
+        def infer(*types: TensorType, **attrs: Any) -> TensorType:
+            from ascforge.ir.builder import Builder
+
+            builder = Builder()
+            return expand(*(builder.input(str(i), type) for i, type in enumerate(types)), **attrs).type
+
+        def numpy(*arrays: Array, **attrs: Any) -> Array:
+            from ascforge.ir.builder import fold
+
+            return fold(expand, arrays, attrs)
+
+        name = expand.__name__.rstrip("_")
+        register(OpSchema(name, Kind.COMPOSITE, infer, numpy, amp, expand=expand, **fields))
+        return expand
+
+    return declare
+
+
+def common_dtype(types: Sequence[TensorType], allowed: Sequence[DType]) -> DType:
+    """The one dtype that all operands must share."""
+    dtype = types[0].dtype
+    if any(type.dtype is not dtype for type in types):
+        raise AscforgeError(f"operands {' and '.join(map(str, types))} differ in dtype; cast one of them")
+    if dtype not in allowed:
+        raise AscforgeError(f"{types[0]} is not supported; cast it to one of {', '.join(map(str, allowed))}")
+    return dtype
+
+
+def check_axes(type: TensorType, axes: Sequence[int]) -> None:
+    if len(set(axes)) != len(axes) or any(not 0 <= axis < type.rank for axis in axes):
+        raise AscforgeError(f"axes {list(axes)} do not suit {type}; give distinct axes below {type.rank}")

@@ -1,0 +1,62 @@
+"""A whole compiled model: global tensors, and kernels in launch order."""
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ascforge.ir.dtypes import Array, TensorType
+from ascforge.ir.graph import Graph, Origin
+from ascforge.ir.kernel import Kernel
+from ascforge.ir.target import Target
+
+GM_ALIGNMENT = 512
+
+
+class Role(enum.Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WEIGHT = "weight"
+    WORKSPACE = "workspace"
+
+
+@dataclass(frozen=True, eq=False)
+class GlobalTensor:
+    """A dense row-major tensor in global memory."""
+
+    name: str
+    """A distinct identifier from `Names`, to be printed with a suffix."""
+    label: str
+    """The model's own name, which may be any text."""
+    type: TensorType
+    role: Role
+    offset: int = 0
+    """Bytes into the packed weights or the workspace. Workspace tensors that are never live
+    together share bytes. Each input and output is an allocation of its own."""
+    data: Array | None = None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why two neighbouring ops do not share a kernel."""
+
+    producer: Origin
+    consumer: Origin
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class LoweredProgram:
+    target: Target
+    model: Graph
+    """The graph before any rewrite that is meant to keep its values."""
+    tensors: Mapping[str, GlobalTensor]
+    """Inputs and outputs stand in the model's order. A kernel writes every output that has elements."""
+    kernels: tuple[Kernel, ...]
+    refusals: tuple[Refusal, ...] = ()
+
+    def with_role(self, role: Role) -> list[GlobalTensor]:
+        return [tensor for tensor in self.tensors.values() if tensor.role is role]
+
+    def arena_bytes(self, role: Role) -> int:
+        """The size of the packed weights or of the workspace."""
+        return max((tensor.offset + tensor.type.nbytes for tensor in self.with_role(role)), default=0)

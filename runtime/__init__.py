@@ -1,0 +1,1 @@
+"""Executes graphs and lowered programs on the CPU, and compares the results."""
