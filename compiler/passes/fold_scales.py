@@ -1,0 +1,132 @@
+"""Folds a per-channel scale and shift, such as an imported BatchNorm, into the weights before it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ascforge.ir.builder import Builder, rewrite
+from ascforge.ir.dtypes import Array, DType
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.value import Value
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """A value that equals `product * scale + shift`, with one scale and shift for each channel."""
+
+    product: Node
+    scale: Array
+    shift: Array
+    steps: int = 0
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """Moves constant factors into the weights, and leaves at most one constant add.
+
+    %2 = conv(%0, w)        ->   %2 = conv(%0, w * s)
+    %3 = mul(%2 + b, s)          %3 = add(%2, b * s)
+    """
+    chains = _find_chains(graph)
+    data: dict[Node, Value] = {}
+
+    def rule(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
+        if _channel_axis(node) is not None:
+            data[node] = operands[0]
+        chain = chains.get(node)
+        return _rebuild(builder, chain, data[chain.product]) if chain else None
+
+    return rewrite(graph, rule) if chains else graph
+
+
+def _find_chains(graph: Graph) -> dict[Node, _Chain]:
+    """The chains worth rebuilding, by their last node."""
+    chains = {}
+    for product in graph.nodes:
+        axis = _channel_axis(product)
+        if axis is None:
+            continue
+        last, chain = product, _Chain(product, np.ones(product.shape[axis]), np.zeros(product.shape[axis]))
+        while not graph.is_output(last) and len(users := graph.users(last)) == 1:
+            longer = _extend(chain, last, users[0], axis)
+            if longer is None or not _stays_finite(longer):
+                break
+            last, chain = users[0], longer
+        if chain.steps > 1 or (chain.scale != 1).any():
+            chains[last] = chain
+    return chains
+
+
+def _channel_axis(node: Node) -> int | None:
+    """The output-channel axis of a float product with constant weights."""
+    if node.op not in ("conv", "conv_transpose", "matmul") or not node.dtype.is_float:
+        return None
+    if node.inputs[1].constant is None:
+        return None
+    return node.type.rank - 1 if node.op == "matmul" else 1
+
+
+def per_channel(constant: Node, value: Node, axis: int) -> Array | None:
+    """A constant that varies along no other axis of `value`, as one number for each channel."""
+    if constant.constant is None or constant.type.rank > value.type.rank:
+        return None
+    shape = (1,) * (value.type.rank - constant.type.rank) + constant.shape
+    if constant.type.size != shape[axis] or shape[axis] not in (1, value.shape[axis]):
+        return None
+    return np.broadcast_to(constant.constant.ravel(), value.shape[axis]).astype(np.float64)
+
+
+def _extend(chain: _Chain, value: Node, user: Node, axis: int) -> _Chain | None:
+    if user.op not in ("add", "sub", "mul", "div"):
+        return None
+    first = user.inputs[0] is value
+    numbers = per_channel(user.inputs[1 if first else 0], value, axis)
+    if numbers is None or (user.op in ("sub", "div") and not first):
+        return None
+    with np.errstate(all="ignore"):
+        if user.op in ("add", "sub"):
+            scale, shift = chain.scale, chain.shift + (numbers if user.op == "add" else -numbers)
+        else:
+            factor = numbers if user.op == "mul" else 1 / numbers
+            scale, shift = chain.scale * factor, chain.shift * factor
+    return _Chain(chain.product, scale, shift, chain.steps + 1)
+
+
+def _scaled_weights(chain: _Chain) -> Array:
+    product = chain.product
+    weights = product.inputs[1].constant
+    assert weights is not None
+    if product.op == "matmul":
+        scale = chain.scale
+    elif product.op == "conv":
+        scale = chain.scale.reshape(-1, *(1,) * (weights.ndim - 1))
+    else:
+        groups = product.attrs["groups"]
+        scale = np.repeat(chain.scale.reshape(groups, -1), len(weights) // groups, axis=0)
+        scale = scale.reshape(*scale.shape, *(1,) * (weights.ndim - 2))
+    with np.errstate(all="ignore"):
+        scaled: Array = (weights.astype(np.float32) * scale.astype(np.float32)).astype(weights.dtype)
+    return scaled
+
+
+def _stays_finite(chain: _Chain) -> bool:
+    """Nothing overflows, and f16 weights are not pushed down to where they lose their digits."""
+    weights = chain.product.inputs[1]
+    with np.errstate(all="ignore"):
+        if not np.isfinite(chain.shift.astype(chain.product.dtype.numpy)).all():
+            return False
+    if (chain.scale == 1).all():
+        return True
+    scaled = np.abs(_scaled_weights(chain).astype(np.float32))
+    if not np.isfinite(scaled).all():
+        return False
+    return weights.dtype is not DType.F16 or scaled.mean() >= 16 * np.finfo(np.float16).smallest_normal
+
+
+def _rebuild(builder: Builder, chain: _Chain, data: Value) -> Value:
+    product = chain.product
+    with builder.at(product.origin):
+        result = data.op(product.op, builder.const(_scaled_weights(chain)), **product.attrs)
+    if not chain.shift.any():
+        return result
+    trailing = () if product.op == "matmul" else (1,) * (result.rank - 2)
+    return result + builder.const(chain.shift.reshape(-1, *trailing), result.dtype)
