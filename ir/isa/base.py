@@ -1,12 +1,14 @@
-"""What every instruction has: windows onto memory, a pipe, and a spelling."""
+"""What every instruction has: windows onto memory, a pipe, a spelling, its rules and its meaning."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
-from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import Expr
-from ascforge.ir.target import Memory, Pipe
+from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.ir.errors import KernelError
+from ascforge.ir.expr import Expr, Var
+from ascforge.ir.isa.data import Data
+from ascforge.ir.target import Arch, Memory, Pipe
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,53 @@ def call(name: str, *arguments: Argument) -> Call:
     return Call(name, arguments)
 
 
+class Core(Protocol):
+    """What an instruction runs on: a batch of cores that agree on all but global offsets and scalars.
+
+    `read` and `write` check alignment and bounds and record the bytes for the race checker. Shapes leave
+    out the axis of cores. Strides are in elements, are not negative, and default to dense. `align` is in
+    bytes and defaults to the memory's own. Writes land when `execute` returns.
+    """
+
+    arch: Arch
+
+    def value(self, expr: Expr) -> int:
+        """Where the cores disagree, the batch is split and each part runs the instruction afresh."""
+
+    def field(self, name: str, expr: Expr, high: int, low: int = 0) -> int:
+        """The value of an argument, which must lie in `low` to `high`. `name` is the vendor's."""
+
+    def scalar(self, scalar: Scalar) -> Array:
+        """One value for each core, or one for all."""
+
+    def address(self, window: Window) -> int:
+        """Where a local window starts, in bytes."""
+
+    def room(self, window: Window) -> int:
+        """The bytes from a local window to the end of its slot."""
+
+    def read(
+        self, window: Window, shape: Shape, strides: Shape | None = None, *, align: int | None = None
+    ) -> Data:
+        """The arrays may be views of the memory: do not write to them."""
+
+    def write(
+        self, window: Window, data: Data, strides: Shape | None = None, *, align: int | None = None
+    ) -> None:
+        """The shape is that of `data.values`, which are converted to the window's type as NumPy assigns."""
+
+    def may_overtake(self) -> None:
+        """This call need not wait for earlier ones on its pipe. Copies never do; S, V and M otherwise do."""
+
+    def bind(self, var: Var, values: Array) -> None:
+        """Names one integer for each core."""
+
+
+def require(holds: bool, kind: str, message: str) -> None:
+    if not holds:
+        raise KernelError(kind, message)
+
+
 class Instruction(ABC):
     """Subclasses are frozen dataclasses whose fields are the call's arguments, in the vendor's units."""
 
@@ -77,3 +126,12 @@ class Instruction(ABC):
     @abstractmethod
     def spell(self) -> Call | Text:
         """The statement without its semicolon, under `using namespace AscendC`."""
+
+    def check(self, arch: Arch) -> None:  # noqa: B027
+        """Raises `KernelError` for what no run could make legal: types, memories and modes."""
+
+    def execute(self, core: Core) -> None:  # noqa: B027
+        """Does what the chip does, and raises `KernelError` for arguments that it does not take.
+
+        Flags and barriers move no data, so they leave this empty.
+        """
