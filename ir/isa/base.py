@@ -127,6 +127,13 @@ class Instruction(ABC):
     def spell(self) -> Call | Text:
         """The statement without its semicolon, under `using namespace AscendC`."""
 
+    def describe(self) -> str:
+        """Short text for a message, such as `Add(y_ub <- x_ub, b_ub)`."""
+        spelling = self.spell()
+        name = spelling.name if isinstance(spelling, Call) else type(self).__name__
+        sides = [", ".join(window.name for window in side) for side in (self.writes, self.reads) if side]
+        return f"{name}({' <- '.join(sides)})" if sides else name
+
     def check(self, arch: Arch) -> None:  # noqa: B027
         """Raises `KernelError` for what no run could make legal: types, memories and modes."""
 

@@ -40,10 +40,20 @@ class VectorCall:
     """The call that takes a scalar in place of the last tensor."""
     scratch: int = 0
     """High-level calls: f32 scratch for a single pass, as a multiple of the operand's bytes."""
+    sources: str = "TT"
+    """A letter for each source: T for a tensor, S for a scalar."""
 
 
 def _like(op: str, types: Types, with_scalar: str | None = None, scratch: int = 0) -> VectorCall:
     return VectorCall(types, ops.lookup(op).numpy, with_scalar, scratch)
+
+
+def _unary(op: str, types: Types, scratch: int = 0) -> VectorCall:
+    return VectorCall(types, ops.lookup(op).numpy, scratch=scratch, sources="T")
+
+
+def _scalar(op: str, types: Types) -> VectorCall:
+    return VectorCall(types, ops.lookup(op).numpy, sources="TS")
 
 
 _FLOAT = Types("f16 f32")
@@ -60,26 +70,26 @@ CALLS = {
     "Max": _like("maximum", _ARITHMETIC, "Maxs"),
     "Min": _like("minimum", _ARITHMETIC, "Mins"),
     "Prelu": _like("prelu", Types("", "", "f16 f32"), "LeakyRelu"),
-    "Adds": _like("add", _SCALAR_ARITHMETIC),
-    "Muls": _like("mul", Types("f16 f32 i16 i32", "bf16", "i64")),
-    "Maxs": _like("maximum", _SCALAR_ARITHMETIC),
-    "Mins": _like("minimum", _SCALAR_ARITHMETIC),
-    "LeakyRelu": _like("prelu", _FLOAT),
-    "Abs": _like("abs", Types("f16 f32", "i16 i32", "i8 i64")),
-    "Exp": _like("exp", _FLOAT),
-    "Ln": _like("log", _FLOAT),
-    "Sqrt": _like("sqrt", _FLOAT),
+    "Adds": _scalar("add", _SCALAR_ARITHMETIC),
+    "Muls": _scalar("mul", Types("f16 f32 i16 i32", "bf16", "i64")),
+    "Maxs": _scalar("maximum", _SCALAR_ARITHMETIC),
+    "Mins": _scalar("minimum", _SCALAR_ARITHMETIC),
+    "LeakyRelu": _scalar("prelu", _FLOAT),
+    "Abs": _unary("abs", Types("f16 f32", "i16 i32", "i8 i64")),
+    "Exp": _unary("exp", _FLOAT),
+    "Ln": _unary("log", _FLOAT),
+    "Sqrt": _unary("sqrt", _FLOAT),
     "And": VectorCall(_BITWISE, np.bitwise_and),
     "Or": VectorCall(_BITWISE, np.bitwise_or),
-    "Not": VectorCall(_BITWISE, np.invert),
+    "Not": VectorCall(_BITWISE, np.invert, sources="T"),
     # The signed left shift keeps its sign bit, which is never what a graph means, so it is left out.
-    "ShiftLeft": VectorCall(Types("u16 u32", "", "u8"), np.left_shift),
-    "ShiftRight": VectorCall(_SHIFT, np.right_shift),
+    "ShiftLeft": VectorCall(Types("u16 u32", "", "u8"), np.left_shift, sources="TS"),
+    "ShiftRight": VectorCall(_SHIFT, np.right_shift, sources="TS"),
     # The high-level calls take f16 too, but widen it themselves at a greater cost in scratch.
-    "Erf": _like("erf", Types("f32"), scratch=3),
-    "Tanh": _like("tanh", Types("f32"), scratch=1),
-    "Sin": _like("sin", Types("f32"), scratch=3),
-    "Cos": _like("cos", Types("f32"), scratch=3),
+    "Erf": _unary("erf", Types("f32"), scratch=3),
+    "Tanh": _unary("tanh", Types("f32"), scratch=1),
+    "Sin": _unary("sin", Types("f32"), scratch=3),
+    "Cos": _unary("cos", Types("f32"), scratch=3),
     "Power": _like("pow", Types("f32"), scratch=4),
 }
 

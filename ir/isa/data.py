@@ -34,6 +34,16 @@ def any_junk(*operands: Data) -> Array | None:
     return found
 
 
+def chosen_junk(condition: Data, ones: Data, zeros: Data) -> Array | None:
+    """A choice is junk where its condition is, or the side that it takes."""
+    first, second = any_junk(condition, ones), any_junk(condition, zeros)
+    if first is None and second is None:
+        return None
+    if first is not None and second is not None and np.array_equal(first, second):
+        return first
+    return np.where(condition.values, first is not None and first, second is not None and second)
+
+
 def junk_bits(junk: Array, size: int) -> Array:
     """Either form of `Data.junk` as a mask of bits, for elements of `size` bytes."""
     return np.negative(junk, dtype=UNSIGNED[size]) if junk.dtype == np.bool_ else junk

@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from ascforge.ir import ops
 from ascforge.ir.expr import Expr, Var
-from ascforge.ir.isa.base import Argument, Instruction, Scalar, Text, Window
-from ascforge.ir.target import Pipe
+from ascforge.ir.isa.base import Argument, Core, Instruction, Scalar, Text, Window, require
+from ascforge.ir.isa.data import Data, any_junk, chosen_junk
+from ascforge.ir.isa.operands import check_apart
+from ascforge.ir.target import Arch, Memory, Pipe
 
 # C++ for each graph op, over a, b and c. It is defined for any bits, since padding lanes hold junk:
 # signed overflow goes through unsigned, and no division traps. Truth values are i32 0 and 1.
@@ -58,6 +63,32 @@ class ScalarLoop(Instruction):
         ]
         return Text("\n".join(lines), (*arguments, self.dst))
 
+    def check(self, arch: Arch) -> None:
+        require(self.op in SCALAR_OPS, "operands", f"the scalar unit has no loop for {self.op}")
+        wanted = {"copy": 1, "select": 3}.get(self.op, 2)
+        require(len(self.sources) == wanted, "operands", f"{self.op} takes {wanted} sources")
+        require(self.step >= 0, "field", "the step cannot be negative")
+        for operand in (self.dst, *self.sources):
+            _check_integer(operand)
+
+    def execute(self, core: Core) -> None:
+        count, size = core.value(self.count), self.dst.dtype.size
+        if count <= 0:
+            return
+        operands = [self._read(core, source, count) for source in self.sources]
+        values = ops.lookup(self.op).numpy(*(operand.values.astype(np.int64) for operand in operands))
+        junk = chosen_junk(*operands) if self.op == "select" else any_junk(*operands)
+        core.write(self.dst, Data(np.broadcast_to(values, (len(values), count)), junk), align=size)
+
+    def _read(self, core: Core, source: Window | Scalar, count: int) -> Data:
+        if isinstance(source, Scalar):
+            return Data(core.scalar(source)[:, None])
+        size, pitch = source.dtype.size, source.dtype.size * self.step
+        # The loop may work in place as long as its writes stay behind its reads.
+        if core.address(self.dst) > core.address(source) or self.dst.dtype.size > pitch:
+            check_apart(core, self.dst, count * self.dst.dtype.size, source, (count - 1) * pitch + size)
+        return core.read(source, (count,), (self.step,), align=size)
+
 
 @dataclass(frozen=True)
 class ReadScalar(Instruction):
@@ -77,3 +108,17 @@ class ReadScalar(Instruction):
 
     def spell(self) -> Text:
         return Text("const int64_t {} = {}.GetValue({})", (self.var, self.src, self.index))
+
+    def check(self, arch: Arch) -> None:
+        _check_integer(self.src)
+
+    def execute(self, core: Core) -> None:
+        values, junk = core.read(self.src[self.index], (1,), align=self.src.dtype.size)
+        require(junk is None, "junk", f"{self.var.name} is read from junk in {self.src.name}")
+        core.bind(self.var, values[:, 0])
+
+
+def _check_integer(operand: Window | Scalar) -> None:
+    require(operand.dtype.is_integer, "dtype", f"scalar work is on integers, not {operand.dtype}")
+    if isinstance(operand, Window):
+        require(operand.memory is Memory.UB, "memory", f"{operand.name} is not in UB")

@@ -3,8 +3,13 @@
 from dataclasses import dataclass
 
 from ascforge.ir.expr import Expr
-from ascforge.ir.isa.base import Call, Instruction, Text, call
-from ascforge.ir.target import Pipe
+from ascforge.ir.isa.base import Call, Instruction, Text, call, require
+from ascforge.ir.target import EVENT_IDS, Arch, Pipe
+
+CROSS_CORE_IDS = 11
+"""Ids 11 to 14 belong to `SyncAll`."""
+CROSS_CORE_DEPTH = 15
+"""How many sets of one id may be waiting for their waits."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,11 @@ class Event:
         """The array in which a kernel keeps this event's ids from `AllocEventID`."""
         return str(self).lower()
 
+    @property
+    def spare_ids(self) -> int:
+        """How many ids `AllocEventID` can give. A `TPipe` holds three of M_MTE1 itself."""
+        return EVENT_IDS - 3 if (self.source, self.destination) == (Pipe.M, Pipe.MTE1) else EVENT_IDS
+
 
 @dataclass(frozen=True)
 class Flag(Instruction):
@@ -30,6 +40,9 @@ class Flag(Instruction):
     def spell(self) -> Call:
         name = f"{type(self).__name__}<HardEvent::{self.event}>"
         return call(name, Text("{}[{}]", (self.event.ids, self.index)))
+
+    def check(self, arch: Arch) -> None:
+        require(Pipe.ALL not in (self.event.source, self.event.destination), "field", "no event names ALL")
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,9 @@ class PipeBarrier(Instruction):
     def spell(self) -> Call:
         return call(f"PipeBarrier<PIPE_{self.on.value}>")
 
+    def check(self, arch: Arch) -> None:
+        require(self.on is not Pipe.S, "field", "there is no barrier on the scalar pipe")
+
 
 @dataclass(frozen=True)
 class CrossCoreSetFlag(Instruction):
@@ -71,6 +87,11 @@ class CrossCoreSetFlag(Instruction):
 
     def spell(self) -> Call:
         return call(f"CrossCoreSetFlag<2, PIPE_{self.after.value}>", self.id)
+
+    def check(self, arch: Arch) -> None:
+        require(
+            self.after not in (Pipe.S, Pipe.ALL), "field", f"{self.after.value} cannot signal another core"
+        )
 
 
 @dataclass(frozen=True)

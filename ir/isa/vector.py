@@ -2,22 +2,29 @@
 
 from dataclasses import dataclass
 
-from ascforge.ir.expr import Expr
-from ascforge.ir.isa.base import Argument, Call, Instruction, Scalar, Window, call
-from ascforge.ir.target import Pipe
+import numpy as np
 
+from ascforge.ir.dtypes import Array, DType, widen
+from ascforge.ir.errors import KernelError
+from ascforge.ir.expr import Expr, ceil_div
+from ascforge.ir.isa.base import Call, Core, Instruction, Scalar, Window, call, require
+from ascforge.ir.isa.calls import CALLS, COMPARE_TYPES, EQUAL_TYPES, SELECT_TYPES, Types, cast_modes
+from ascforge.ir.isa.casts import cast
+from ascforge.ir.isa.data import ALL_JUNK, UNSIGNED, Data, any_junk, chosen_junk
+from ascforge.ir.isa.operands import Repeats as Repeats
+from ascforge.ir.isa.operands import Walk, check_apart, check_in_place, extent, read_operand
+from ascforge.ir.target import REPEAT_BYTES, Arch, Memory, Pipe
 
-@dataclass(frozen=True)
-class Repeats:
-    """The strided form of a call. Strides are in blocks, the destination's first."""
-
-    mask: Expr
-    times: Expr
-    block_strides: tuple[int, ...]
-    repeat_strides: tuple[int, ...]
-
-    def spell(self, struct: str) -> tuple[Argument, ...]:
-        return self.mask, self.times, call(struct, *self.block_strides, *self.repeat_strides)
+_COMPARISONS = {
+    "LT": np.less,
+    "GT": np.greater,
+    "EQ": np.equal,
+    "LE": np.less_equal,
+    "GE": np.greater_equal,
+    "NE": np.not_equal,
+}
+_CHAINING_CALLS = ("Add", "Sub", "Mul", "Max", "Min")
+_CHAINING_TYPES = (DType.F16, DType.F32, DType.I32)
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,50 @@ class VectorInstruction(Instruction):
     def writes(self) -> tuple[Window, ...]:
         return (self.dst,)
 
+    def check_sources(self, *forms: str) -> None:
+        """A form has a letter for each source: T for a tensor in UB, S for a scalar."""
+        form = "".join("T" if isinstance(source, Window) else "S" for source in self.sources)
+        if form not in forms:
+            raise KernelError(
+                "operands", f"the sources are {form}, not {' or '.join(forms)} (Tensor, Scalar)"
+            )
+        for window in (*self.reads, *self.writes):
+            if window.memory is not Memory.UB:
+                raise KernelError("memory", f"{window.name} is in {window.memory.value}, not in UB")
+
+
+def check_types(types: Types, arch: Arch, *operands: Window | Scalar, strided: bool = False) -> None:
+    """The operands share one type, which the call takes on this chip."""
+    dtype = operands[0].dtype
+    for operand in operands:
+        if operand.dtype is not dtype:
+            raise KernelError("dtype", f"the operands mix {dtype} and {operand.dtype}")
+    if not types.allow(dtype, arch, strided=strided):
+        form = "strided form of this call" if strided else "call"
+        raise KernelError("dtype", f"the {form} does not take {dtype} on architecture {arch.value}")
+
+
+def _compute(name: str, operands: list[Data]) -> Data:
+    values = CALLS[name].numpy(*[widen(operand.values) for operand in operands])
+    if all(operand.junk is None for operand in operands):
+        return Data(values)
+    if name == "Not":
+        return Data(values, operands[0].junk)
+    return Data(values, _bitwise_junk(name, *operands) if name in ("And", "Or") else any_junk(*operands))
+
+
+def _bitwise_junk(name: str, first: Data, second: Data) -> Array:
+    """Bit by bit, since packed compare bits mix padding lanes with real ones.
+
+    A defined 0 settles an `And` whatever the other side holds, and a defined 1 an `Or`.
+    """
+    unsigned = UNSIGNED[first.values.itemsize]
+    junk = [unsigned.type(0) if side.junk is None else side.junk for side in (first, second)]
+    bits = [side.values.view(unsigned) for side in (first, second)]
+    yields = [mask | (side if name == "And" else ~side) for mask, side in zip(junk, bits, strict=True)]
+    unsettled: Array = (junk[0] | junk[1]) & yields[0] & yields[1]
+    return unsettled
+
 
 @dataclass(frozen=True)
 class Elementwise(VectorInstruction):
@@ -50,6 +101,59 @@ class Elementwise(VectorInstruction):
             return call(self.name, self.dst, *self.sources, self.extent)
         struct = "BinaryRepeatParams" if len(self.reads) == 2 else "UnaryRepeatParams"
         return call(self.name, self.dst, *self.sources, *self.extent.spell(struct))
+
+    def check(self, arch: Arch) -> None:
+        known = CALLS.get(self.name)
+        if known is None or known.scratch:
+            raise KernelError("operands", f"{self.name} is not an elementwise call")
+        self.check_sources(known.sources)
+        check_types(known.types, arch, self.dst, *self.sources, strided=isinstance(self.extent, Repeats))
+        if isinstance(self.extent, Repeats):
+            self.extent.check(1 + len(self.reads), 255 if len(self.reads) == 2 else 65535, 255)
+
+    def execute(self, core: Core) -> None:
+        if self.name.startswith("Shift") and isinstance(amount := self.sources[1], Scalar):
+            amounts, width = core.scalar(amount), 8 * self.dst.dtype.size
+            require(0 <= amounts.min() <= amounts.max() <= width, "field", f"a shift is from 0 to {width}")
+        if isinstance(self.extent, Repeats):
+            if walks := self.extent.walks(core, self.dst.dtype.size):
+                self._execute_strided(core, walks[0], walks[1:])
+        elif count := extent(core, "count", self.extent):
+            operands = [read_operand(core, source, count) for source in self.sources]
+            check_in_place(core, self.dst, self.sources, count)
+            core.write(self.dst, _compute(self.name, operands))
+
+    def _execute_strided(self, core: Core, dst: Walk, walks: list[Walk]) -> None:
+        tensors = list(zip(self.reads, walks, strict=True))
+        if self._accumulates(core, dst, walks[-1]):
+            self._accumulate(core, dst, walks[0])
+            return
+        operands = [walk.read(core, source) for source, walk in tensors]
+        operands += [Data(core.scalar(s)[:, None, None]) for s in self.sources if isinstance(s, Scalar)]
+        for source, walk in tensors:
+            dst.check_against(core, self.dst, source, walk)
+        dst.write(core, self.dst, _compute(self.name, operands))
+
+    def _accumulates(self, core: Core, dst: Walk, last: Walk) -> bool:
+        """The one case in which a repeat may read the result of the one before."""
+        return (
+            dst.repeat_stride == 0
+            and last == dst
+            and self.name in _CHAINING_CALLS
+            and self.dst.dtype in _CHAINING_TYPES
+            and core.address(self.reads[1]) == core.address(self.dst)
+        )
+
+    def _accumulate(self, core: Core, dst: Walk, first: Walk) -> None:
+        terms = first.read(core, self.reads[0])
+        once = dst._replace(times=1)
+        start = once.read(core, self.reads[1])
+        dst.check_against(core, self.dst, self.reads[0], first)
+        total = start.values
+        for repeat in range(dst.times):
+            total = CALLS[self.name].numpy(terms.values[:, repeat : repeat + 1], total)
+        junk = any_junk(Data(total, any_junk(terms)), start)
+        once.write(core, self.dst, Data(total, None if junk is None else junk.any(axis=1, keepdims=True)))
 
 
 @dataclass(frozen=True)
@@ -67,6 +171,29 @@ class HighLevel(VectorInstruction):
     def spell(self) -> Call:
         return call(self.name, self.dst, *self.sources, self.scratch, self.count)
 
+    def check(self, arch: Arch) -> None:
+        known = CALLS.get(self.name)
+        if known is None or not known.scratch:
+            raise KernelError("operands", f"{self.name} is not a high-level call")
+        self.check_sources(*(("TT", "TS", "ST") if known.sources == "TT" else (known.sources,)))
+        check_types(known.types, arch, self.dst, *self.sources)
+        require(self.scratch.dtype is DType.U8, "dtype", "scratch is given as u8")
+
+    def execute(self, core: Core) -> None:
+        if not (count := extent(core, "count", self.count)):
+            return
+        operands = [read_operand(core, source, count) for source in self.sources]
+        room, nbytes = core.room(self.scratch), count * self.dst.dtype.size
+        # With a scalar operand, `Power` first spreads it over one more piece of scratch.
+        least = (CALLS[self.name].scratch + len(self.sources) - len(self.reads)) * REPEAT_BYTES
+        require(room >= least, "capacity", f"{self.scratch.name} has {room} bytes of the {least} needed")
+        for source in self.reads:
+            check_apart(core, self.dst, nbytes, source, nbytes)
+        for operand in (self.dst, *self.reads):
+            check_apart(core, self.scratch, room, operand, nbytes)
+        core.write(self.dst, _compute(self.name, operands))
+        core.write(self.scratch, Data(np.full((1, room), 0xFF, np.uint8), ALL_JUNK))
+
 
 @dataclass(frozen=True)
 class Compare(VectorInstruction):
@@ -79,6 +206,29 @@ class Compare(VectorInstruction):
         name = "Compares" if isinstance(self.sources[1], Scalar) else "Compare"
         return call(name, self.dst, *self.sources, f"CMPMODE::{self.mode}", self.count)
 
+    def check(self, arch: Arch) -> None:
+        self.check_sources("TT", "TS")
+        require(self.mode in _COMPARISONS, "field", f"{self.mode} is not a CMPMODE")
+        require(self.dst.dtype is DType.U8, "dtype", "the bits go to a u8 tensor")
+        check_types(EQUAL_TYPES if self.mode == "EQ" else COMPARE_TYPES, arch, *self.sources)
+
+    def execute(self, core: Core) -> None:
+        count = extent(core, "count", self.count)
+        count -= count % (REPEAT_BYTES // self.sources[0].dtype.size)  # a partial repeat is skipped
+        if not count:
+            return
+        operands = [read_operand(core, source, count) for source in self.sources]
+        for source in self.reads:
+            if core.address(source) != core.address(self.dst):
+                check_apart(core, self.dst, count // 8, source, count * source.dtype.size)
+        first, second = (widen(operand.values) for operand in operands)
+        if self.mode == "NE" and core.arch is Arch.A2:
+            truth = (first < second) | (first > second)  # false for NaN, unlike IEEE
+        else:
+            truth = _COMPARISONS[self.mode](first, second)
+        bits = Data(truth, any_junk(*operands))
+        core.write(self.dst, bits.map(lambda lanes: np.packbits(lanes, axis=1, bitorder="little")))
+
 
 @dataclass(frozen=True)
 class Select(VectorInstruction):
@@ -90,6 +240,29 @@ class Select(VectorInstruction):
         other = "SCALAR" if isinstance(self.sources[2], Scalar) else "TENSOR"
         return call("Select", self.dst, *self.sources, f"SELMODE::VSEL_TENSOR_{other}_MODE", self.count)
 
+    def check(self, arch: Arch) -> None:
+        self.check_sources("TTT", "TTS")
+        unsigned = self.sources[0].dtype in (DType.U8, DType.U16, DType.U32)
+        require(unsigned, "dtype", "the bits come from an unsigned tensor")
+        check_types(SELECT_TYPES, arch, self.dst, *self.sources[1:])
+
+    def execute(self, core: Core) -> None:
+        if not (count := extent(core, "count", self.count)):
+            return
+        packed, nbytes = self.reads[0].as_type(DType.U8), ceil_div(count, 8)
+        bits = core.read(packed, (nbytes,)).map(
+            lambda array: np.unpackbits(array, axis=1, count=count, bitorder="little").view(np.bool_)
+        )
+        ones, zeros = (read_operand(core, source, count) for source in self.sources[1:])
+        check_apart(core, self.dst, count * self.dst.dtype.size, packed, nbytes)
+        check_in_place(core, self.dst, self.sources[1:], count)
+        # Blending the bits has no branch to mispredict, and is several times faster than `np.where`.
+        unsigned = UNSIGNED[self.dst.dtype.size]
+        blend = ones.values.view(unsigned) ^ zeros.values.view(unsigned)
+        blend *= bits.values
+        blend ^= zeros.values.view(unsigned)
+        core.write(self.dst, Data(blend.view(self.dst.dtype.numpy), chosen_junk(bits, ones, zeros)))
+
 
 @dataclass(frozen=True)
 class Cast(VectorInstruction):
@@ -98,3 +271,17 @@ class Cast(VectorInstruction):
 
     def spell(self) -> Call:
         return call("Cast", self.dst, *self.sources, f"RoundMode::{self.mode}", self.count)
+
+    def check(self, arch: Arch) -> None:
+        self.check_sources("T")
+        source, destination = self.sources[0].dtype, self.dst.dtype
+        if self.mode not in cast_modes(source, destination, arch):
+            message = f"architecture {arch.value} cannot cast {source} to {destination} with {self.mode}"
+            raise KernelError("dtype", message)
+
+    def execute(self, core: Core) -> None:
+        if count := extent(core, "count", self.count):
+            data = core.read(self.reads[0], (count,))
+            check_in_place(core, self.dst, self.sources, count)
+            values = cast(data.values, self.sources[0].dtype, self.dst.dtype, self.mode, core.arch)
+            core.write(self.dst, Data(values, any_junk(data)))
