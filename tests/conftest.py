@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-golden", action="store_true", help="rewrite the files under tests/golden")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of pretrained models, which are too large for the repository."""
+    folder = TESTS.parent.parent / "shared"
+    if not (folder / "models").is_dir():
+        pytest.skip("needs the pretrained models in ../shared, next to the checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data():
+    return TESTS / "data"
+
+
+@pytest.fixture
+def golden(request):
+    """`golden("area/name.txt", text)` holds the text against that file under tests/golden."""
+
+    def check(name, text):
+        path = TESTS / "golden" / name
+        if request.config.getoption("--update-golden"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8", newline="\n")
+        assert path.exists(), f"tests/golden/{name} is missing; write it with pytest --update-golden"
+        assert text == path.read_text(encoding="utf-8"), "if this is meant, run pytest --update-golden"
+
+    return check
