@@ -1,1 +1,88 @@
-"""The products that the cube unit computes, in the layouts that it takes."""
+"""The products that the cube unit computes, in the layouts that it takes.
+
+Both sum in f32, start from an optional f32 bias and round once. Their results have a
+multiple of 16 columns, which is all that `Fixpipe` promises to write.
+"""
+
+import numpy as np
+
+from ascforge.ir.dtypes import FLOATS, Array, DType, Shape, TensorType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.elementwise import broadcast_shape
+from ascforge.ir.ops.moves import Widths, pad_array
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, register
+from ascforge.ir.ops.views import sliding_windows, window_count
+
+COLUMN_MULTIPLE = 16
+
+
+def _check_columns(columns: int, groups: int, bias: TensorType | None) -> None:
+    if columns % (groups * COLUMN_MULTIPLE):
+        raise AscforgeError(
+            f"{columns} columns in {groups} group(s) are not multiples of 16; pad the weights"
+        )
+    if bias is not None and bias != TensorType(DType.F32, (columns,)):
+        raise AscforgeError(f"bias {bias} does not suit {columns} columns; pass f32[{columns}]")
+
+
+def _matmul_type(a: TensorType, b: TensorType, bias: TensorType | None = None, *, dtype: DType) -> TensorType:
+    """[..., M, K] by [..., K, N]. Batch axes broadcast."""
+    common_dtype([a, b], FLOATS)
+    if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
+        raise AscforgeError(f"{a} and {b} cannot be multiplied; pass [..., M, K] and [..., K, N]")
+    _check_columns(b.shape[-1], 1, bias)
+    batch = broadcast_shape([TensorType(x.dtype, x.shape[:-2]) for x in (a, b)])
+    return TensorType(dtype, (*batch, a.shape[-2], b.shape[-1]))
+
+
+def _matmul(a: Array, b: Array, bias: Array | None = None, *, dtype: DType) -> Array:
+    product: Array = a @ b
+    return product if bias is None else product + bias
+
+
+register(OpSchema("cube_matmul", Kind.CUBE, _matmul_type, _matmul, Amp.KEEP_INPUT))
+
+
+def _conv_type(
+    x: TensorType,
+    w: TensorType,
+    bias: TensorType | None = None,
+    *,
+    strides: Shape,
+    dilations: Shape,
+    pads: Widths,
+    groups: int,
+) -> TensorType:
+    """[N, H, W, C] by [O, C1, Kh, Kw, C0], where C1 blocks of C0 cover one group's channels."""
+    dtype = common_dtype([x, w], FLOATS)
+    suits = (x.rank, w.rank) == (4, 5) and x.shape[3] % groups == 0
+    if not suits or not 0 <= w.shape[1] * w.shape[4] - x.shape[3] // groups < w.shape[4]:
+        raise AscforgeError(
+            f"input {x} and weight {w} do not suit; pass [N, H, W, C] and [O, C1, Kh, Kw, C0]"
+        )
+    _check_columns(w.shape[0], groups, bias)
+    extents = [n + low + high for n, (low, high) in zip(x.shape[1:3], pads, strict=True)]
+    positions = map(window_count, extents, w.shape[2:4], strides, dilations)
+    return TensorType(dtype, (x.shape[0], *positions, w.shape[0]))
+
+
+def _conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    strides: Shape,
+    dilations: Shape,
+    pads: Widths,
+    groups: int,
+) -> Array:
+    sizes = w.shape[2:4]
+    filters = w.transpose(0, 2, 3, 1, 4).reshape(len(w), *sizes, -1)[..., : x.shape[3] // groups]
+    padded = pad_array(x, widths=((0, 0), *pads, (0, 0)), value=0)
+    windows = sliding_windows(padded, axes=(1, 2), sizes=sizes, strides=strides, dilations=dilations)
+    parts = zip(np.split(windows, groups, 3), np.split(filters, groups), strict=True)
+    product = np.concatenate([np.tensordot(a, b, ((4, 5, 3), (1, 2, 3))) for a, b in parts], -1)
+    return product if bias is None else product + bias
+
+
+register(OpSchema("cube_conv", Kind.CUBE, _conv_type, _conv, Amp.KEEP_INPUT))
