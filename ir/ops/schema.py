@@ -53,6 +53,8 @@ class OpSchema:
     """Elementwise: its AscendC call, compare mode or round mode. Reduce: the op that it folds with."""
     source_index: Callable[..., Index] | None = None
     """View: given an index of the result and the operand's shape, the index of the operand."""
+    flushes: bool = False
+    """Whether the 950 takes its subnormal operands and results for zero."""
 
     def evaluate(self, type: TensorType, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Array:
         """16-bit arithmetic is done in float32 and rounded once, as on the chips."""
