@@ -1,1 +1,9 @@
-"""The ONNX importer."""
+"""The ONNX front end."""
+
+from ascforge.compiler.frontend.onnx.call import NotConstantError
+from ascforge.compiler.frontend.onnx.importer import import_onnx
+from ascforge.compiler.frontend.onnx.inputs import declared_inputs
+from ascforge.compiler.frontend.onnx.loading import load_model
+from ascforge.compiler.frontend.onnx.support import supported_ops
+
+__all__ = ["NotConstantError", "declared_inputs", "import_onnx", "load_model", "supported_ops"]

@@ -1,0 +1,161 @@
+"""One ONNX node as its converter sees it, and the registry of converters."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.defs import OpSchema
+
+from ascforge.compiler.frontend.onnx.tensors import read_tensor
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import Array, DType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Value
+
+Tensor = Value | Array
+"""A bare array is a constant whose type, such as float64, no kernel holds. It can only be folded."""
+
+
+class NotConstantError(AscforgeError):
+    """An operand that decides a shape depends on the data of these model inputs."""
+
+    def __init__(self, operand: str, inputs: Sequence[str]) -> None:
+        super().__init__(
+            f"{operand!r} must be known at compile time but depends on the data of input "
+            f"{', '.join(map(repr, inputs))}; export the model with that value as a constant"
+        )
+        self.inputs = tuple(inputs)
+
+
+@dataclass(frozen=True)
+class Call:
+    builder: Builder
+    node: onnx.NodeProto
+    schema: OpSchema
+    opset: int
+    inputs: Sequence[Tensor | None]
+    model_path: Path | None
+
+    def tensor(self, index: int) -> Tensor:
+        tensor = self.inputs[index] if index < len(self.inputs) else None
+        if tensor is None:
+            raise AscforgeError(f"input {index} is required but left empty; export the model again")
+        return tensor
+
+    def operand(self, index: int = 0) -> Value:
+        tensor = self.tensor(index)
+        return tensor if isinstance(tensor, Value) else self.builder.const(tensor)
+
+    def has(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] is not None
+
+    def optional(self, index: int) -> Value | None:
+        return self.operand(index) if self.has(index) else None
+
+    def operands(self) -> list[Value]:
+        return [self.operand(index) for index in range(len(self.inputs))]
+
+    def as_f32(self, index: int) -> Value:
+        """An operand converted to f32, which a constant of any numeric type can be."""
+        tensor = self.tensor(index)
+        return tensor.cast(DType.F32) if isinstance(tensor, Value) else self.builder.const(tensor, DType.F32)
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.node.output) and bool(self.node.output[output])
+
+    def attr(self, name: str, default: Any = None) -> Any:
+        """The node's attribute, else this opset's default for it, else `default`."""
+        attribute = next((given for given in self.node.attribute if given.name == name), None)
+        if attribute is None and (formal := self.schema.attributes.get(name)):
+            attribute = formal.default_value
+        if attribute is None or not attribute.type:
+            return default
+        return self._decode(onnx.helper.get_attribute_value(attribute))
+
+    def _decode(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(self._decode, value))
+        if isinstance(value, onnx.TensorProto):
+            return read_tensor(value, self.model_path)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def choice(self, name: str, *options: Any) -> Any:
+        """An attribute that must be one of `options`. The first holds in opsets that lack it."""
+        value = self.attr(name, options[0])
+        if value not in options:
+            raise AscforgeError(f"{name} {value!r} is not supported; use {', '.join(map(repr, options))}")
+        return value
+
+    def static(self, name: str) -> Array | None:
+        """A setting known at compile time. Many were attributes in early opsets and became inputs later."""
+        names = [formal.name for formal in self.schema.inputs]
+        if name not in names:
+            value = self.attr(name)
+            return None if value is None else np.asarray(value)
+        return self.known(names.index(name)) if self.has(names.index(name)) else None
+
+    def known(self, index: int) -> Array:
+        tensor = self.tensor(index)
+        if not isinstance(tensor, Value):
+            return tensor
+        if tensor.constant is not None:
+            return tensor.constant
+        if not tensor.type.size:
+            return np.zeros(tensor.shape, tensor.dtype.numpy)
+        raise NotConstantError(self.schema.inputs[index].name, _model_inputs_of(tensor))
+
+    def ints(self, name: str, default: Sequence[int] | None = None) -> tuple[int, ...]:
+        """A list of whole numbers known at compile time. Without a default it is required."""
+        array = self.static(name)
+        if array is None:
+            if default is None:
+                raise AscforgeError(f"{name!r} is required but not given; export the model again")
+            return tuple(default)
+        if array.size and array.dtype.kind not in "iu":
+            raise AscforgeError(f"{name!r} is {array.dtype.name}; cast it to int64")
+        return tuple(array.ravel().tolist())
+
+    def axis(self, rank: int, name: str = "axis") -> int:
+        axes = resolve_axes(self.ints(name), rank)
+        if len(axes) != 1:
+            raise AscforgeError(f"{name!r} has {len(axes)} entries; give one")
+        return axes[0]
+
+
+def resolve_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Negative axes count from the end."""
+    resolved = tuple(axis + rank if axis < 0 else axis for axis in axes)
+    if len(set(resolved)) != len(axes) or not all(0 <= axis < rank for axis in resolved):
+        raise AscforgeError(
+            f"axes {list(axes)} do not suit a tensor of rank {rank}; "
+            f"give distinct axes from {-rank} to {rank - 1}"
+        )
+    return resolved
+
+
+def _model_inputs_of(value: Value) -> list[str]:
+    seen, pending = {value.node}, [value.node]
+    while pending:
+        fresh = set(pending.pop().inputs) - seen
+        seen |= fresh
+        pending += fresh
+    return sorted(node.attrs["name"] for node in seen if node.op == "input")
+
+
+Converter = Callable[[Call], Tensor | Sequence[Tensor]]
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*op_types: str) -> Callable[[Converter], Converter]:
+    """Registers the function as the meaning of these ops, in every supported opset."""
+
+    def register(converter: Converter) -> Converter:
+        for op_type in op_types:
+            if CONVERTERS.setdefault(op_type, converter) is not converter:
+                raise ValueError(f"{op_type} already has a converter")
+        return converter
+
+    return register

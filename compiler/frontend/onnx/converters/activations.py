@@ -1,0 +1,126 @@
+"""Activations, the softmax family and dropout."""
+
+from ascforge.compiler.frontend.onnx import numerics
+from ascforge.compiler.frontend.onnx.arrange import align, positions
+from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
+from ascforge.compiler.frontend.onnx.converters.reductions import arg_extremum
+from ascforge.ir.dtypes import Shape, format_shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Value
+
+
+@converts("Relu", "Sigmoid", "Tanh")
+def plain(call: Call) -> Value:
+    return call.operand().op(call.node.op_type.lower())
+
+
+@converts("PRelu")
+def prelu(call: Call) -> Value:
+    x, slope = call.operands()
+    per_channel = x.rank > 1 and slope.shape == (x.shape[1],)
+    if call.opset < 7 and per_channel:
+        slope = align(slope, 1, x.rank)
+    pairs = zip(reversed(slope.shape), reversed(x.shape), strict=False)
+    if slope.rank > x.rank or any(length not in (1, extent) for length, extent in pairs):
+        remedy = "counting from the last axis, make its lengths equal to the input's or 1"
+        if x.rank > 1:
+            channels = format_shape((x.shape[1],) + (1,) * (x.rank - 2))
+            remedy = (
+                f"it is matched from the last axis, so for one slope per channel reshape it to {channels}"
+            )
+        raise AscforgeError(
+            f"slope {format_shape(slope.shape)} does not broadcast to input {format_shape(x.shape)}; {remedy}"
+        )
+    return x.op("prelu", slope)
+
+
+@converts("LeakyRelu")
+def leaky_relu(call: Call) -> Value:
+    return in_f32(call.operand(), lambda x: x.op("prelu", call.attr("alpha")))
+
+
+@converts("Elu")
+def elu(call: Call) -> Value:
+    def curve(x: Value) -> Value:
+        return (x < 0).select((x.op("minimum", 0).op("exp") - 1) * call.attr("alpha"), x)
+
+    return in_f32(call.operand(), curve)
+
+
+@converts("Gelu")
+def gelu(call: Call) -> Value:
+    return call.operand().op("gelu", approximate=call.choice("approximate", "none", "tanh") == "tanh")
+
+
+def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    return (x * alpha + beta).op("minimum", 1).op("maximum", 0)
+
+
+@converts("HardSigmoid")
+def hard_sigmoid_(call: Call) -> Value:
+    return in_f32(call.operand(), lambda x: hard_sigmoid(x, call.attr("alpha"), call.attr("beta")))
+
+
+@converts("HardSwish")
+def hard_swish(call: Call) -> Value:
+    return in_f32(call.operand(), lambda x: x * hard_sigmoid(x, 1 / 6, 0.5))
+
+
+@converts("Softplus")
+def softplus(call: Call) -> Value:
+    return in_f32(call.operand(), numerics.softplus)
+
+
+@converts("Mish")
+def mish(call: Call) -> Value:
+    def curve(x: Value) -> Value:
+        # tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2), and is 1 in f32 long before x reaches 20.
+        grown = x.op("minimum", 20).op("exp")
+        numerator = grown * (grown + 2)
+        return x * (numerator / (numerator + 2))
+
+    return in_f32(call.operand(), curve)
+
+
+def _softmax_axes(call: Call) -> Shape:
+    """Before opset 13 the axis named and all later ones count as one."""
+    rank = call.operand().rank
+    axis = call.axis(rank)
+    return tuple(range(axis, rank)) if call.opset < 13 else (axis,)
+
+
+@converts("Softmax")
+def softmax(call: Call) -> Value:
+    return call.operand().op("softmax", axes=_softmax_axes(call))
+
+
+@converts("LogSoftmax")
+def log_softmax(call: Call) -> Value:
+    axes = _softmax_axes(call)
+
+    def normalise(x: Value) -> Value:
+        shifted = x - x.reduce("max", axes)
+        return shifted - numerics.log_sum_exp_shifted(shifted, axes)
+
+    return in_f32(call.operand(), normalise)
+
+
+@converts("Hardmax")
+def hardmax(call: Call) -> Value:
+    x, axes = call.operand(), _softmax_axes(call)
+    axis = axes[0]
+    rows = x.reshape((*x.shape[:axis], -1, *x.shape[axes[-1] + 1 :]))
+    everywhere = align(positions(x, rows.shape[axis]), axis, rows.rank)
+    return arg_extremum(rows, "max", axis).op("equal", everywhere).cast(x.dtype).reshape(x.shape)
+
+
+@converts("Dropout")
+def dropout(call: Call) -> list[Value]:
+    x, training = call.operand(), call.static("training_mode")
+    if training is not None and training.any():
+        ratio = call.static("ratio")
+        if ratio is None or ratio.any():
+            raise AscforgeError("random dropout is not supported; export the model in inference mode")
+    kept = call.builder.const(True).broadcast(x.shape)
+    return [x, kept.cast(x.dtype) if call.opset < 10 else kept]

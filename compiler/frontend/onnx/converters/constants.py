@@ -1,0 +1,92 @@
+"""Ops whose result is known at compile time, and casts."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ascforge.compiler.frontend.onnx.call import Call, Tensor, converts
+from ascforge.compiler.frontend.onnx.tensors import graph_dtype, is_graph_dtype, numpy_dtype
+from ascforge.ir.dtypes import Array, DType, TensorType, widen
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.limits import check_size
+from ascforge.ir.value import Value
+
+_CONSTANT_TYPES = {
+    "value": None,
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+@converts("Constant")
+def constant(call: Call) -> Array:
+    names = [attribute.name for attribute in call.node.attribute]
+    if len(names) != 1 or names[0] not in _CONSTANT_TYPES:
+        raise AscforgeError(f"a constant given by {names} is not supported; give one dense numeric value")
+    return np.asarray(call.attr(names[0]), _CONSTANT_TYPES[names[0]])
+
+
+@converts("ConstantOfShape")
+def constant_of_shape(call: Call) -> Array:
+    shape = call.ints("input")
+    check_size(TensorType(DType.F32, shape), "the result")
+    return np.broadcast_to(call.attr("value", np.float32(0)).reshape(()), shape)
+
+
+@converts("Shape")
+def shape(call: Call) -> Array:
+    return np.array(call.tensor(0).shape[call.attr("start") : call.attr("end")], np.int64)
+
+
+@converts("Size")
+def size(call: Call) -> Array:
+    return np.array(math.prod(call.tensor(0).shape), np.int64)
+
+
+@converts("Range")
+def range_(call: Call) -> Array:
+    start, limit, delta = (widen(call.known(index)).item() for index in range(3))
+    if not delta:
+        raise AscforgeError("delta is 0, so the range never ends; give another step")
+    count = max(
+        -((start - limit) // delta) if isinstance(delta, int) else math.ceil((limit - start) / delta), 0
+    )
+    check_size(TensorType(DType.I64, (count,)), "the result")
+    return np.asarray(start + np.arange(count) * delta).astype(call.known(0).dtype)
+
+
+@converts("EyeLike")
+def eye_like(call: Call) -> Array:
+    x = call.operand()
+    rows, columns = x.shape
+    dtype = x.dtype if call.attr("dtype") is None else graph_dtype(call.attr("dtype"))
+    return np.eye(rows, columns, call.attr("k"), dtype.numpy)
+
+
+@converts("Identity")
+def identity(call: Call) -> Tensor:
+    return call.tensor(0)
+
+
+@converts("Cast")
+def cast(call: Call) -> Tensor:
+    return _cast(call.tensor(0), numpy_dtype(call.attr("to")))
+
+
+@converts("CastLike")
+def cast_like(call: Call) -> Tensor:
+    like = call.tensor(1)
+    return _cast(call.tensor(0), like.dtype.numpy if isinstance(like, Value) else like.dtype)
+
+
+def _cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+    """A constant may pass through NumPy's other types. The 8-bit and smaller floats round by other rules."""
+    known = x.constant if isinstance(x, Value) else x
+    plain = dtype == np.float64 or dtype.kind in "iu"
+    if isinstance(x, Value) and (known is None or is_graph_dtype(dtype)):
+        return x.cast(DType.of(dtype))
+    assert known is not None
+    return known.astype(dtype if plain else DType.of(dtype).numpy)

@@ -1,0 +1,47 @@
+"""Convolution and its transpose."""
+
+from ascforge.compiler.frontend.onnx.arrange import align
+from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.windows import Window, read_window
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.moves import Widths
+from ascforge.ir.value import Value
+
+
+@converts("Conv", "ConvTranspose")
+def conv(call: Call) -> Value:
+    x, weight = call.operand(0), call.operand(1)
+    taps = weight.shape[2:]
+    if call.ints("kernel_shape", taps) != taps:
+        raise AscforgeError(
+            f"kernel_shape {list(call.ints('kernel_shape'))} differs from weight {weight.type}; "
+            "make them agree"
+        )
+    window = read_window(call, x, taps)
+    if call.node.op_type == "Conv":
+        name, pads = "conv", window.padding(x.shape[2:])
+    else:
+        name, pads = "conv_transpose", _cropping(call, window, x.shape[2:])
+    result = x.op(
+        name, weight, strides=window.strides, dilations=window.dilations, pads=pads, groups=call.attr("group")
+    )
+    bias = call.optional(2)
+    if bias is None:
+        return result
+    if bias.shape != result.shape[1:2]:
+        raise AscforgeError(f"bias {bias.type} does not suit the result {result.type}; give one per channel")
+    return result + align(bias, 1, result.rank)
+
+
+def _cropping(call: Call, window: Window, extents: Shape) -> Widths:
+    """How much of the full transposed convolution is cut from each end."""
+    extra = call.ints("output_padding", ()) or (0,) * len(extents)
+    wanted = call.ints("output_shape", ())[-len(extents) :]
+    if not wanted and window.auto_pad.startswith("SAME"):
+        wanted = tuple(extent * stride for extent, stride in zip(extents, window.strides, strict=True))
+    pads = list(window.pads)
+    for axis, length in enumerate(wanted):
+        surplus = (extents[axis] - 1) * window.strides[axis] + window.spans[axis] + extra[axis] - length
+        pads[axis] = window.split(surplus) if surplus >= 0 else (0, surplus)
+    return tuple((low, high - more) for (low, high), more in zip(pads, extra, strict=True))

@@ -1,0 +1,97 @@
+"""Ops that read by index or by position."""
+
+import math
+from collections.abc import Sequence
+
+from ascforge.compiler.frontend.onnx.arrange import align, index_dtype, pick, positions
+from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.ir.dtypes import DType, Shape, dense_strides
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.moves import check_indices
+from ascforge.ir.ops.schema import common_dtype
+from ascforge.ir.value import Value
+
+
+def flat_index(coordinates: Sequence[Value], shape: Shape) -> Value:
+    """Row-major positions in `shape`. Negative coordinates count from the end.
+
+    A coordinate out of range gives a position out of range, rather than one in a neighbouring row.
+    """
+    size = math.prod(shape)
+    flat = coordinates[0].builder.const(0, index_dtype(size))
+    outside = coordinates[0].builder.const(False)
+    for coordinate, extent, stride in zip(coordinates, shape, dense_strides(shape), strict=True):
+        common_dtype([coordinate.type], [DType.I32, DType.I64])
+        if coordinate.constant is not None:
+            check_indices(coordinate.constant, extent)
+        at = coordinate.cast(flat.dtype)
+        flat = flat + (at < 0).select(at + extent, at) * stride
+        if coordinate.constant is None:
+            outside = outside | (at < -extent) | (at >= extent)
+    return flat if outside.constant is not None else outside.select(size, flat)
+
+
+def element_positions(data: Value, indices: Value, axis: int) -> Value:
+    """Where each index points in the flattened data, when it replaces its own coordinate on `axis`."""
+    if indices.rank != data.rank:
+        raise AscforgeError(f"indices {indices.type} do not suit {data.type}; give them the same rank")
+    coordinates = [align(positions(data, n, DType.I64), i, data.rank) for i, n in enumerate(indices.shape)]
+    coordinates[axis] = indices
+    return flat_index(coordinates, data.shape)
+
+
+def row_positions(data: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value]:
+    """The data as rows, and the row that each index tuple on the last axis of `indices` names."""
+    depth = batch_dims + indices.shape[-1] if 0 <= batch_dims < indices.rank else 0
+    if not batch_dims < depth <= data.rank or indices.shape[:batch_dims] != data.shape[:batch_dims]:
+        raise AscforgeError(
+            f"indices {indices.type} do not suit {data.type} with {batch_dims} batch axes; "
+            "put between one coordinate and one for each remaining axis on their last axis"
+        )
+    last = indices.rank - 1
+    coordinates = [align(positions(data, data.shape[i], DType.I64), i, last) for i in range(batch_dims)]
+    coordinates += [pick(indices, last, i) for i in range(indices.shape[-1])]
+    rows = data.reshape((math.prod(data.shape[:depth]), *data.shape[depth:]))
+    return rows, flat_index(coordinates, data.shape[:depth])
+
+
+@converts("Gather")
+def gather(call: Call) -> Value:
+    data, indices = call.operands()
+    return data.op("gather", indices, axis=call.axis(data.rank))
+
+
+@converts("GatherElements")
+def gather_elements(call: Call) -> Value:
+    data, indices = call.operands()
+    return data.reshape([-1]).op("gather", element_positions(data, indices, call.axis(data.rank)), axis=0)
+
+
+@converts("GatherND")
+def gather_nd(call: Call) -> Value:
+    data, indices = call.operands()
+    rows, chosen = row_positions(data, indices, call.attr("batch_dims", 0))
+    return rows.op("gather", chosen, axis=0)
+
+
+@converts("Trilu")
+def trilu(call: Call) -> Value:
+    x = call.operand()
+    if x.rank < 2:
+        raise AscforgeError(f"{x.type} is not a matrix; pass at least two axes")
+    rows, columns = x.shape[-2:]
+    line = positions(x, rows + columns)
+    diagonal = line.slice(0, 0, columns) - line.slice(0, 0, rows).reshape((rows, 1))
+    offset = call.operand(1).reshape(()).cast(line.dtype) if call.has(1) else 0
+    return (diagonal >= offset if call.attr("upper") else diagonal <= offset).select(x, 0)
+
+
+@converts("OneHot")
+def one_hot(call: Call) -> Value:
+    indices, values, depth = call.operand(0), call.operand(2).reshape([2]), int(call.known(1).item())
+    axis = call.axis(indices.rank + 1)
+    classes = align(positions(indices, depth), axis, indices.rank + 1)
+    at = indices.op("trunc").cast(classes.dtype).reshape((*indices.shape[:axis], 1, *indices.shape[axis:]))
+    if call.opset >= 11:
+        at = (at < 0).select(at + depth, at)
+    return at.op("equal", classes).select(pick(values, 0, 1), pick(values, 0, 0))

@@ -1,0 +1,114 @@
+"""Pools."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ascforge.compiler.frontend.onnx.arrange import positions
+from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
+from ascforge.compiler.frontend.onnx.windows import Window, read_window
+from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.ir.ops.moves import Widths
+from ascforge.ir.value import Value
+
+
+def _geometry(call: Call, x: Value) -> tuple[Window, dict[str, Any]]:
+    """The window, and the attributes of the graph's pooling ops."""
+    window = read_window(call, x, call.ints("kernel_shape"))
+    pads = window.padding(x.shape[2:])
+    if call.attr("ceil_mode"):
+        pads = tuple(map(_with_overhang, x.shape[2:], pads, window.spans, window.strides))
+    return window, {
+        "sizes": window.sizes,
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "pads": pads,
+    }
+
+
+def _with_overhang(extent: int, pads: tuple[int, int], span: int, stride: int) -> tuple[int, int]:
+    """Makes room for a last, partial window, unless it would start in the padding."""
+    low, high = pads
+    overhang = -(extent + low + high - span) % stride
+    last_start = extent + low + high + overhang - span
+    return (low, high + overhang) if last_start < low + extent else pads
+
+
+@converts("MaxPool")
+def max_pool(call: Call) -> list[Value]:
+    x = call.operand()
+    _, attrs = _geometry(call, x)
+    result = x.op("max_pool", **attrs)
+    if not call.wants(1):
+        return [result]
+    where = _first_position(x, result, **attrs).cast(DType.I64)
+    if call.choice("storage_order", 0, 1):
+        flipped = (0, 1, *range(x.rank - 1, 1, -1))
+        column_major = positions(x, x.type.size, DType.I64).reshape([x.shape[axis] for axis in flipped])
+        where = column_major.transpose(flipped).reshape([-1]).op("gather", where, axis=0)
+    return [result, where]
+
+
+def _first_position(x: Value, maxima: Value, *, pads: Widths, **window: Shape) -> Value:
+    """The row-major position in `x` of the first maximum of each window."""
+    last = x.type.size - 1
+
+    def windows(value: Value, fill: float) -> Value:
+        return value.pad(((0, 0), (0, 0), *pads), fill).op("window", axes=tuple(range(2, x.rank)), **window)
+
+    taps = windows(x, x.dtype.extremes[0])
+    found = taps.op("equal", maxima.reshape(maxima.shape + (1,) * len(pads))) | taps.op("isnan")
+    candidates = found.select(windows(positions(x, x.type.size).reshape(x.shape), last), last)
+    return candidates.reduce("min", range(x.rank, taps.rank), keepdims=False)
+
+
+@converts("AveragePool")
+def average_pool(call: Call) -> Value:
+    def average(x: Value) -> Value:
+        window, attrs = _geometry(call, x)
+        sums = x.op("sum_pool", **attrs)
+        counts = _tap_counts(window, x.shape[2:], sums.shape[2:], bool(call.attr("count_include_pad")))
+        return sums / call.builder.const(counts, DType.F32)
+
+    return in_f32(call.operand(), average)
+
+
+def _tap_counts(window: Window, extents: Shape, counts: Shape, include_pad: bool) -> Array:
+    """The divisor of each window. Declared padding may count; the overhang of ceil_mode never does."""
+    per_axis = []
+    for axis, (low, high) in enumerate(window.padding(extents)):
+        first, end = (-low, extents[axis] + high) if include_pad else (0, extents[axis])
+        starts = np.arange(counts[axis]) * window.strides[axis] - low
+        step = window.dilations[axis]
+        before_end, before_first = (
+            np.clip(-((starts - at) // step), 0, window.sizes[axis]) for at in (end, first)
+        )
+        inside = before_end - before_first
+        per_axis.append(inside[:1] if (inside == inside[0]).all() else inside)
+    return np.asarray(functools.reduce(np.multiply.outer, per_axis))
+
+
+@converts("LpPool")
+def lp_pool(call: Call) -> Value:
+    def norm(x: Value) -> Value:
+        powers = x.op("abs").op("pow", call.attr("p"))
+        return powers.op("sum_pool", **_geometry(call, x)[1]).op("pow", 1 / call.attr("p"))
+
+    return in_f32(call.operand(), norm)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(call: Call) -> Value:
+    x = call.operand()
+    return x.reduce("max" if call.node.op_type == "GlobalMaxPool" else "mean", range(2, x.rank))
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(call: Call) -> Value:
+    def norm(x: Value) -> Value:
+        powers = x.op("abs").op("pow", call.attr("p"))
+        return powers.reduce("sum", range(2, x.rank)).op("pow", 1 / call.attr("p"))
+
+    return in_f32(call.operand(), norm)

@@ -1,0 +1,191 @@
+"""GRU, LSTM and RNN, unrolled in time. One product with the input weights serves all steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ascforge.compiler.frontend.onnx.arrange import pick, stack
+from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.ir.dtypes import DType, format_shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.limits import check_node_count
+from ascforge.ir.value import Value
+
+_ACTIVATIONS = ("relu", "sigmoid", "tanh")
+_NODES_PER_STEP = 8
+"""At the least, which lets an absurd sequence length be refused before it is unrolled."""
+
+State = tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class _Direction:
+    """What the steps of one direction share."""
+
+    call: Call
+    index: int
+    hidden: int
+    activations: tuple[str, ...]
+
+    def operand(self, position: int) -> Value:
+        return pick(self.call.operand(position), 0, self.index).widen()
+
+    def gates(self, x: Value, first: int, count: int = 1) -> Value:
+        """Some of the gates that lie side by side on the last axis."""
+        return x.slice(x.rank - 1, first * self.hidden, count * self.hidden)
+
+    @property
+    def recurrence(self) -> Value:
+        return self.operand(2).transpose((1, 0))
+
+    def bias(self, half: int) -> Value:
+        """Half 0 belongs to the input product and half 1 to the recurrent one."""
+        return pick(self.operand(3).reshape((2, -1)), 0, half)
+
+    def activate(self, which: int, x: Value, *, clipped: bool = True) -> Value:
+        if clipped and (limit := self.call.attr("clip")) is not None:
+            x = x.op("maximum", -limit).op("minimum", limit)
+        return x.op(self.activations[which])
+
+
+Step = Callable[[Value, State], State]
+"""From one step's share of the input product, and the state, to the next state."""
+
+
+def _rnn(cell: _Direction) -> Step:
+    recurrence = cell.recurrence
+    return lambda x, state: (cell.activate(0, x + state[0].op("matmul", recurrence)),)
+
+
+def _gru(cell: _Direction) -> Step:
+    recurrence, linear_first = cell.recurrence, cell.call.attr("linear_before_reset")
+    for_gates, for_candidate = cell.gates(recurrence, 0, 2), cell.gates(recurrence, 2)
+    bias = cell.bias(1) if linear_first and cell.call.has(3) else None
+
+    def step(x: Value, state: State) -> State:
+        (old,) = state
+        mixed = old.op("matmul", recurrence if linear_first else for_gates)
+        if bias:
+            mixed = mixed + bias
+        update, reset = (cell.activate(0, cell.gates(x, i) + cell.gates(mixed, i)) for i in (0, 1))
+        memory = reset * cell.gates(mixed, 2) if linear_first else (reset * old).op("matmul", for_candidate)
+        candidate = cell.activate(1, cell.gates(x, 2) + memory)
+        return ((1 - update) * candidate + update * old,)
+
+    return step
+
+
+def _lstm(cell: _Direction) -> Step:
+    recurrence = cell.recurrence
+    peepholes = cell.operand(7) if cell.call.has(7) else None
+
+    def step(x: Value, state: State) -> State:
+        old, memory = state
+        mixed = x + old.op("matmul", recurrence)
+
+        def gate(index: int, seen: Value) -> Value:
+            total = cell.gates(mixed, index)
+            return cell.activate(0, total + cell.gates(peepholes, index) * seen if peepholes else total)
+
+        admit = gate(0, memory)
+        keep = 1 - admit if cell.call.attr("input_forget") else gate(2, memory)
+        memory = keep * memory + admit * cell.activate(1, cell.gates(mixed, 3))
+        return gate(1, memory) * cell.activate(2, memory, clipped=False), memory
+
+    return step
+
+
+@dataclass(frozen=True)
+class _Kind:
+    make_step: Callable[[_Direction], Step]
+    gates: int
+    states: int
+    activations: tuple[str, ...]
+
+
+_KINDS = {
+    "RNN": _Kind(_rnn, 1, 1, ("tanh",)),
+    "GRU": _Kind(_gru, 3, 1, ("sigmoid", "tanh")),
+    "LSTM": _Kind(_lstm, 4, 2, ("sigmoid", "tanh", "tanh")),
+}
+
+
+@converts(*_KINDS)
+def recurrent(call: Call) -> list[Value]:
+    kind, dtype = _KINDS[call.node.op_type], call.operand().dtype
+    direction = call.choice("direction", "forward", "reverse", "bidirectional")
+    backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    _check_shapes(call, kind, len(backwards))
+    runs = []
+    for index, backward in enumerate(backwards):
+        cell = _Direction(call, index, call.operand(2).shape[2], _activations(call, kind, index))
+        runs.append(_unroll(cell, kind, backward))
+    sequence = stack([run[0] for run in runs], 1)
+    finals = [stack([run[1 + i] for run in runs], call.attr("layout", 0)) for i in range(kind.states)]
+    return [x.cast(dtype) for x in (sequence.move_axis(2, 0) if call.attr("layout") else sequence, *finals)]
+
+
+def _batch_second(call: Call, position: int) -> Value:
+    x = call.operand(position).widen()
+    return x.transpose((1, 0, 2)) if call.choice("layout", 0, 1) else x
+
+
+def _check_shapes(call: Call, kind: _Kind, directions: int) -> None:
+    x, recurrence = call.operand(0), call.operand(2)
+    if x.rank != 3 or recurrence.rank != 3 or not x.type.size:
+        raise AscforgeError(f"X is {x.type} and R is {recurrence.type}; give each three axes, none empty")
+    steps, batch, features = _batch_second(call, 0).shape
+    check_node_count(steps * _NODES_PER_STEP)
+    hidden = call.attr("hidden_size", recurrence.shape[2])
+    rows = kind.gates * hidden
+    state = (batch, directions, hidden) if call.attr("layout") else (directions, batch, hidden)
+    expected = [(directions, rows, features), (directions, rows, hidden), (directions, 2 * rows), (batch,)]
+    for position, shape in enumerate([*expected, state, state, (directions, 3 * hidden)], 1):
+        if call.has(position) and call.operand(position).shape != shape:
+            raise AscforgeError(
+                f"{call.schema.inputs[position].name} is {call.operand(position).type}, which does not suit "
+                f"X {x.type} and {hidden} hidden units; pass {format_shape(shape)}"
+            )
+
+
+def _activations(call: Call, kind: _Kind, direction: int) -> tuple[str, ...]:
+    count = len(kind.activations)
+    given = call.attr("activations", kind.activations * 2)
+    names = tuple(name.lower() for name in given[direction * count : (direction + 1) * count])
+    if len(names) < count or not set(names) <= set(_ACTIVATIONS):
+        raise AscforgeError(
+            f"activations {list(given)} are not supported; "
+            f"give {count} of Relu, Sigmoid and Tanh per direction"
+        )
+    return names
+
+
+def _unroll(cell: _Direction, kind: _Kind, backward: bool) -> list[Value]:
+    """The hidden state at every step, then each final state."""
+    call = cell.call
+    inputs = _batch_second(call, 0).op("matmul", cell.operand(1).transpose((1, 0)))
+    if call.has(3):
+        inputs = inputs + (cell.bias(0) if call.attr("linear_before_reset") else cell.bias(0) + cell.bias(1))
+    steps, batch, _ = inputs.shape
+    state = tuple(
+        pick(_batch_second(call, position), 0, cell.index)
+        if call.has(position)
+        else inputs.full(0, (batch, cell.hidden))
+        for position in range(5, 5 + kind.states)
+    )
+    lengths = call.operand(4).cast(DType.F32).reshape((batch, 1)) if call.has(4) else None
+    if lengths and lengths.constant is not None and (lengths.constant >= steps).all():
+        lengths = None
+
+    step, outputs = kind.make_step(cell), []
+    for time in reversed(range(steps)) if backward else range(steps):
+        new = step(pick(inputs, 0, time), state)
+        if lengths:  # a sequence that has ended keeps its state and gives zeros
+            running = lengths > time
+            outputs.append(running.select(new[0], 0))
+            state = tuple(map(running.select, new, state))
+        else:
+            outputs.append(new[0])
+            state = new
+    if lengths:
+        state = tuple((lengths > 0).select(final, 0) for final in state)
+    return [stack(outputs[::-1] if backward else outputs, 0), *state]

@@ -1,0 +1,72 @@
+"""Folds what the graph IR cannot: constants of other types, and results whose shape depends on data."""
+
+import math
+import warnings
+
+import numpy as np
+import onnx
+
+from ascforge.compiler.frontend.onnx.call import Call, Tensor
+from ascforge.compiler.frontend.onnx.functions import type_proto
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Value
+
+CONSTANT_ONLY = frozenset(
+    "Acos Asin Atan BitShift BitwiseAnd BitwiseOr BitwiseXor Compress NonZero TopK Unique".split()  # noqa: SIM905
+)
+"""Ops without a converter that exporters leave in their arithmetic on shapes and tables."""
+
+_ARITHMETIC = frozenset(
+    """Abs Add Ceil Clip Concat Cos CumSum Div Equal Exp Expand Flatten Floor Gather Greater GreaterOrEqual
+    Less LessOrEqual Log MatMul Max Min Mod Mul Neg Pow Reciprocal ReduceMax ReduceMean ReduceMin ReduceProd
+    ReduceSum Reshape Round Sign Sin Slice Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Trilu Unsqueeze
+    Where""".split()  # noqa: SIM905
+)
+_MAX_ELEMENTS = 2**26
+_MAX_SETTING_ELEMENTS = 64
+
+
+def is_known(tensor: Tensor | None) -> bool:
+    return not isinstance(tensor, Value) or tensor.constant is not None
+
+
+def needs_folding(call: Call) -> bool:
+    if call.node.op_type in CONSTANT_ONLY:
+        return True
+    other_types = any(isinstance(tensor, np.ndarray) for tensor in call.inputs)
+    return other_types and call.node.op_type in _ARITHMETIC and all(map(is_known, call.inputs))
+
+
+def fold(call: Call) -> list[Array]:
+    """Evaluates one node on constants, with onnx's own implementation."""
+    from onnx.reference import ReferenceEvaluator  # slow to import and seldom needed
+
+    arrays = {name: call.known(index) for index, name in enumerate(call.node.input) if name}
+    try:
+        size = _result_size(call, arrays)
+        if size > _MAX_ELEMENTS:
+            raise ValueError(f"the result has {size:,} elements, over the limit of {_MAX_ELEMENTS:,}")
+        with warnings.catch_warnings(action="ignore"):
+            results = ReferenceEvaluator(_as_graph(call.node), opsets={"": call.opset}).run(None, arrays)
+    except Exception as error:  # the evaluator raises whatever NumPy does
+        reason = str(error).partition("\n")[0]
+        raise AscforgeError(f"its constant operands cannot be folded ({reason}); check them") from None
+    return [np.asarray(result) for result in results]
+
+
+def _as_graph(node: onnx.NodeProto) -> onnx.GraphProto:
+    """Given a bare node, the evaluator would ignore the opset."""
+    inputs, outputs = ([onnx.ValueInfoProto(name=n) for n in names] for names in (node.input, node.output))
+    return onnx.GraphProto(node=[node], input=inputs, output=outputs)
+
+
+def _result_size(call: Call, arrays: dict[str, Array]) -> int:
+    types = {name: type_proto(array) for name, array in arrays.items()}
+    settings = {
+        name: onnx.numpy_helper.from_array(array)
+        for name, array in arrays.items()
+        if array.size <= _MAX_SETTING_ELEMENTS
+    }
+    results = onnx.shape_inference.infer_node_outputs(call.schema, call.node, types, settings)
+    return sum(math.prod(dim.dim_value for dim in type.tensor_type.shape.dim) for type in results.values())

@@ -1,0 +1,216 @@
+"""Walks an ONNX model and builds its graph."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from ascforge.compiler.frontend.onnx import folding, functions
+from ascforge.compiler.frontend.onnx.call import Call, Tensor
+from ascforge.compiler.frontend.onnx.converters import CONVERTERS
+from ascforge.compiler.frontend.onnx.inputs import bind_inputs, declared_inputs
+from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
+from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, reads
+from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opsets_of, standard_opset
+from ascforge.compiler.frontend.onnx.support import check_support
+from ascforge.compiler.frontend.onnx.tensors import is_graph_dtype, read_tensor
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph, Origin
+from ascforge.ir.limits import check_node_count
+from ascforge.ir.value import Value
+
+_MAX_NESTING = 64
+
+
+def import_onnx(
+    model: Source,
+    *,
+    shapes: Mapping[str, Shape] = {},
+    dims: Mapping[str, int] = {},
+    constants: Mapping[str, Array] = {},
+) -> Graph:
+    """`shapes` and `dims` bind free axes. An input named in `constants` is fixed and leaves the graph."""
+    importer = _Importer(load_model(model))
+    with importer.builder.at(Origin("", importer.model.where)):
+        return importer.run(shapes, dims, constants)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """The values that the nodes of one graph or function body can name."""
+
+    values: MutableMapping[str, Tensor | None]
+    opsets: Opsets
+    callers: tuple[str, ...] = ()
+    """The nodes whose bodies enclose this one."""
+    visible: bool = True
+    """False inside the standard's definition of an op, whose nodes and names the user never wrote."""
+
+
+class _Importer:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.builder = Builder(model.name)
+        self.functions = functions.local_functions(model.proto)
+        self.converted = 0
+
+    def run(
+        self, shapes: Mapping[str, Shape], dims: Mapping[str, int], constants: Mapping[str, Array]
+    ) -> Graph:
+        graph = self.model.proto.graph
+        inputs = declared_inputs(self.model)
+        nodes = self._needed(graph, set(inputs))
+        fixed = {tensor.name for tensor in graph.initializer} | set(constants)
+        # Missing ops come first: no option that the user could add would get past them.
+        check_support(nodes, fixed.__contains__, self.functions)
+
+        scope = _Scope({}, opsets_of(self.model.proto.opset_import))
+        shapes = {**shapes, **{name: np.shape(array) for name, array in constants.items()}}
+        for name, type in bind_inputs(self.model, shapes, dims).items():
+            if name in constants:
+                self._define(scope, name, self.builder.const(constants[name], type.dtype))
+            else:
+                self._define(scope, name, self.builder.input(name, type))
+        results = zip(graph.output, self._run_graph(graph, nodes, scope), strict=True)
+        return self.builder.finish({info.name: self._output(info.name, tensor) for info, tensor in results})
+
+    def _output(self, name: str, tensor: Tensor) -> Value:
+        with self.builder.at(Origin("", f"{self.model.where}: output {name!r}")):
+            return tensor if isinstance(tensor, Value) else self.builder.const(tensor)
+
+    def _needed(self, graph: onnx.GraphProto, outer: set[str]) -> list[onnx.NodeProto]:
+        if graph.sparse_initializer:
+            raise AscforgeError("sparse initializers are not supported; save the weights dense")
+        given = outer | {tensor.name for tensor in graph.initializer}
+        return needed_nodes(graph.node, given, [info.name for info in graph.output])
+
+    def _run_graph(
+        self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], scope: _Scope
+    ) -> list[Tensor]:
+        results = [info.name for info in graph.output]
+        used = {name for node in nodes for name in reads(node)}.union(results)
+        for tensor in graph.initializer:
+            if tensor.name in used:
+                self._define(scope, tensor.name, read_tensor(tensor, self.model.path))
+        return self._run_nodes(nodes, scope, results)
+
+    def _run_nodes(
+        self, nodes: Sequence[onnx.NodeProto], scope: _Scope, results: Sequence[str]
+    ) -> list[Tensor]:
+        if len(scope.callers) > _MAX_NESTING:
+            raise AscforgeError(f"functions nest over {_MAX_NESTING} deep; one of them probably calls itself")
+        for node in nodes:
+            self.converted += 1
+            check_node_count(self.converted)
+            with self.builder.at(self._origin(node, scope)):
+                tensors = self._convert(node, scope)
+                if any(node.output[len(tensors) :]):
+                    raise AscforgeError(
+                        f"only {len(tensors)} output(s) can be computed; leave the others out"
+                    )
+                for name, tensor in zip(node.output, tensors, strict=False):
+                    if name:
+                        self._define(scope, name, tensor)
+        found = [tensor for name in results if (tensor := scope.values[name]) is not None]
+        if len(found) < len(results):
+            raise AscforgeError("a result is an input that was left out; pass that input")
+        return found
+
+    def _origin(self, node: onnx.NodeProto, scope: _Scope) -> Origin:
+        if not scope.visible:
+            return self.builder.origin
+        return Origin(
+            node.op_type, f"{self.model.where}: node {'/'.join((*scope.callers, node_name(node)))!r}"
+        )
+
+    def _define(self, scope: _Scope, name: str, tensor: Tensor) -> None:
+        if not isinstance(tensor, Value) and is_graph_dtype(tensor.dtype):
+            tensor = self.builder.const(tensor)
+        if isinstance(tensor, Value) and not scope.callers:
+            self.builder.label(tensor, name)
+        scope.values[name] = tensor
+
+    def _convert(self, node: onnx.NodeProto, scope: _Scope) -> Sequence[Tensor]:
+        inputs = [scope.values[name] if name else None for name in node.input]
+        inner = replace(scope, callers=(*scope.callers, node_name(node)))
+        if scope.visible and (function := self.functions.get(functions.function_key(node))):
+            return self._inline(function, node, inputs, inner)
+        opset = standard_opset(scope.opsets)
+        call = Call(self.builder, node, checked_schema(node, opset), opset, inputs, self.model.path)
+        if node.op_type == "If":
+            return self._branch(call, inner)
+        if folding.needs_folding(call):
+            return folding.fold(call)
+        if node.op_type not in CONVERTERS:
+            return self._inline(functions.standard_body(call), node, inputs, replace(inner, visible=False))
+        with _malformed_as_bad_input(call):
+            result = CONVERTERS[node.op_type](call)
+        return result if isinstance(result, Sequence) else [result]
+
+    def _inline(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Tensor | None],
+        scope: _Scope,
+    ) -> list[Tensor]:
+        if len(inputs) > len(function.input):
+            raise AscforgeError(f"the function takes {len(function.input)} input(s), not {len(inputs)}")
+        values: dict[str, Tensor | None] = dict.fromkeys(function.input)
+        values.update(zip(function.input, inputs, strict=False))
+        scope = replace(scope, values=values, opsets={**scope.opsets, **opsets_of(function.opset_import)})
+        wanted = [formal for formal, actual in zip(function.output, node.output, strict=False) if actual]
+        nodes = needed_nodes(functions.bound_nodes(function, node), values, wanted)
+        self._check_support(nodes, scope)
+        results = dict(zip(wanted, self._run_nodes(nodes, scope, wanted), strict=True))
+        return [results.get(formal, np.empty(0)) for formal in function.output]
+
+    def _branch(self, call: Call, scope: _Scope) -> Sequence[Tensor]:
+        """A known condition picks its branch. Otherwise both run, and their results are selected."""
+
+        def run(attribute: str) -> list[Tensor]:
+            graph = call.attr(attribute)
+            inner = replace(scope, values=ChainMap({}, scope.values))
+            nodes = self._needed(graph, set(reads(call.node)))
+            self._check_support(nodes, replace(inner, values=ChainMap(_placeholders(graph), scope.values)))
+            return self._run_graph(graph, nodes, inner)
+
+        condition = call.operand().reshape(()).cast(DType.BOOL)
+        if condition.constant is not None:
+            return run("then_branch" if condition.constant else "else_branch")
+        first, second = (
+            [self._output("If", x) for x in run(name)] for name in ("then_branch", "else_branch")
+        )
+        if [value.type for value in first] != [value.type for value in second]:
+            call.known(0)
+        return [condition.select(a, b) for a, b in zip(first, second, strict=True)]
+
+    def _check_support(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
+        check_support(
+            nodes, lambda name: name in scope.values and folding.is_known(scope.values[name]), self.functions
+        )
+
+
+def _placeholders(graph: onnx.GraphProto) -> dict[str, Tensor | None]:
+    return dict.fromkeys(tensor.name for tensor in graph.initializer)
+
+
+@contextmanager
+def _malformed_as_bad_input(call: Call) -> Iterator[None]:
+    """Converters explain the mistakes that people make. A damaged file can hold any other."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except MemoryError:
+        raise AscforgeError("its constants do not fit in memory; compile a smaller shape") from None
+    except (ValueError, IndexError, ArithmeticError) as error:
+        operands = ", ".join(str(x.type) for x in call.inputs if isinstance(x, Value))
+        raise AscforgeError(
+            f"its operands ({operands}) and attributes do not agree ({error}); "
+            "check the input shapes, and the model with onnx.checker"
+        ) from error

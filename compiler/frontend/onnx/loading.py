@@ -1,0 +1,83 @@
+"""Reads an ONNX file, leaving external data where it is."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ascforge.ir.errors import AscforgeError
+
+_LFS_HEADER = b"version https://git-lfs"
+_MAX_FILE_BYTES = 2**31
+
+
+@dataclass(frozen=True)
+class Model:
+    proto: onnx.ModelProto
+    path: Path | None
+
+    @property
+    def where(self) -> str:
+        """The file's name without its folder, so that a build does not depend on where the model lies."""
+        return self.path.name if self.path else "model"
+
+    @property
+    def name(self) -> str:
+        return self.path.stem if self.path else self.proto.graph.name or "model"
+
+
+Source = Path | onnx.ModelProto | Model
+
+
+def load_model(source: Source) -> Model:
+    if isinstance(source, Model):
+        return source
+    model = Model(source, None) if isinstance(source, onnx.ModelProto) else Model(_parse(source), source)
+    if not model.proto.HasField("graph") or _has_broken_text(model.proto):
+        raise _incomplete(model.where)
+    if not model.proto.graph.output:
+        raise AscforgeError("the graph has no outputs; export the model again", model.where)
+    return model
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    try:
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise AscforgeError("no ONNX file can exceed 2 GiB; save its weights as external data", str(path))
+        data = path.read_bytes()
+    except OSError as error:
+        raise AscforgeError(f"cannot read the model: {error.strerror}; check the path", str(path)) from None
+    if data.startswith(_LFS_HEADER):
+        raise AscforgeError("this is a Git LFS pointer, not the model itself; run 'git lfs pull'", path.name)
+    try:
+        return onnx.load_model_from_string(data)
+    except Exception:  # each protobuf implementation has errors of its own
+        raise _incomplete(path.name) from None
+
+
+def _incomplete(where: str) -> AscforgeError:
+    return AscforgeError(
+        "this is not a complete ONNX model, perhaps a cut-off or damaged copy; download or export it again",
+        where,
+    )
+
+
+def _has_broken_text(model: onnx.ModelProto) -> bool:
+    """Protobuf hands over a name that is not UTF-8 as bytes, where every reader expects a string."""
+    pending: list[Any] = [model]
+    while pending:
+        message = pending.pop()
+        if isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
+            if isinstance(message.name, bytes):
+                return True
+            pending.extend(message.external_data)
+            continue
+        for field, content in message.ListFields():
+            if field.type == field.TYPE_MESSAGE:
+                pending.extend([content] if hasattr(content, "ListFields") else content)
+            elif field.type == field.TYPE_STRING and field.name != "doc_string":
+                texts = [content] if isinstance(content, str | bytes) else content
+                if any(isinstance(text, bytes) for text in texts):
+                    return True
+    return False
