@@ -1,28 +1,41 @@
 """Reduces a graph to the primitives that get tiled."""
 
+from collections.abc import Callable
+
+from ascforge.compiler.passes.convolutions import lower_conv, lower_conv_transpose, takes_bias
+from ascforge.compiler.passes.matmuls import lower_matmul, multiplies_on_cube
+from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, rewrite
+from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.value import Value
 
 MAX_CONCAT_PARTS = 8
 
+_LOWERINGS: dict[str, Callable[..., Value]] = {
+    "matmul": lower_matmul,
+    "conv": lower_conv,
+    "conv_transpose": lower_conv_transpose,
+}
+
 
 def decompose(graph: Graph) -> Graph:
-    """Expands every composition.
+    """Expands every composition, then turns matmuls and convolutions into cube or vector primitives.
 
-    %1 = relu(%0)   ->   %1 = const(0.0)
-                         %2 = maximum(%0, %1)
+    %2 = matmul(%0, w)          %2 = cube_matmul(%0, pad(w), pad(b))
+    %3 = add(%2, b)       ->    %3 = slice(%2)
+    %4 = relu(%3)               %4 = maximum(%3, 0)
     """
     while any(map(_is_compound, graph.nodes)):
         graph = rewrite(graph, _expand)
-    return graph
+    return _lower_products(graph) if any(node.op in PRODUCTS for node in graph.nodes) else graph
 
 
 def _is_compound(node: Node) -> bool:
     if node.op == "concat":
         return len(node.inputs) > MAX_CONCAT_PARTS
-    return bool(node.inputs) and ops.lookup(node.op).expand is not None
+    return bool(node.inputs) and node.op not in PRODUCTS and ops.lookup(node.op).expand is not None
 
 
 def _expand(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
@@ -40,3 +53,45 @@ def _concat_tree(parts: list[Value], axis: int) -> Value:
         groups = (parts[i : i + MAX_CONCAT_PARTS] for i in range(0, len(parts), MAX_CONCAT_PARTS))
         parts = [first.op("concat", *rest, axis=axis) for first, *rest in groups]
     return parts[0]
+
+
+def _lower_products(graph: Graph) -> Graph:
+    absorbed: dict[Node, Value] = {}
+
+    def rule(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
+        if node.op not in PRODUCTS:
+            return absorbed.get(node)
+        if any(operand.type.size == 0 for operand in node.inputs):
+            return builder.const(0, node.dtype).broadcast(node.shape)
+        add, bias = _find_bias(graph, node, builder)
+        result = _LOWERINGS[node.op](operands[0], operands[1], bias, **node.attrs)
+        if add:
+            absorbed[add] = result
+        _name_product(result, graph.names.get(node))
+        return result
+
+    return rewrite(graph, rule)
+
+
+def _find_bias(graph: Graph, product: Node, builder: Builder) -> tuple[Node, Value] | tuple[None, None]:
+    """The add that the cube can do for nothing, and its constant as one f32 for each channel."""
+    users = graph.users(product)
+    if graph.is_output(product) or [user.op for user in users] != ["add"]:
+        return None, None
+    x, w = (operand.type for operand in product.inputs)
+    if not (multiplies_on_cube(x, w, product.dtype) if product.op == "matmul" else takes_bias(product)):
+        return None, None
+    add = users[0]
+    numbers = per_channel(add.inputs[add.inputs[0] is product], product, channel_axis(product))
+    if numbers is None:
+        return None, None
+    with builder.at(add.origin):
+        return add, builder.const(numbers, DType.F32)
+
+
+def _name_product(result: Value, name: str | None) -> None:
+    """The model's name goes to the tensor that is stored, not only to the views of it."""
+    while result.operands and ops.lookup(result.node.op).kind is ops.Kind.VIEW:
+        result = result.operands[0]
+    if name is not None:
+        result.builder.label(result, name)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
 from ascforge.ir.builder import Builder, rewrite
-from ascforge.ir.dtypes import Array, DType
+from ascforge.ir.dtypes import FLOATS, Array, DType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.value import Value
 
@@ -30,7 +31,7 @@ def fold_scales(graph: Graph) -> Graph:
     data: dict[Node, Value] = {}
 
     def rule(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
-        if _channel_axis(node) is not None:
+        if _has_constant_weights(node):
             data[node] = operands[0]
         chain = chains.get(node)
         return _rebuild(builder, chain, data[chain.product]) if chain else None
@@ -41,10 +42,8 @@ def fold_scales(graph: Graph) -> Graph:
 def _find_chains(graph: Graph) -> dict[Node, _Chain]:
     """The chains worth rebuilding, by their last node."""
     chains = {}
-    for product in graph.nodes:
-        axis = _channel_axis(product)
-        if axis is None:
-            continue
+    for product in filter(_has_constant_weights, graph.nodes):
+        axis = channel_axis(product)
         last, chain = product, _Chain(product, np.ones(product.shape[axis]), np.zeros(product.shape[axis]))
         while not graph.is_output(last) and len(users := graph.users(last)) == 1:
             longer = _extend(chain, last, users[0], axis)
@@ -56,23 +55,11 @@ def _find_chains(graph: Graph) -> dict[Node, _Chain]:
     return chains
 
 
-def _channel_axis(node: Node) -> int | None:
-    """The output-channel axis of a float product with constant weights."""
-    if node.op not in ("conv", "conv_transpose", "matmul") or not node.dtype.is_float:
-        return None
-    if node.inputs[1].constant is None:
-        return None
-    return node.type.rank - 1 if node.op == "matmul" else 1
-
-
-def per_channel(constant: Node, value: Node, axis: int) -> Array | None:
-    """A constant that varies along no other axis of `value`, as one number for each channel."""
-    if constant.constant is None or constant.type.rank > value.type.rank:
-        return None
-    shape = (1,) * (value.type.rank - constant.type.rank) + constant.shape
-    if constant.type.size != shape[axis] or shape[axis] not in (1, value.shape[axis]):
-        return None
-    return np.broadcast_to(constant.constant.ravel(), value.shape[axis]).astype(np.float64)
+def _has_constant_weights(node: Node) -> bool:
+    if node.op not in PRODUCTS:
+        return False
+    weights = node.inputs[1]
+    return weights.constant is not None and weights.type.size > 0 and weights.dtype is node.dtype in FLOATS
 
 
 def _extend(chain: _Chain, value: Node, user: Node, axis: int) -> _Chain | None:

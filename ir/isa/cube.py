@@ -160,8 +160,8 @@ def _read_nz(core: Core, window: Window, rows: int, columns: int) -> Data:
 
 def _spoilt(a: Data, b: Data) -> Array | None:
     """Junk spoils its whole row or column of the product, even where it meets a zero."""
-    rows = None if a.junk is None or not a.junk.any() else a.junk.any(axis=2)[:, :, None]
-    columns = None if b.junk is None or not b.junk.any() else b.junk.any(axis=2)[:, None, :]
+    rows = None if a.junk is None or not a.junk.any() else a.junk.max(axis=2)[:, :, None]
+    columns = None if b.junk is None or not b.junk.any() else b.junk.max(axis=2)[:, None, :]
     return any_junk(Data(a.values, rows), Data(b.values, columns))
 
 

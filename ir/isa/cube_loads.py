@@ -56,7 +56,7 @@ def _zero_pad(array: Array, *widths: tuple[int, int]) -> Array:
         return array
     kept, padded = array.shape[: -len(widths)], list(zip(array.shape[-len(widths) :], widths, strict=True))
     result = np.zeros((*kept, *(n + low + high for n, (low, high) in padded)), array.dtype)
-    result[(..., *(slice(low, low + n) for n, (low, _) in padded))] = array
+    result[(*(slice(None) for _ in kept), *(slice(low, low + n) for n, (low, _) in padded))] = array
     return result
 
 

@@ -1,0 +1,185 @@
+"""Chooses how a product is cut up for the cores and for L1 and L0."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ascforge.compiler.cube.product import Image, Matrix, Product, Sweep
+from ascforge.compiler.tiling.plan import PlanError
+from ascforge.ir.dtypes import DType
+from ascforge.ir.expr import ceil_div, round_up
+from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, block_elements
+from ascforge.ir.isa.cube_loads import MAX_DILATION, MAX_PADDING, MAX_STRIDE
+from ascforge.ir.target import Arch, Memory, Target
+
+SLOTS = 2
+_PIXELS = (512, 256, 128, 64, 32, 16)
+_COLUMNS = (256, 128, 64, 32, 16)
+_STEPS_PER_CHUNK = 4
+# Two slots of one block of channels, for the smallest tile and 16 filters, fit L1 within these.
+_MAX_TAPS = 224
+_MAX_REACH = 4096
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A tile is `height` x `width` pixels by `columns`: whole rows of one image, or part of one row."""
+
+    height: int
+    width: int
+    columns: int
+    chunk: int
+    """The channels that are in L1 at a time."""
+    step: int
+    """The terms of each sum that are in L0 at a time."""
+
+    @property
+    def rows(self) -> int:
+        return self.height * self.width
+
+    def grid(self, product: Product) -> tuple[int, int, int]:
+        """The tiles of one image and group, along its height, width and columns."""
+        return (
+            ceil_div(product.height, self.height),
+            ceil_div(product.width, self.width),
+            ceil_div(product.columns, self.columns),
+        )
+
+    def tiles(self, product: Product) -> int:
+        down, across, deep = self.grid(product)
+        return product.images * down * across * product.groups * deep
+
+    def overlaps_stores(self, target: Target) -> bool:
+        """Whether L0C holds two tiles, so that one is summed while the other is stored."""
+        return SLOTS * _sum_bytes(self.rows, self.columns) <= target.capacity(Memory.L0C)
+
+
+def window_fits(down: Sweep, across: Sweep) -> bool:
+    """Whether the img2col load takes this filter, and some blocking fits it into L1."""
+    for sweep in (down, across):
+        if sweep.stride > MAX_STRIDE or sweep.dilation > MAX_DILATION:
+            return False
+        if max(sweep.before, sweep.after) > MAX_PADDING:
+            return False
+    height, width = _tile(down.positions, across.positions, _PIXELS[-1])
+    return down.size * across.size <= _MAX_TAPS and down.reach(height) * across.reach(width) <= _MAX_REACH
+
+
+def weights_stay(product: Product, columns: int, chunk: int) -> bool:
+    """Whether every tile uses the same block of the right operand, which is then loaded once."""
+    whole = product.groups == 1 and columns >= product.columns and chunk >= product.channels
+    return whole and not any(axis.b_stride for axis in product.batch)
+
+
+def left_elements(product: Product, height: int, width: int, chunk: int) -> int:
+    """The size of one slot of the left operand in L1."""
+    if isinstance(product.a, Image):
+        return product.a.down.reach(height) * product.a.across.reach(width) * chunk
+    if product.is_gemv:  # the load to L0A takes whole fractals, wherever it starts
+        return chunk + FRACTAL_BYTES // product.dtype.size
+    return round_up(width, FRACTAL_ROWS) * chunk
+
+
+def choose_blocking(product: Product, target: Target) -> Blocking:
+    best = min(candidates(product, target), key=lambda b: estimate_cycles(product, b, target), default=None)
+    if best is None:
+        raise PlanError("no tile of this product fits the cube's buffers")
+    return best
+
+
+def candidates(product: Product, target: Target) -> Iterator[Blocking]:
+    """Every one fits. Larger tiles come first, and so win a tie."""
+    for columns in dict.fromkeys(_even_split(product.columns, most, FRACTAL_ROWS) for most in _COLUMNS):
+        fullest = target.capacity(Memory.L0C) // _sum_bytes(FRACTAL_ROWS, columns) * FRACTAL_ROWS
+        others = product.groups * ceil_div(product.columns, columns) * product.images
+        share = ceil_div(product.height * product.width, max(target.cube_cores // others, 1))
+        sizes = [
+            most
+            for most in (fullest, round_up(share, FRACTAL_ROWS), *_PIXELS)
+            if most <= min(fullest, _PIXELS[0])
+        ]
+        tiles = (_tile(product.height, product.width, most) for most in sorted(sizes, reverse=True))
+        for height, width in dict.fromkeys(tiles):
+            if blocking := _fill(product, height, width, columns, target):
+                yield blocking
+
+
+def _even_split(extent: int, most: int, multiple: int) -> int:
+    """The smallest piece that makes no more pieces than `most` does."""
+    return round_up(ceil_div(extent, ceil_div(extent, most)), multiple)
+
+
+def _tile(height: int, width: int, most: int) -> tuple[int, int]:
+    """At most `most` pixels. No tail is a single pixel, which would switch `Mmad` to GEMV mode."""
+    if width > most:
+        return 1, _without_lone_tail(width, _even_split(width, most, FRACTAL_ROWS))
+    rows = _even_split(height, most // width, 1)
+    return _without_lone_tail(height, rows) if width == 1 else rows, width
+
+
+def _without_lone_tail(extent: int, piece: int) -> int:
+    while extent % piece == 1:
+        piece -= 1
+    return piece
+
+
+def _sum_bytes(rows: int, columns: int) -> int:
+    return round_up(rows, FRACTAL_ROWS) * columns * DType.F32.size
+
+
+def _fill(product: Product, height: int, width: int, columns: int, target: Target) -> Blocking | None:
+    """The deepest step and chunk that suit a tile."""
+    if height * width == 1 and not product.is_gemv:
+        return None
+    widest = max(round_up(height * width, FRACTAL_ROWS), columns)
+    step = target.capacity(Memory.L0A) // (SLOTS * widest * product.dtype.size) // FRACTAL_ROWS * FRACTAL_ROWS
+    unit = FRACTAL_ROWS if isinstance(product.a, Matrix) else block_elements(product.dtype)
+    whole = round_up(product.channels, unit)
+    if weights_stay(product, columns, whole) and _fits_l1(product, height, width, columns, whole, target):
+        chunk = whole
+    else:
+        chunk = max(_STEPS_PER_CHUNK * step // product.taps // unit, 1) * unit
+        while chunk and not _fits_l1(product, height, width, columns, min(chunk, whole), target):
+            chunk = chunk // 2 // unit * unit
+        if not chunk:
+            return None
+        chunk = _even_split(whole, chunk, unit)
+    return Blocking(height, width, columns, chunk, _even_split(product.depth(chunk), step, FRACTAL_ROWS))
+
+
+def _fits_l1(product: Product, height: int, width: int, columns: int, chunk: int, target: Target) -> bool:
+    left = SLOTS * left_elements(product, height, width, chunk)
+    right = (1 if weights_stay(product, columns, chunk) else SLOTS) * columns * product.depth(chunk)
+    bias = SLOTS * columns * DType.F32.size if product.bias else 0
+    return (left + right) * product.dtype.size + bias <= target.capacity(Memory.L1)
+
+
+# Bytes in a cycle on one core, from the vendor's tables. Global memory is taken to hit in L2.
+_GM_RATE = 100
+_L0A_RATE = 256
+_L0B_RATE = {Arch.A2: 128, Arch.A950: 256}
+_STORE_RATE = 64
+_F32_SLOWDOWN = {Arch.A2: 4, Arch.A950: 16}
+_CALL_CYCLES = 30
+
+
+def estimate_cycles(product: Product, blocking: Blocking, target: Target) -> float:
+    """For ranking only: the busiest pipe of the busiest core, plus what nothing can overlap."""
+    size, depth = product.dtype.size, product.depth(product.channels)
+    rows, columns = round_up(blocking.rows, FRACTAL_ROWS), blocking.columns
+    chunks = ceil_div(product.channels, blocking.chunk)
+    steps = chunks * ceil_div(product.depth(blocking.chunk), blocking.step)
+    slowdown = _F32_SLOWDOWN[target.arch] if product.dtype is DType.F32 else 1
+
+    left = chunks * left_elements(product, blocking.height, blocking.width, blocking.chunk) * size / _GM_RATE
+    right = columns * depth * size / _GM_RATE
+    stay = weights_stay(product, columns, blocking.chunk)
+    fetch = left + (0 if stay else right) + chunks * _CALL_CYCLES
+    feed = depth * size * (rows / _L0A_RATE + columns / _L0B_RATE[target.arch]) + steps * _CALL_CYCLES
+    multiply = rows * columns * depth * slowdown / FRACTAL_ROWS**3 + steps * _CALL_CYCLES
+    store = blocking.rows * columns * product.node.dtype.size / _STORE_RATE + _CALL_CYCLES
+
+    busy = max(fetch, feed, multiply)
+    trip = max(busy, store) if blocking.overlaps_stores(target) else busy + store
+    trips = ceil_div(blocking.tiles(product), target.cube_cores)
+    first_operands = (left + right) / chunks + feed / steps
+    return first_operands + (trips - 1) * trip + busy + store

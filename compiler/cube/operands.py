@@ -1,0 +1,166 @@
+"""The way of each operand from global memory through L1 to L0."""
+
+from dataclasses import dataclass
+
+from ascforge.compiler.cube.product import Image, Matrix, Sweep
+from ascforge.compiler.lowering.writer import SectionWriter
+from ascforge.ir.expr import Expr, chunks, maximum
+from ascforge.ir.isa.base import Window
+from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
+from ascforge.ir.isa.cube_loads import MAX_PITCH, Load2D, Load2DV2, Load3D, Nd2Nz, Slide
+from ascforge.ir.target import Arch, Memory
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Expr
+    count: Expr
+
+
+@dataclass(frozen=True)
+class Route:
+    """An operand's three places, and the writer of the copies between them."""
+
+    writer: SectionWriter
+    arch: Arch
+    gm: Window
+    l1: Window
+    l0: Window
+
+    @property
+    def block(self) -> int:
+        return block_elements(self.gm.dtype)
+
+    def copy_rows(self, dst: Window, src: Window, rows: Expr, columns: Expr, pitch: int, strip: Expr) -> None:
+        if pitch <= MAX_PITCH:
+            self.writer.emit(Nd2Nz(dst, src, rows, columns, pitch, strip))
+            return
+        with self.writer.loop("line", rows) as row:
+            self.writer.emit(Nd2Nz(dst[row * self.block], src[row * pitch], 1, columns, 1, strip))
+
+
+def padded(count: Expr, multiple: int = FRACTAL_ROWS) -> Expr:
+    return chunks(count, multiple) * multiple
+
+
+@dataclass(frozen=True)
+class MatrixBlock:
+    """Some lines of a matrix: rows of the left operand, or columns of the right one."""
+
+    route: Route
+    matrix: Matrix
+    offset: Expr
+    lines: Span
+    padded_lines: Expr
+
+    def to_l1(self, k: Span) -> None:
+        route, pitch = self.route, self.matrix.pitch
+        outer, inner = (self.lines, k) if self.matrix.k_contiguous else (k, self.lines)
+        strip = self.padded_lines if self.matrix.k_contiguous else padded(k.count)
+        source = route.gm[self.offset + outer.start * pitch + inner.start]
+        route.copy_rows(route.l1, source, outer.count, inner.count, pitch, strip)
+
+    def to_l0(self, held: Expr, k: Span) -> None:
+        """`k` counts from the start of the `held` terms that are in L1."""
+        load = self._straight(k) if self.matrix.k_contiguous else self._transposed(held, k)
+        self.route.writer.emit(load)
+
+    def _straight(self, k: Span) -> Load2D | Load2DV2 | Load3D:
+        route, lines = self.route, self.padded_lines
+        source, fractals, strips = (
+            route.l1[k.start * lines],
+            lines // FRACTAL_ROWS,
+            chunks(k.count, route.block),
+        )
+        if route.arch is Arch.A950:
+            return Load2DV2(route.l0, source, fractals, strips, fractals, fractals)
+        if route.l0.memory is Memory.L0B:
+            return Load2D(route.l0, source, fractals * strips)
+        # One 3-D load reorders Nz to A2's Zz, where 2-D loads would take a call for each 16 rows.
+        terms = strips * route.block
+        return Load3D(route.l0, source, Slide(1), Slide(lines), terms, 0, lines, 0, terms)
+
+    def _transposed(self, held: Expr, k: Span) -> Load2DV2 | Load3D:
+        route, lines = self.route, self.padded_lines
+        if route.arch is Arch.A950:
+            sizes = (chunks(k.count, FRACTAL_ROWS), lines // route.block)
+            strides = (chunks(held, FRACTAL_ROWS), lines // FRACTAL_ROWS)
+            return Load2DV2(route.l0, route.l1[k.start * route.block], *sizes, *strides, transpose=True)
+        image = (Slide(1), Slide(padded(held)), lines)
+        return Load3D(route.l0, route.l1, *image, k.start, padded(k.count), 0, lines, transpose=True)
+
+
+@dataclass(frozen=True)
+class VectorBlock:
+    """A left operand of one row. `Mmad` then works in GEMV mode, and reads it as a plain vector."""
+
+    route: Route
+    offset: Expr
+
+    def to_l1(self, k: Span) -> None:
+        self.route.copy_rows(self.route.l1, self.route.gm[self.offset + k.start], 1, k.count, 1, 1)
+
+    def to_l0(self, held: Expr, k: Span) -> None:
+        route = self.route
+        source, fractals = route.l1[k.start], chunks(k.count, FRACTAL_ROWS * route.block)
+        if route.arch is Arch.A950:
+            route.writer.emit(Load2DV2(route.l0, source, 1, fractals, 1, 1))
+        else:
+            route.writer.emit(Load2D(route.l0, source, fractals))
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The pixels that a tile reads along one axis: where they start, and the filter's way over them."""
+
+    first: Expr
+    slide: Slide
+
+    @staticmethod
+    def under(writer: SectionWriter, sweep: Sweep, positions: Span, names: tuple[str, str, str]) -> "Stretch":
+        """`names` are those of the axis and of its two ends."""
+        axis, low, high = names
+        first: Expr = 0
+        extent: Expr = sweep.extent
+        before: Expr = sweep.before
+        after: Expr = sweep.after
+        if positions.count != sweep.positions:
+            start = writer.let(f"window_{axis}", positions.start * sweep.stride - sweep.before)
+            span = (positions.count - 1) * sweep.stride + sweep.span
+            first = writer.let(f"in_{axis}", maximum(start, 0)) if sweep.before else start
+            before = writer.let(f"pad_{low}", first - start)
+            after = writer.let(f"pad_{high}", maximum(start + span - sweep.extent, 0)) if sweep.after else 0
+            extent = writer.let(f"in_{axis}_count", span - before - after)
+        return Stretch(first, Slide(extent, sweep.size, sweep.stride, sweep.dilation, before, after))
+
+
+@dataclass(frozen=True)
+class ImageBlock:
+    """The pixels under one tile. `Nd2Nz` lays them out as the [C1, H, W, C0] that img2col reads."""
+
+    route: Route
+    image: Image
+    offset: Expr
+    down: Stretch
+    across: Stretch
+    rows: Expr
+
+    def to_l1(self, channels: Span) -> None:
+        route, image = self.route, self.image
+        height, width = self.down.slide.extent, self.across.slide.extent
+        corner = self.offset + self.down.first * image.row_pitch + self.across.first * image.pitch
+        source, pixels = route.gm[corner + channels.start], height * width
+        if width == image.across.extent and image.row_pitch == image.across.extent * image.pitch:
+            route.copy_rows(route.l1, source, pixels, channels.count, image.pitch, pixels)
+            return
+        with route.writer.loop("in_row", height) as row:
+            row_l1, row_gm = route.l1[row * width * route.block], source[row * image.row_pitch]
+            route.copy_rows(row_l1, row_gm, width, channels.count, image.pitch, pixels)
+
+    def to_l0(self, held: Expr, k: Span) -> None:
+        route, slides = self.route, (self.down.slide, self.across.slide)
+        channels = held // (self.image.down.size * self.image.across.size)
+        stride = chunks(self.rows, FRACTAL_ROWS) if route.arch is Arch.A950 else None
+        route.writer.emit(
+            Load3D(route.l0, route.l1, *slides, channels, 0, self.rows, k.start, k.count, dst_stride=stride)
+        )

@@ -1,0 +1,209 @@
+"""One description of a cube primitive, matmul or convolution, down to where its operands lie."""
+
+import math
+from dataclasses import dataclass
+
+from ascforge.compiler.cube.strided import Strided, resolve
+from ascforge.compiler.tiling.plan import PlanError
+from ascforge.ir.dtypes import DType
+from ascforge.ir.expr import round_up
+from ascforge.ir.graph import Node
+from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a filter moves along one axis of an image, with `before` and `after` zeros around it."""
+
+    extent: int
+    size: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def positions(self) -> int:
+        return (self.before + self.extent + self.after - self.span) // self.stride + 1
+
+    @property
+    def is_identity(self) -> bool:
+        return (self.size, self.stride, self.before, self.after) == (1, 1, 0, 0)
+
+    @property
+    def overpadded(self) -> bool:
+        """Some window may hold nothing but padding."""
+        return max(self.before, self.after) >= self.span
+
+    def reach(self, positions: int) -> int:
+        """The most pixels that are loaded for this many neighbouring positions."""
+        if positions == self.positions:
+            return self.extent
+        return min((positions - 1) * self.stride + self.span, self.extent)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand with two axes: the summed one, k, and another. One of them is contiguous."""
+
+    base: Node
+    offset: int
+    pitch: int
+    k_contiguous: bool
+
+
+@dataclass(frozen=True)
+class Image:
+    """A channels-last operand that a filter sweeps over."""
+
+    base: Node
+    offset: int
+    row_pitch: int
+    pitch: int
+    down: Sweep
+    across: Sweep
+
+
+@dataclass(frozen=True)
+class BatchAxis:
+    extent: int
+    a_stride: int
+    b_stride: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """The result is [batch..., height, width, groups * columns]. A matmul has one row of M pixels."""
+
+    node: Node
+    a: Matrix | Image
+    b: Matrix
+    bias: Node | None
+    batch: tuple[BatchAxis, ...]
+    height: int
+    width: int
+    groups: int
+    columns: int
+    channels: int
+    """Of one group. A matmul's K."""
+    taps: int = 1
+
+    @property
+    def dtype(self) -> DType:
+        """That of the operands."""
+        return self.node.inputs[0].dtype
+
+    @property
+    def images(self) -> int:
+        return math.prod(axis.extent for axis in self.batch)
+
+    @property
+    def is_gemv(self) -> bool:
+        return self.height * self.width == 1
+
+    def depth(self, channels: int) -> int:
+        """The terms that this many channels add to each sum."""
+        if isinstance(self.a, Matrix):
+            return channels
+        return round_up(channels, block_elements(self.dtype)) * self.taps
+
+
+def can_read(op: str, position: int, operand: Node) -> bool:
+    """Whether the cube's loads can take this operand of a primitive from where its views lead."""
+    if position == 2:
+        return resolve(operand) == Strided(operand, operand.shape, (1,))
+    return _READERS[op][position](operand) is not None
+
+
+def _matrix(view: Strided | None, k_axis: int) -> Matrix | None:
+    """`k_axis` is -1 or -2."""
+    if view is None:
+        return None
+    for inner, outer in ((k_axis, -3 - k_axis), (-3 - k_axis, k_axis)):
+        pitch = view.strides[outer] if view.shape[outer] > 1 else view.shape[inner]
+        if (view.strides[inner] == 1 or view.shape[inner] == 1) and pitch > 0:
+            return Matrix(view.base, view.offset, pitch, inner == k_axis)
+    return None
+
+
+def _left_matrix(operand: Node) -> Matrix | None:
+    matrix = _matrix(resolve(operand), -1)
+    if matrix is None or matrix.k_contiguous:
+        return matrix
+    # A transposing load fills L0A in steps of 16 along k, and makes fractals, which GEMV does not read.
+    m, k = operand.shape[-2:]
+    return matrix if m > 1 and round_up(k, block_elements(operand.dtype)) % FRACTAL_ROWS == 0 else None
+
+
+def _right_matrix(operand: Node) -> Matrix | None:
+    return _matrix(resolve(operand), -2)
+
+
+def _filters(operand: Node) -> Matrix | None:
+    view = resolve(operand)
+    matrix = _matrix(view.reshape((view.shape[0], math.prod(view.shape[1:]))) if view else None, -1)
+    return matrix if matrix and matrix.k_contiguous else None
+
+
+def _pixels(operand: Node) -> Matrix | None:
+    matrix = _matrix(resolve(operand), -1)
+    return matrix if matrix and matrix.k_contiguous else None
+
+
+_READERS = {"cube_matmul": (_left_matrix, _right_matrix), "cube_conv": (_pixels, _filters)}
+
+
+def describe(node: Node) -> Product:
+    a, b = (read(operand) for read, operand in zip(_READERS[node.op], node.inputs, strict=False))
+    if a is None or b is None:
+        raise PlanError("the cube cannot read an operand through its views; it needs a copy")
+    bias = node.inputs[2] if len(node.inputs) > 2 else None
+    return (_describe_conv if node.op == "cube_conv" else _describe_matmul)(node, a, b, bias)
+
+
+def _batch_strides(operand: Node, rank: int) -> list[int]:
+    view = resolve(operand)
+    assert view is not None
+    strides = [stride if extent > 1 else 0 for extent, stride in zip(view.shape, view.strides, strict=True)]
+    return [0] * (rank - len(strides)) + strides[:-2]
+
+
+def _describe_matmul(node: Node, a: Matrix, b: Matrix, bias: Node | None) -> Product:
+    """Batch axes that share one right operand and continue the left one's rows count as more rows."""
+    *extents, rows, columns = node.shape
+    strides = (_batch_strides(operand, node.type.rank) for operand in node.inputs[:2])
+    batch = [BatchAxis(*axis) for axis in zip(extents, *strides, strict=True) if axis[0] > 1]
+    while batch and a.k_contiguous and batch[-1].b_stride == 0 and batch[-1].a_stride > 0:
+        if rows == 1:
+            a = Matrix(a.base, a.offset, batch[-1].a_stride, k_contiguous=True)
+        elif batch[-1].a_stride != rows * a.pitch:
+            break
+        rows *= batch.pop().extent
+    return Product(node, a, b, bias, tuple(batch), 1, rows, 1, columns, node.inputs[0].shape[-1])
+
+
+def _describe_conv(node: Node, pixels: Matrix, filters: Matrix, bias: Node | None) -> Product:
+    x, w = node.inputs[:2]
+    attrs, groups = node.attrs, node.attrs["groups"]
+    down, across = (
+        Sweep(x.shape[1 + i], w.shape[2 + i], attrs["strides"][i], attrs["dilations"][i], *attrs["pads"][i])
+        for i in range(2)
+    )
+    image_stride, row_pitch = _batch_strides(x, 4)
+    return Product(
+        node,
+        Image(pixels.base, pixels.offset, row_pitch, pixels.pitch, down, across),
+        filters,
+        bias,
+        batch=(BatchAxis(x.shape[0], image_stride, 0),),
+        height=down.positions,
+        width=across.positions,
+        groups=groups,
+        columns=w.shape[0] // groups,
+        channels=x.shape[3] // groups,
+        taps=down.size * across.size,
+    )

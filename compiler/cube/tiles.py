@@ -1,0 +1,202 @@
+"""Writes the instructions that compute one tile of a product and store it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ascforge.compiler.cube.blocking import Blocking, left_elements, weights_stay
+from ascforge.compiler.cube.operands import ImageBlock, MatrixBlock, Route, Span, Stretch, VectorBlock, padded
+from ascforge.compiler.cube.product import Image, Matrix, Product
+from ascforge.compiler.lowering.writer import SectionWriter
+from ascforge.ir.dtypes import DType
+from ascforge.ir.expr import Expr, chunks, equal, less, minimum, round_up
+from ascforge.ir.graph import Node
+from ascforge.ir.isa.base import Window
+from ascforge.ir.isa.copies import DataCopy
+from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, Fixpipe, Mmad
+from ascforge.ir.isa.sync import PipeBarrier
+from ascforge.ir.kernel import Comment
+from ascforge.ir.program import GlobalTensor
+from ascforge.ir.target import Arch, Memory, Pipe
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A block of the result seen as a matrix, with one row for each pixel of each image."""
+
+    rows: Span
+    columns: Span
+    padded_rows: Expr
+    image: Expr
+    group: Expr
+    down: Span
+    across: Span
+
+
+class TileWriter:
+    """Call `preload` once, then `locate`, `compute` and `store` for each tile of a core."""
+
+    def __init__(
+        self,
+        writer: SectionWriter,
+        product: Product,
+        blocking: Blocking,
+        tensors: Mapping[Node, GlobalTensor],
+        arch: Arch,
+    ) -> None:
+        self.writer, self.product, self.blocking = writer, product, blocking
+        rows, columns = round_up(blocking.rows, FRACTAL_ROWS), blocking.columns
+
+        def route(base: Node, side: str, l0: Memory, held: int, lines: int) -> Route:
+            l1_window = writer.buffer(side, Memory.L1, product.dtype, held)
+            l0_window = writer.buffer(side, l0, product.dtype, lines * blocking.step)
+            return Route(writer, arch, global_window(tensors[base]), l1_window, l0_window)
+
+        left, right = ("image", "filter") if isinstance(product.a, Image) else ("left", "right")
+        left_held = left_elements(product, blocking.height, blocking.width, blocking.chunk)
+        self.left = route(product.a.base, left, Memory.L0A, left_held, rows)
+        self.right = route(
+            product.b.base, right, Memory.L0B, columns * product.depth(blocking.chunk), columns
+        )
+        self.sums = writer.buffer("sums", Memory.L0C, DType.F32, rows * columns)
+        self.bias: Route | None = None
+        if product.bias:
+            l1, table = (
+                writer.buffer("bias", memory, DType.F32, columns) for memory in (Memory.L1, Memory.BT)
+            )
+            self.bias = Route(writer, arch, global_window(tensors[product.bias]), l1, table)
+        self.weights_stay = weights_stay(product, columns, blocking.chunk)
+        self.bias_stays = product.groups * product.columns == columns
+
+    def preload(self) -> None:
+        """Loads what all tiles share."""
+        columns = Span(0, self.product.columns)
+        if self.bias_stays:
+            self._load_bias(columns)
+        if self.weights_stay:
+            self.writer.emit(Comment("The right operand stays in L1."))
+            self._right_block(0, columns).to_l1(Span(0, self.product.depth(self.product.channels)))
+
+    def locate(self, tile: Expr) -> Tile:
+        """Tiles are numbered in the order of the result: columns change fastest, images slowest."""
+        product, blocking, let = self.product, self.blocking, self.writer.let
+        down, across, deep = blocking.grid(product)
+        image, band, part, group, strip = unravel(tile, (product.images, down, across, product.groups, deep))
+        image, group = let("image", image), let("group", group)
+        is_conv = isinstance(product.a, Image)
+        y = self._piece(("out_y", "height"), band, blocking.height, product.height)
+        x = self._piece(("out_x", "width") if is_conv else ("row", "m"), part, blocking.width, product.width)
+        columns = self._piece(("column", "n"), strip, blocking.columns, product.columns)
+        count = let("m", y.count * x.count)
+        return Tile(
+            Span((image * product.height + y.start) * product.width + x.start, count),
+            Span(group * product.columns + columns.start, columns.count),
+            let("m_padded", padded(count)),
+            image,
+            group,
+            y,
+            x,
+        )
+
+    def compute(self, tile: Tile) -> None:
+        """Leaves the tile's sums in L0C."""
+        product, blocking, writer = self.product, self.blocking, self.writer
+        a_offset, b_offset = self._batch_offsets(tile.image)
+        left, right = self._left_block(a_offset, tile), self._right_block(b_offset, tile.columns)
+        if not self.bias_stays:
+            self._load_bias(tile.columns)
+        with self._pieces(("chunk", "channel", "channels"), product.channels, blocking.chunk) as channels:
+            held = channels.count
+            if isinstance(product.a, Image):
+                held = writer.let("terms", padded(channels.count, self.left.block) * product.taps)
+            left.to_l1(channels)
+            if not self.weights_stay:
+                right.to_l1(Span(channels.start * product.taps, held))
+            with self._pieces(("k_step", "k_start", "k"), held, blocking.step) as k:
+                left.to_l0(held, k)
+                right.to_l0(held, k)
+                self._multiply(tile, k.count, equal(channels.start + k.start, 0))
+
+    def store(self, tile: Tile, destination: Window, pitch: Expr) -> None:
+        """`destination` is where the tile's first element goes."""
+        n, m = tile.columns.count, tile.rows.count
+        self.writer.emit(Fixpipe(destination, self.sums, n, m, tile.padded_rows, pitch))
+
+    def _piece(self, names: tuple[str, str], index: Expr, size: int, extent: Expr) -> Span:
+        if isinstance(extent, int) and extent <= size:
+            return Span(0, extent)
+        start = self.writer.let(names[0], index * size)
+        if isinstance(extent, int) and extent % size == 0:
+            return Span(start, size)
+        return Span(start, self.writer.let(names[1], minimum(extent - start, size)))
+
+    @contextmanager
+    def _pieces(self, names: tuple[str, str, str], extent: Expr, size: int) -> Iterator[Span]:
+        with self.writer.loop(names[0], chunks(extent, size)) as index:
+            yield self._piece(names[1:], index, size, extent)
+
+    def _batch_offsets(self, image: Expr) -> tuple[Expr, Expr]:
+        a: Expr = 0
+        b: Expr = 0
+        batch = self.product.batch
+        for axis, index in zip(batch, unravel(image, tuple(axis.extent for axis in batch)), strict=True):
+            a, b = a + index * axis.a_stride, b + index * axis.b_stride
+        return a, b
+
+    def _left_block(self, offset: Expr, tile: Tile) -> ImageBlock | MatrixBlock | VectorBlock:
+        a = self.product.a
+        offset = offset + a.offset
+        if isinstance(a, Matrix):
+            if self.product.is_gemv:
+                return VectorBlock(self.left, offset)
+            return MatrixBlock(self.left, a, offset, tile.across, tile.padded_rows)
+        down = Stretch.under(self.writer, a.down, tile.down, ("y", "top", "bottom"))
+        across = Stretch.under(self.writer, a.across, tile.across, ("x", "left", "right"))
+        offset = offset + tile.group * self.product.channels
+        return ImageBlock(self.left, a, offset, down, across, tile.rows.count)
+
+    def _right_block(self, offset: Expr, columns: Span) -> MatrixBlock:
+        return MatrixBlock(self.right, self.product.b, offset + self.product.b.offset, columns, columns.count)
+
+    def _load_bias(self, columns: Span) -> None:
+        if self.bias:
+            self.writer.emit(
+                Comment("Sums start from the bias."),
+                DataCopy(self.bias.l1, self.bias.gm[columns.start], columns.count),
+                DataCopy(self.bias.l0, self.bias.l1, columns.count),
+            )
+
+    def _multiply(self, tile: Tile, k: Expr, first: Expr) -> None:
+        writer, m, n = self.writer, tile.rows.count, tile.columns.count
+        operands = (self.sums, self.left.l0, self.right.l0, m, n, k)
+        if first != 1:
+            self._order_small_sums(m, n)
+        if self.bias is None:
+            writer.emit(Mmad(*operands, from_zero=first))
+            return
+        first = writer.let("first", first)
+        with writer.when(first):
+            writer.emit(Mmad(*operands, bias=self.bias.l0))
+        with writer.when(equal(first, 0)):
+            writer.emit(Mmad(*operands))
+
+    def _order_small_sums(self, m: Expr, n: Expr) -> None:
+        largest = (self.blocking.rows // FRACTAL_ROWS) * (self.blocking.columns // FRACTAL_ROWS)
+        fractals = largest if largest < ORDERED_FRACTALS else (m // FRACTAL_ROWS) * (n // FRACTAL_ROWS)
+        with self.writer.when(less(fractals, ORDERED_FRACTALS)):
+            self.writer.emit(PipeBarrier(Pipe.M))
+
+
+def global_window(tensor: GlobalTensor) -> Window:
+    return Window(tensor.name, Memory.GM, tensor.type.dtype)
+
+
+def unravel(number: Expr, extents: tuple[int, ...]) -> list[Expr]:
+    """The row-major index of a number that is below the product of `extents`."""
+    index: list[Expr] = []
+    below = 1
+    for axis in reversed(range(len(extents))):
+        outermost = extents[axis] > 1 and all(extent == 1 for extent in extents[:axis])
+        index.append(number // below if outermost else number // below % extents[axis])
+        below *= extents[axis]
+    return index[::-1]

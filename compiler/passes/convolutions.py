@@ -1,0 +1,220 @@
+"""Turns convolutions of any rank into primitives. Inside this file activations are channels-last."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ascforge.compiler.cube.blocking import window_fits
+from ascforge.compiler.cube.product import Sweep
+from ascforge.compiler.passes.matmuls import cube_matmul, pad_to_multiple
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.expr import ceil_div
+from ascforge.ir.graph import Node
+from ascforge.ir.isa.cube import block_elements
+from ascforge.ir.ops.cube import COLUMN_MULTIPLE
+from ascforge.ir.ops.adjoints import dilate
+from ascforge.ir.ops.moves import Widths
+from ascforge.ir.value import Value
+
+
+@dataclass(frozen=True)
+class _Conv:
+    x: Value
+    """[N, ..., C]."""
+    w: Value
+    """[groups, outputs of a group, channels of a group, ...]."""
+    bias: Value | None
+    """f32 [groups, outputs of a group]."""
+    sweeps: tuple[Sweep, ...]
+
+    @property
+    def groups(self) -> int:
+        return self.w.shape[0]
+
+    @property
+    def result_shape(self) -> Shape:
+        return (self.x.shape[0], *(sweep.positions for sweep in self.sweeps), math.prod(self.w.shape[:2]))
+
+
+def _is_depthwise(groups: int, outputs: int, channels: int) -> bool:
+    """`outputs` and `channels` are those of one group."""
+    return channels == 1 and (groups > 1 or outputs == 1)
+
+
+def takes_bias(node: Node) -> bool:
+    groups = node.attrs["groups"]
+    return not _is_depthwise(groups, node.shape[1] // groups, node.inputs[0].shape[1] // groups)
+
+
+def lower_conv(
+    x: Value, w: Value, bias: Value | None, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+) -> Value:
+    x, pads = _absorb_padding(x, pads)
+    axes = zip(x.shape[2:], w.shape[2:], strides, dilations, pads, strict=True)
+    sweeps = tuple(
+        Sweep(extent, size, stride, dilation, *pair) for extent, size, stride, dilation, pair in axes
+    )
+    w = w.reshape((groups, -1, *w.shape[1:]))
+    conv = _Conv(x.move_axis(1, x.rank - 1), w, bias.reshape((groups, -1)) if bias else None, sweeps)
+    return _convolve(conv).move_axis(x.rank - 1, 1)
+
+
+def _absorb_padding(x: Value, pads: Widths) -> tuple[Value, Widths]:
+    """Models converted from TensorFlow spell a convolution's zeros as a pad of their own."""
+    if x.node.op != "pad" or x.node.attrs["value"] != 0 or x.operands[0].type.size == 0:
+        return x, pads
+    widths = x.node.attrs["widths"]
+    if any(widths[0] + widths[1]):
+        return x, pads
+    return x.operands[0], tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, widths[2:], strict=True))
+
+
+def _convolve(conv: _Conv) -> Value:
+    if _is_depthwise(*conv.w.shape[:3]):
+        return _depthwise(conv)
+    shape = conv.result_shape
+    if conv.groups == 1 and all(sweep.is_identity for sweep in conv.sweeps):
+        return _as_matmul(conv)
+    if any(sweep.overpadded for sweep in conv.sweeps):
+        conv = _pad_first(conv)
+    unfolded = next(count for count in range(len(conv.sweeps) + 1) if _cube_takes(conv.sweeps[count:]))
+    conv = _unfold(conv, unfolded)
+    return (_on_cube(conv) if conv.sweeps else _as_matmul(conv)).reshape(shape)
+
+
+def _cube_takes(sweeps: Sequence[Sweep]) -> bool:
+    """With no axis left it is a matmul, which also serves best for one window to an image."""
+    if not sweeps:
+        return True
+    several = math.prod(sweep.positions for sweep in sweeps) > 1
+    return several and len(sweeps) <= 2 and window_fits(*_as_2d(sweeps))
+
+
+def _as_2d(sweeps: Sequence[Sweep]) -> tuple[Sweep, Sweep]:
+    return Sweep(1) if len(sweeps) == 1 else sweeps[0], sweeps[-1]
+
+
+def _pad_first(conv: _Conv) -> _Conv:
+    x = conv.x.pad(((0, 0), *((sweep.before, sweep.after) for sweep in conv.sweeps), (0, 0)))
+    sweeps = (replace(s, extent=s.before + s.extent + s.after, before=0, after=0) for s in conv.sweeps)
+    return replace(conv, x=x, sweeps=tuple(sweeps))
+
+
+def _windows(x: Value, sweeps: Sequence[Sweep]) -> Value:
+    """Windows over the axes that follow the first."""
+    widths = [(0, 0), *((sweep.before, sweep.after) for sweep in sweeps)]
+    return x.pad(widths + [(0, 0)] * (x.rank - len(widths))).op(
+        "window",
+        axes=tuple(range(1, len(sweeps) + 1)),
+        sizes=tuple(sweep.size for sweep in sweeps),
+        strides=tuple(sweep.stride for sweep in sweeps),
+        dilations=tuple(sweep.dilation for sweep in sweeps),
+    )
+
+
+def _depthwise(conv: _Conv) -> Value:
+    assert conv.bias is None
+    groups, multiplier, _, *sizes = conv.w.shape
+    extra = (multiplier,) if multiplier > 1 else ()
+    windows = _windows(conv.x.reshape((*conv.x.shape, *(1 for _ in extra))), conv.sweeps)
+    terms = windows.widen() * conv.w.reshape((groups, *extra, *sizes)).widen()
+    total = terms.reduce("sum", range(terms.rank - len(sizes), terms.rank))
+    return total.reshape(conv.result_shape).cast(conv.x.dtype)
+
+
+def _unfold(conv: _Conv, count: int) -> _Conv:
+    """Does away with the first `count` axes: their positions join the batch, their taps the channels."""
+    if count == 0:
+        return conv
+    groups, outputs, channels, *sizes = conv.w.shape
+    windows = _windows(conv.x.reshape((*conv.x.shape[:-1], groups, channels)), conv.sweeps[:count])
+    depth = math.prod(sizes[:count]) * channels
+    x = windows.move_axis(conv.x.rank, windows.rank - 1)
+    x = x.reshape((-1, *conv.x.shape[count + 1 : -1], groups * depth))
+    w = conv.w.move_axis(2, 2 + count).reshape((groups, outputs, depth, *sizes[count:]))
+    return _Conv(x, w, conv.bias, conv.sweeps[count:])
+
+
+def _as_matmul(conv: _Conv) -> Value:
+    x, dtype = conv.x, conv.x.dtype
+    groups, outputs, channels = conv.w.shape[:3]
+    if groups == 1:
+        bias = conv.bias.reshape([-1]) if conv.bias else None
+        return cube_matmul(x, conv.w.reshape((outputs, channels)).transpose((1, 0)), bias, dtype)
+    rows = x.reshape((-1, groups, channels)).transpose((1, 0, 2))
+    product = cube_matmul(rows, conv.w.transpose((0, 2, 1)), None, conv.bias.dtype if conv.bias else dtype)
+    product = product.transpose((1, 0, 2))
+    return (product + conv.bias).cast(dtype) if conv.bias else product
+
+
+def _on_cube(conv: _Conv) -> Value:
+    """Weights take the order of the img2col matrix's columns: block of channels, tap, channel."""
+    down, across = _as_2d(conv.sweeps)
+    block = block_elements(conv.x.dtype)
+    w = pad_to_multiple(pad_to_multiple(conv.w, 1, COLUMN_MULTIPLE), 2, block)
+    w = w.reshape((conv.groups * w.shape[1], -1, block, down.size, across.size)).move_axis(2, 4)
+    biases = [pad_to_multiple(conv.bias, 1, COLUMN_MULTIPLE).reshape([-1])] if conv.bias else []
+    product = conv.x.reshape((-1, down.extent, across.extent, conv.x.shape[-1])).op(
+        "cube_conv",
+        w,
+        *biases,
+        strides=(down.stride, across.stride),
+        dilations=(down.dilation, across.dilation),
+        pads=((down.before, down.after), (across.before, across.after)),
+        groups=conv.groups,
+    )
+    if conv.groups > 1:
+        product = product.reshape((*product.shape[:3], conv.groups, -1))
+    return product.slice(product.rank - 1, 0, conv.w.shape[1])
+
+
+def lower_conv_transpose(
+    x: Value, w: Value, bias: Value | None, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+) -> Value:
+    """A sub-pixel convolution: each phase of the stride is a set of output channels, interleaved after."""
+    rank = len(strides)
+    w = w.reshape((groups, -1, *w.shape[1:])).move_axis(1, 2)
+    sweeps, crops = [], []
+    for axis in range(rank):
+        w, sweep, crop = _split_phases(
+            w, 3 + 2 * axis, x.shape[2 + axis], strides[axis], dilations[axis], pads[axis]
+        )
+        sweeps.append(sweep)
+        crops.append(crop)
+    _, outputs, channels = w.shape[:3]
+    w = w.transpose((0, *range(4, w.rank, 2), 1, 2, *range(3, w.rank, 2)))
+    w = w.reshape((groups, -1, channels, *(sweep.size for sweep in sweeps)))
+    if bias:
+        bias = bias.reshape((groups, 1, outputs)).broadcast((groups, math.prod(strides), outputs))
+        bias = bias.reshape((groups, -1))
+    phases = _convolve(_Conv(x.move_axis(1, x.rank - 1), w, bias, tuple(sweeps)))
+    result = _interleave(phases.reshape((*phases.shape[:-1], groups, *strides, outputs)), rank)
+    for axis, (start, count) in enumerate(crops, 1):
+        result = result.slice(axis, start, count)
+    return result.move_axis(result.rank - 1, 1)
+
+
+def _split_phases(
+    w: Value, axis: int, extent: int, stride: int, dilation: int, pads: tuple[int, int]
+) -> tuple[Value, Sweep, tuple[int, int]]:
+    """Splits an axis of the filter into taps and phases. Also gives the result's start and length."""
+    low, high = pads
+    stop = (extent - 1) * stride + (w.shape[axis] - 1) * dilation + 1 - high
+    if stride > 1:
+        w, dilation = pad_to_multiple(dilate(w, axis, dilation), axis, stride), 1
+    size = w.shape[axis] // stride
+    w = w.reshape((*w.shape[:axis], size, stride, *w.shape[axis + 1 :])).slice(axis, size - 1, size, -1)
+    reach = (size - 1) * dilation
+    first, last = min(low // stride, reach), max(ceil_div(stop, stride), extent)
+    return (
+        w,
+        Sweep(extent, size, 1, dilation, reach - first, last - extent),
+        (low - first * stride, stop - low),
+    )
+
+
+def _interleave(phases: Value, rank: int) -> Value:
+    """[N, positions..., groups, phases..., outputs] as [N, positions * phases..., channels]."""
+    pairs = [(1 + axis, rank + 2 + axis) for axis in range(rank)]
+    spread = phases.transpose((0, *(axis for pair in pairs for axis in pair), rank + 1, phases.rank - 1))
+    return spread.reshape((phases.shape[0], *(phases.shape[a] * phases.shape[b] for a, b in pairs), -1))

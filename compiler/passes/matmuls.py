@@ -1,0 +1,42 @@
+"""Turns a matmul into primitives."""
+
+from ascforge.ir.dtypes import DType, TensorType
+from ascforge.ir.ops.cube import COLUMN_MULTIPLE
+from ascforge.ir.value import Value
+
+
+def multiplies_on_cube(a: TensorType, b: TensorType, dtype: DType) -> bool:
+    """With one term to a sum or one column, the cube would only multiply padding."""
+    return a.dtype.is_float and dtype.is_float and min(b.shape[-2:]) > 1
+
+
+def lower_matmul(a: Value, b: Value, bias: Value | None, *, dtype: DType | None = None) -> Value:
+    dtype = dtype or a.dtype
+    if multiplies_on_cube(a.type, b.type, dtype):
+        return cube_matmul(a, b, bias, dtype)
+    assert bias is None
+    rank = max(a.rank, b.rank)
+    if dtype.is_integer:
+        a, b = a.cast(dtype), b.cast(dtype)
+    rows = _for_summing(a.with_rank(rank))
+    columns = _for_summing(b.with_rank(rank))
+    if b.shape[-1] == 1:
+        return (rows * columns.move_axis(rank - 1, rank - 2)).reduce("sum", [rank - 1]).cast(dtype)
+    terms = rows.reshape((*rows.shape, 1)) * columns.reshape((*columns.shape[:-2], 1, *b.shape[-2:]))
+    return terms.reduce("sum", [rank - 1], keepdims=False).cast(dtype)
+
+
+def _for_summing(x: Value) -> Value:
+    """Bytes wrap to the same result from i32, for which the chips have arithmetic."""
+    return x.cast(DType.I32) if x.dtype.size == 1 else x.widen()
+
+
+def cube_matmul(a: Value, b: Value, bias: Value | None, dtype: DType) -> Value:
+    """Pads the columns with zeros, and slices them off the result again."""
+    biases = [pad_to_multiple(bias, 0, COLUMN_MULTIPLE)] if bias else []
+    product = a.op("cube_matmul", pad_to_multiple(b, b.rank - 1, COLUMN_MULTIPLE), *biases, dtype=dtype)
+    return product.slice(product.rank - 1, 0, b.shape[-1])
+
+
+def pad_to_multiple(x: Value, axis: int, multiple: int) -> Value:
+    return x.pad([(0, -extent % multiple if i == axis else 0) for i, extent in enumerate(x.shape)])

@@ -1,0 +1,23 @@
+"""What the passes know about matmuls and convolutions as models write them."""
+
+import numpy as np
+
+from ascforge.ir.dtypes import Array
+from ascforge.ir.graph import Node
+
+PRODUCTS = ("matmul", "conv", "conv_transpose")
+
+
+def channel_axis(product: Node) -> int:
+    """The axis of the result along which the weights differ."""
+    return product.type.rank - 1 if product.op == "matmul" else 1
+
+
+def per_channel(constant: Node, value: Node, axis: int) -> Array | None:
+    """A constant that varies along no other axis of `value`, as one number for each channel."""
+    if constant.constant is None or constant.type.rank > value.type.rank:
+        return None
+    shape = (1,) * (value.type.rank - constant.type.rank) + constant.shape
+    if constant.type.size != shape[axis] or shape[axis] not in (1, value.shape[axis]):
+        return None
+    return np.broadcast_to(constant.constant.ravel(), value.shape[axis]).astype(np.float64)
