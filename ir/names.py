@@ -26,6 +26,10 @@ class Names:
         self._taken.add(name)
         return name
 
+    def release(self, name: str) -> None:
+        """Lets a name be used again, now that its scope has ended."""
+        self._taken.remove(name)
+
 
 def identifier(text: str) -> str:
     """Keeps the end of a long name, where exporters put the telling part."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import CORE, Expr, Var, chunks, round_up
 from ascforge.ir.isa.base import Window
-from ascforge.ir.kernel import Buffer, If, Let, Loop, Section, Statement
+from ascforge.ir.kernel import Buffer, If, Let, Loop, Section, Statement, instructions
 from ascforge.ir.names import Names
 from ascforge.ir.target import Memory, Unit
 
@@ -60,6 +60,8 @@ class SectionWriter:
         with self.into([]) as body:
             yield var
         self.emit(Loop(var, count, tuple(body)))
+        if len({instruction.pipe for instruction in instructions(body)}) == 1:  # no slot is named after it
+            self.names.release(var.name)
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

@@ -1,0 +1,58 @@
+"""Tile partitioning: a plan for each op, before anything is fused."""
+
+from ascforge.compiler.cube import plan_cube
+from ascforge.compiler.tiling.inline import NotAffineError
+from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
+from ascforge.compiler.vector.plan import plan_vector
+from ascforge.ir import ops
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.target import Target
+
+
+def partition(graph: Graph, target: Target) -> Schedule:
+    """
+    %1 = transpose(%0)
+    %2 = exp(%1)          ->    vector [64,4096] in tiles of [8,512] on 48 cores: transpose, exp
+
+    A view belongs to the plans that read through it. It gets one of its own only when it is an
+    output, or when its reader needs it in global memory.
+    """
+    position = {node: number for number, node in enumerate(graph.nodes)}
+    plans: dict[Node, Plan] = {}
+    stored_views: set[Node] = set()
+    pending = [node for node in graph.nodes if node.inputs and (graph.is_output(node) or not _is_view(node))]
+    while pending:
+        node = pending.pop()
+        try:
+            if ops.lookup(node.op).kind is ops.Kind.CUBE:
+                plans[node] = plan_cube(graph, node, target)
+            else:
+                nodes = sorted(_with_views(node, stored_views), key=position.__getitem__)
+                plans[node] = plan_vector(nodes, [node], graph.names, target)
+        except NotAffineError as error:
+            stored_views.add(error.node)
+            pending += [node, error.node]
+        except PlanError as error:
+            raise too_large(node, error) from None
+    return Schedule(graph, tuple(plans[node] for node in graph.nodes if node in plans))
+
+
+def too_large(node: Node, error: PlanError) -> AscforgeError:
+    return AscforgeError(
+        f"no tile of {node.type} fits: {error}; allow more UB, or make the op smaller",
+        f"{node.origin.where}: {node.origin.op}",
+    )
+
+
+def _is_view(node: Node) -> bool:
+    return bool(node.inputs) and ops.lookup(node.op).kind is ops.Kind.VIEW
+
+
+def _with_views(node: Node, stored: set[Node]) -> set[Node]:
+    nodes = {node}
+    for operand in node.inputs:
+        while _is_view(operand) and operand not in stored:
+            nodes.add(operand)
+            operand = operand.inputs[0]
+    return nodes

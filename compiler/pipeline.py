@@ -1,0 +1,63 @@
+"""The passes, in order."""
+
+from dataclasses import dataclass
+
+from ascforge.compiler.lowering.assemble import assemble
+from ascforge.compiler.passes.autocast import autocast
+from ascforge.compiler.passes.decompose import decompose
+from ascforge.compiler.passes.fold_scales import fold_scales
+from ascforge.compiler.passes.fuse import fuse as fuse_plans
+from ascforge.compiler.passes.layout import choose_layouts
+from ascforge.compiler.passes.outputs import separate_outputs
+from ascforge.compiler.passes.partition import partition
+from ascforge.compiler.passes.shapes import infer_shapes
+from ascforge.compiler.tiling.plan import Schedule
+from ascforge.compiler.tiling.schedule_text import format_schedule
+from ascforge.compiler.tiling.schedule_verify import verify_schedule
+from ascforge.ir.dtypes import DType
+from ascforge.ir.graph import Graph
+from ascforge.ir.graph_text import format_graph
+from ascforge.ir.graph_verify import verify_graph
+from ascforge.ir.program import LoweredProgram
+from ascforge.ir.target import Target
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """A lowered program, and the stages that it went through."""
+
+    imported: Graph
+    tiled: Schedule
+    fused: Schedule
+    program: LoweredProgram
+
+    def text(self, stage: str) -> str:
+        if stage == "graph":
+            return format_graph(self.imported, types=False)
+        if stage == "shapes":
+            return format_graph(self.program.model)
+        return format_schedule({"tiles": self.tiled, "fused": self.fused}[stage])
+
+
+def compile_graph(
+    imported: Graph, target: Target, *, fuse: bool = True, amp: DType | None = None
+) -> Compilation:
+    model = graph = _checked(infer_shapes(imported))
+    graph = _checked(fold_scales(graph))
+    if amp is not None:
+        graph = _checked(autocast(graph, amp))
+    for rewrite in (decompose, choose_layouts, separate_outputs):
+        graph = _checked(rewrite(graph))
+
+    tiled = partition(graph, target)
+    verify_schedule(tiled)
+    fused = fuse_plans(tiled, target, across_ops=fuse)
+    verify_schedule(fused)
+
+    program = assemble(model, fused, target)
+    return Compilation(imported, tiled, fused, program)
+
+
+def _checked(graph: Graph) -> Graph:
+    verify_graph(graph)
+    return graph

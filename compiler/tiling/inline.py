@@ -1,0 +1,204 @@
+"""Turns a group of nodes into one loop nest, by carrying each result's index back to the loads.
+
+This is the one fusion rule. An op can share a kernel with its consumer whenever the index at
+which the consumer needs it is affine, whatever the two ops are.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from ascforge.compiler.tiling.axes import AxisPool, SplitNeeded
+from ascforge.compiler.tiling.plan import PlanError
+from ascforge.compiler.tiling.terms import (
+    Apply,
+    Choose,
+    Guard,
+    Guards,
+    Load,
+    Nest,
+    Reduce,
+    Splat,
+    Store,
+    Term,
+)
+from ascforge.ir import ops
+from ascforge.ir.affine import Affine, Index, broadcast_index, flatten
+from ascforge.ir.dtypes import dense_strides, format_shape
+from ascforge.ir.graph import Node
+
+_MAX_TERMS = 400
+
+
+class NotAffineError(PlanError):
+    """`node` has to be in global memory, where a reshape of it is only an address."""
+
+    def __init__(self, reason: str, node: Node) -> None:
+        super().__init__(reason)
+        self.node = node
+
+
+def inline(nodes: Collection[Node], writes: Sequence[Node]) -> Nest:
+    """Computes `nodes`, loads any other operand, and stores `writes`, given in graph order."""
+    pool = AxisPool()
+    while True:
+        try:
+            return _Inliner(nodes, pool).nest(writes)
+        except SplitNeeded:
+            pool.restart()
+
+
+class _Inliner:
+    def __init__(self, nodes: Collection[Node], pool: AxisPool) -> None:
+        self.nodes = nodes
+        self.pool = pool
+        self.requested: dict[int, int] = {}
+        self.visited: dict[Node, dict[tuple[Index, Guards], Term]] = {}
+        self.terms: dict[tuple[Any, ...], Term] = {}
+
+    def nest(self, writes: Sequence[Node]) -> Nest:
+        stores = [self._store(node) for node in reversed(writes)]
+        return Nest(self.pool.extents, tuple(reversed(stores)), self.requested)
+
+    def _store(self, node: Node) -> Store:
+        """Stores a value from where a later one already needed all of it, if there is such a place."""
+        for (index, guards), term in self.visited.get(node, {}).items():
+            address = flatten(index, node.shape)
+            if not guards and self._covers_once(address, node.type.size):
+                return Store(node, term, address)
+        index = tuple(self.pool.index(node.shape, tuple(range(node.type.rank)), frozenset()).values())
+        return Store(node, self.term(node, index, ()), flatten(index, node.shape))
+
+    def _covers_once(self, address: Affine, size: int) -> bool:
+        covered = 1
+        for axis, stride in sorted(address.terms, key=lambda term: term[1]):
+            if stride != covered:
+                return False
+            covered *= self.pool.extents[axis]
+        return covered == size and address.constant == 0
+
+    def term(self, node: Node, index: Index, guards: Guards) -> Term:
+        known = self.visited.setdefault(node, {})
+        if (index, guards) not in known:
+            known[index, guards] = self._build(node, index, guards)
+        return known[index, guards]
+
+    def _build(self, node: Node, index: Index, guards: Guards) -> Term:
+        source, place = self._through_views(node, index)
+        if isinstance(place, Affine):
+            return self._load(source, place, guards)
+        if source is not node:
+            return self.term(source, place, guards)
+        kind = ops.lookup(node.op).kind
+        if kind is ops.Kind.ELEMENTWISE:
+            return self._apply(node, index, guards)
+        if kind is ops.Kind.REDUCE:
+            return self._reduce(node, index, guards)
+        return {"pad": self._pad, "concat": self._concat, "gather": self._gather}[node.op](
+            node, index, guards
+        )
+
+    def _through_views(self, node: Node, index: Index) -> tuple[Node, Index | Affine]:
+        """The node under any views, with an index if it is computed here and an address if not."""
+        while node in self.nodes:
+            schema = ops.lookup(node.op)
+            if schema.kind is not ops.Kind.VIEW:
+                return node, index
+            (source,) = node.inputs
+            if schema.source_index:
+                index = schema.source_index(index, source.shape, **node.attrs)
+            elif source not in self.nodes:
+                return source, flatten(index, node.shape)
+            elif (found := self.pool.unreshape(index, node.shape, source.shape)) is not None:
+                index = found
+            else:
+                shapes = f"{format_shape(source.shape)} to {format_shape(node.shape)}"
+                raise NotAffineError(
+                    f"their index maps do not agree across the reshape from {shapes}", source
+                )
+            node = source
+        return node, flatten(index, node.shape)
+
+    def _make(self, kind: type[Term], node: Node, operands: tuple[Term, ...], *fields: Any) -> Term:
+        key = (kind, node, operands, fields)
+        if key not in self.terms:
+            if len(self.terms) == _MAX_TERMS:
+                raise PlanError(f"one kernel would have over {_MAX_TERMS} steps")
+            self.terms[key] = kind(node, operands, *fields)
+        return self.terms[key]
+
+    def _load(self, node: Node, address: Affine, guards: Guards) -> Term:
+        value = node.constant
+        if value is not None and (value.size == 1 or not any(value.strides)):
+            return self._make(Splat, node, (), value.flat[0].item())
+        return self._make(Load, node, (), address, tuple(g for g in guards if g.position.axes & address.axes))
+
+    def _apply(self, node: Node, index: Index, guards: Guards) -> Term:
+        self._request_tile(node, index)
+        operands = tuple(self.term(x, broadcast_index(index, x.shape), guards) for x in node.inputs)
+        return operands[0] if node.op == "copy" else self._make(Apply, node, operands)
+
+    def _request_tile(self, node: Node, index: Index) -> None:
+        tile = node.origin.tile
+        if tile is None or len(tile) != len(index):
+            return
+        for size, at in zip(tile, index, strict=True):
+            if len(at.terms) == 1:
+                axis = at.terms[0][0]
+                size = min(size, self.pool.extents[axis])
+                if self.requested.setdefault(axis, size) != size:
+                    raise PlanError("they were given different tile shapes")
+
+    def _reduce(self, node: Node, index: Index, guards: Guards) -> Term:
+        (source,) = node.inputs
+        kept = [at for position, at in enumerate(index) if position not in node.attrs["axes"]]
+        needed = frozenset().union(*(at.axes for at in kept))
+        guards = tuple(guard for guard in guards if guard.position.axes & needed)
+        busy = needed.union(*(guard.position.axes for guard in guards))
+        reduced = self.pool.index(source.shape, node.attrs["axes"], busy)
+        inner = tuple(reduced.get(position, at) for position, at in enumerate(index))
+        over = frozenset().union(*(at.axes for at in reduced.values()))
+        return self._make(Reduce, node, (self.term(source, inner, guards),), over)
+
+    def _pad(self, node: Node, index: Index, guards: Guards) -> Term:
+        fill = self._make(Splat, node, (), node.attrs["value"])
+        starts = [low for low, _ in node.attrs["widths"]]
+        return self._place(node, node.inputs[0], starts, index, guards, fill) or fill
+
+    def _concat(self, node: Node, index: Index, guards: Guards) -> Term:
+        axis = node.attrs["axis"]
+        result: Term | None = None
+        starts = [0] * len(index)
+        for part in node.inputs:
+            result = self._place(node, part, starts, index, guards, result) or result
+            starts[axis] += part.shape[axis]
+        return result or self._make(Splat, node, (), 0)
+
+    def _place(
+        self, node: Node, part: Node, starts: list[int], index: Index, guards: Guards, rest: Term | None
+    ) -> Term | None:
+        """`part` where it lies within `node`, and `rest` around it. None if the index never reaches it."""
+        inner = tuple(at + -start for at, start in zip(index, starts, strict=True))
+        new = []
+        for at, extent, whole in zip(inner, part.shape, node.shape, strict=True):
+            low, high = at.bounds(self.pool.extents)
+            if high < 0 or low >= extent:
+                return None
+            if extent != whole and (low < 0 or high >= extent):
+                new.append(Guard(at, extent))
+        inside = self.term(part, inner, (*guards, *new))
+        return self._make(Choose, node, (inside, rest), tuple(new)) if new and rest else inside
+
+    def _gather(self, node: Node, index: Index, guards: Guards) -> Term:
+        """The data is read in place, at an address that the index moves along one dense axis."""
+        data, indices = node.inputs
+        axis = node.attrs["axis"]
+        end = axis + indices.type.rank
+        base = data.inputs[0] if data.op == "reshape" and data in self.nodes else data
+        if base in self.nodes:
+            raise NotAffineError("a gather reads its data from global memory", base)
+        address = flatten((*index[:axis], Affine(), *index[end:]), data.shape)
+        position = self.term(indices, index[axis:end], guards)
+        stride = dense_strides(data.shape)[axis]
+        if isinstance(position, Splat):
+            return self._load(base, address + int(position.value) % data.shape[axis] * stride, guards)
+        return self._make(Load, base, (position,), address, guards, stride, data.shape[axis])

@@ -1,0 +1,90 @@
+"""Proposes tiles for a nest: which two axes, and how much of each."""
+
+import math
+from collections.abc import Iterator
+
+from ascforge.compiler.tiling.estimate import bytes_per_element, estimate_us
+from ascforge.compiler.tiling.terms import Nest
+from ascforge.compiler.tiling.tile import Tile, lanes
+from ascforge.ir.expr import ceil_div, round_up
+from ascforge.ir.target import MAX_REPEATS, Target
+
+_SMALLEST = 256
+"""Elements below which another core costs more than it brings."""
+_COLUMN_STEP = 128
+"""Split rows start on a multiple of this, which is 512 bytes of f32 in global memory."""
+
+
+def rank_tiles(
+    nest: Nest, target: Target, ub_bytes: int, *, thorough: bool = False
+) -> list[tuple[float, Tile]]:
+    """Tiles that should fit `ub_bytes`, each with its estimated time, the fastest first."""
+    step = lanes(nest)
+    tiles: dict[Tile, None] = {}
+    for rows, columns in _axis_pairs(nest):
+        room = max(ub_bytes // bytes_per_element(nest, rows, columns), step)
+        for height, width in _sizes(nest, rows, columns, step, room, target.vector_cores, thorough):
+            tile = Tile(nest, rows if height > 1 else None, columns, height, width, step, target.vector_cores)
+            tiles[tile] = None
+    return sorted(((estimate_us(tile, target), tile) for tile in tiles), key=lambda pair: pair[0])
+
+
+def _axis_pairs(nest: Nest) -> list[tuple[int | None, int | None]]:
+    """Never empty: a tile with no column axis suits any nest."""
+    near = {axis for address in nest.maps() for axis, stride in address.terms if stride == 1}
+    pairs = [
+        (rows, columns)
+        for columns in (*sorted(near, reverse=True), None)
+        if _suits_columns(nest, columns)
+        for rows in (*reversed(list(nest.extents)), None)
+        if rows is None or rows != columns
+        if not any({rows, columns} <= guard.position.axes for guard in nest.guards)
+    ]
+    wide = sorted(axis for axis, size in nest.requested.items() if size > 1)
+    asked = (None, None, *wide)[-2:]
+    if wide and asked in pairs:
+        return [pair for pair in pairs if pair == asked]
+    has_rows = {columns for rows, columns in pairs if rows is not None}
+    has_columns = any(columns is not None for _, columns in pairs)
+    return [
+        (rows, columns)
+        for rows, columns in pairs
+        if (rows is not None or columns not in has_rows)
+        if columns is not None or not has_columns or rows in near
+    ]
+
+
+def _suits_columns(nest: Nest, axis: int | None) -> bool:
+    """A store copies whole rows, and only floats can be reduced across the lanes of one."""
+    return all(store.address.stride(axis) in (0, 1) for store in nest.stores) and not any(
+        axis in term.over and term.dtype.is_integer for term in nest.reductions
+    )
+
+
+def _sizes(
+    nest: Nest, rows: int | None, columns: int | None, step: int, room: int, cores: int, thorough: bool
+) -> Iterator[tuple[int, int]]:
+    height, width = (1 if axis is None else nest.extents[axis] for axis in (rows, columns))
+    if nest.requested:
+        height = min(height, nest.requested.get(-1 if rows is None else rows, height))
+        width = min(width, nest.requested.get(-1 if columns is None else columns, width))
+        yield _cut(height, width, step, room, room)
+        return
+    spanned = nest.parallel | {axis for axis in (rows, columns) if axis is not None}
+    share = math.prod(nest.extents[axis] for axis in spanned) // width * round_up(width, step) // cores
+    fewest = ceil_div(max(share, 1), room)
+    for steps in (fewest, fewest + 1, fewest + 2, 2 * fewest + 2, 4 * fewest + 4) if thorough else (fewest,):
+        for slack in (1.0, 1.15, 1.4) if thorough else (1.15,):
+            elements = min(max(int(share * slack) // steps, _SMALLEST), room)
+            yield _cut(height, width, step, elements, elements if columns in nest.parallel else room)
+    if thorough or rows not in nest.parallel:
+        yield _cut(height, width, step, room, room)
+
+
+def _cut(height: int, width: int, step: int, elements: int, longest_row: int) -> tuple[int, int]:
+    """Near-equal pieces of at most `elements`, keeping rows whole up to `longest_row`."""
+    if round_up(width, step) > longest_row:
+        unit = _COLUMN_STEP if longest_row >= 2 * _COLUMN_STEP else step
+        width = round_up(ceil_div(width, ceil_div(width, longest_row // unit * unit)), unit)
+    most = min(max(elements // round_up(width, step), 1), MAX_REPEATS)
+    return ceil_div(height, ceil_div(height, most)), width

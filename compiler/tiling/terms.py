@@ -1,0 +1,144 @@
+"""A loop nest: what one vector kernel computes, as terms over numbered axes.
+
+Views have gone by now. They live on only in the affine address of each load and store.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from ascforge.ir.affine import Affine
+from ascforge.ir.dtypes import DType
+from ascforge.ir.graph import Node
+
+Axes = frozenset[int]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Holds where `0 <= position < extent`: inside the unpadded tensor, or one part of a concat."""
+
+    position: Affine
+    extent: int
+
+
+Guards = tuple[Guard, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One value for each point of its `axes`. Equal terms are one object."""
+
+    node: Node
+    operands: tuple["Term", ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @cached_property
+    def axes(self) -> Axes:
+        return self._axes()
+
+    def _axes(self) -> Axes:
+        return frozenset().union(*(operand.axes for operand in self.operands))
+
+
+@dataclass(frozen=True, eq=False)
+class Splat(Term):
+    value: float
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Term):
+    """Reads `node` from global memory where the guards hold, and is junk elsewhere.
+
+    A gather has one operand, its index, which adds `index * stride` to the address.
+    """
+
+    address: Affine
+    guards: Guards = ()
+    stride: int = 0
+    wrap: int = 0
+    """What a negative index has added to it."""
+
+    def _axes(self) -> Axes:
+        return super()._axes().union(self.address.axes, *(guard.position.axes for guard in self.guards))
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Term):
+    """The node's elementwise op."""
+
+
+@dataclass(frozen=True, eq=False)
+class Choose(Term):
+    """The first operand where all guards hold, and the second elsewhere."""
+
+    guards: Guards
+
+    def _axes(self) -> Axes:
+        return super()._axes().union(*(guard.position.axes for guard in self.guards))
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Term):
+    """The node's reduction. Other terms may use the axes that it runs over for themselves."""
+
+    over: Axes
+
+    def _axes(self) -> Axes:
+        return super()._axes() - self.over
+
+
+@dataclass(frozen=True)
+class Store:
+    node: Node
+    term: Term
+    address: Affine
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    extents: Mapping[int, int]
+    stores: tuple[Store, ...]
+    requested: Mapping[int, int]
+    """The tile that the user set, for the axes that have one."""
+
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """Operands first."""
+        seen: dict[Term, None] = {}
+
+        def visit(term: Term) -> None:
+            if term not in seen:
+                for operand in term.operands:
+                    visit(operand)
+                seen[term] = None
+
+        for store in self.stores:
+            visit(store.term)
+        return tuple(seen)
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(term for term in self.terms if isinstance(term, Load))
+
+    @cached_property
+    def reductions(self) -> tuple[Reduce, ...]:
+        return tuple(term for term in self.terms if isinstance(term, Reduce))
+
+    @cached_property
+    def parallel(self) -> Axes:
+        """The axes that cores can share out: every store has them, and nothing reduces them."""
+        everywhere = frozenset.intersection(*(store.address.axes for store in self.stores))
+        return everywhere.difference(*(term.over for term in self.reductions))
+
+    @cached_property
+    def guards(self) -> Guards:
+        return tuple(guard for term in self.terms if isinstance(term, Load | Choose) for guard in term.guards)
+
+    def maps(self) -> Iterator[Affine]:
+        yield from (load.address for load in self.loads)
+        yield from (store.address for store in self.stores)
+        yield from (guard.position for guard in self.guards)

@@ -1,0 +1,104 @@
+"""The plan of a vector kernel: a group of nodes, its loop nest and its tile."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ascforge.compiler.lowering.allocate import CapacityError
+from ascforge.compiler.lowering.finish import finish_section
+from ascforge.compiler.tiling.coalesce import coalesce
+from ascforge.compiler.tiling.inline import inline
+from ascforge.compiler.tiling.plan import Plan, PlanError
+from ascforge.compiler.tiling.search import rank_tiles
+from ascforge.compiler.tiling.terms import Nest
+from ascforge.compiler.tiling.tile import Tile
+from ascforge.compiler.vector.section import lower_tile
+from ascforge.ir.dtypes import format_shape
+from ascforge.ir.graph import Node
+from ascforge.ir.isa.base import Window
+from ascforge.ir.kernel import Section
+from ascforge.ir.program import GlobalTensor
+from ascforge.ir.target import Memory, Target
+
+_SMALLEST_BUDGET = 64
+
+
+@dataclass(frozen=True, eq=False)
+class VectorPlan(Plan):
+    tiling: Tile
+    names: Mapping[Node, str]
+    estimate_us: float
+
+    def lower(self, tensors: Mapping[Node, GlobalTensor], target: Target) -> tuple[Section, ...]:
+        memory = {node: _window(node, tensors[node].name) for node in (*self.reads, *self.writes)}
+        return (_lower(self.tiling, target, memory, self.names),)
+
+
+def plan_vector(
+    nodes: Sequence[Node], writes: Sequence[Node], names: Mapping[Node, str], target: Target
+) -> VectorPlan:
+    """A first plan, whose UB use is only estimated. `settle` holds it against the allocator."""
+    nest = coalesce(inline(set(nodes), writes))
+    time, tile = rank_tiles(nest, target, target.ub_bytes)[0]
+    reads = tuple(dict.fromkeys(load.node for load in nest.loads))
+    return _with_tile(
+        VectorPlan(tuple(nodes), reads, tuple(writes), (), (), 0, (), tile, names, time), tile, time
+    )
+
+
+def settle(plan: VectorPlan, target: Target) -> VectorPlan:
+    """The fastest tile that really fits, found by lowering. Raises PlanError if none does."""
+    nest = plan.tiling.nest
+    memory = {node: _window(node, f"t{number}") for number, node in enumerate((*plan.reads, *plan.writes))}
+    tried: dict[Tile, PlanError] = {}
+    for depth in (2, 1):
+        budget = target.ub_bytes * (4 if nest.requested else 3) // 2
+        while budget >= _SMALLEST_BUDGET:
+            time, tile = rank_tiles(nest, target, budget, thorough=True)[0]
+            tile = replace(tile, depth=depth)
+            if tile not in tried:
+                try:
+                    _lower(tile, target, memory, {})
+                    return _with_tile(plan, tile, time)
+                except PlanError as error:
+                    tried[tile] = error
+            failure = tried[tile]
+            if not isinstance(failure, CapacityError):
+                break
+            budget = int(budget * min(max(target.ub_bytes / failure.needed, 0.5), 0.9))
+    raise failure
+
+
+def _window(node: Node, name: str) -> Window:
+    return Window(name, Memory.GM, node.dtype.stored)
+
+
+def _lower(tile: Tile, target: Target, memory: Mapping[Node, Window], names: Mapping[Node, str]) -> Section:
+    return finish_section(lower_tile(tile, target.arch, memory, names), target, depth=tile.depth)
+
+
+def _with_tile(plan: VectorPlan, tile: Tile, time: float) -> VectorPlan:
+    extents = tile.nest.extents
+    sizes = tuple(map(tile.size, extents))
+    return replace(
+        plan,
+        space=tuple(extents.values()) or (1,),
+        tile=sizes or (1,),
+        cores=tile.cores,
+        notes=_explain_request(tile.nest, tile),
+        tiling=tile,
+        estimate_us=time,
+    )
+
+
+def _explain_request(nest: Nest, tile: Tile) -> tuple[str, ...]:
+    asked = tuple(nest.requested[axis] for axis in sorted(nest.requested))
+    given = tuple(map(tile.size, sorted(nest.requested)))
+    if asked == given:
+        return ()
+    if sum(size > 1 for size in asked) > 2:
+        why = "a vector tile spans two axes"
+    else:
+        why = "its inputs, outputs, temporaries and double buffers must fit UB together, in at most 255 rows"
+    return (
+        f"the requested tile {format_shape(asked)} is processed in pieces of {format_shape(given)}: {why}",
+    )

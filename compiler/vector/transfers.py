@@ -1,0 +1,159 @@
+"""Loads and stores. A load that DMA cannot lay out as the tile is staged and then gathered."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from ascforge.compiler.tiling.terms import Load, Store
+from ascforge.compiler.vector.arrange import copy, expand, rearrange
+from ascforge.compiler.vector.bench import Bench, Layout, Operand, Resident, Span
+from ascforge.compiler.vector.convert import cast, cast_window
+from ascforge.compiler.vector.guards import guarded_box
+from ascforge.compiler.vector.logic import to_bits, to_number
+from ascforge.ir.dtypes import DType
+from ascforge.ir.expr import Expr, Var, chunks, less, round_up
+from ascforge.ir.isa.base import Window
+from ascforge.ir.isa.copies import MAX_BURSTS, DataCopyPad
+from ascforge.ir.isa.scalar import ReadScalar
+from ascforge.ir.target import BLOCK_BYTES
+
+_MAX_GAP_BYTES = 2**32 - 1
+
+
+def load(bench: Bench, term: Load, source: Window, index: Resident | None) -> Resident:
+    tile, layout = bench.tile, bench.layout(term.axes)
+    direct = tile.is_direct(term)
+    if direct:
+        strides, first, elements = _tile_strides(bench, layout), 0, bench.size(layout)
+    else:
+        strides, first, elements = _staging(bench, term)
+    landed = bench.buffer(source.dtype, elements, "" if direct else "staged")
+    with bench.writer.into(bench.scope.body if index else bench.scope.head):
+        _copy_in(bench, term, landed[first], source, strides, index)
+    if source.dtype.size == 1:  # nothing but Cast takes 8-bit operands
+        landed, narrow = bench.buffer(DType.F16, elements, "f16"), landed
+        cast_window(bench, landed, narrow, elements)
+    if direct:
+        value = Resident(landed, landed.dtype, layout, bench.scope)
+    else:
+        by_layout = (strides.get(tile.rows, 0), strides.get(tile.columns, 0))
+        value = rearrange(bench, landed, elements, layout, by_layout, first)
+    if source.dtype.size > 1:
+        return value
+    return to_bits(bench, value) if term.dtype is DType.BOOL else cast(bench, value, DType.I32)
+
+
+Strides = Mapping[int | None, int]
+
+
+def _tile_strides(bench: Bench, layout: Layout) -> Strides:
+    both = {bench.tile.rows: bench.tile.pitch if layout is Layout.FULL else 1, bench.tile.columns: 1}
+    return {
+        axis: both[axis] for axis in both if axis is not None and bench.layout(frozenset([axis])) in layout
+    }
+
+
+def _staging(bench: Bench, term: Load) -> tuple[Strides, int, int]:
+    """Bursts as they lie in global memory: each axis's stride, the first element's place, the size."""
+    tile, run = bench.tile, bench.tile.run(term)
+    strides: dict[int | None, int] = {axis: term.address.stride(axis) for axis in run}
+    reaches = [(tile.size(axis) - 1) * stride for axis, stride in strides.items()]
+    elements = round_up(1 + sum(map(abs, reaches)), BLOCK_BYTES // term.dtype.size)
+    for axis in reversed(tile.spanned(term.axes)):
+        if axis not in run:
+            strides[axis], elements = elements, elements * tile.size(axis)
+    return strides, -sum(reach for reach in reaches if reach < 0), elements
+
+
+def _copy_in(
+    bench: Bench, term: Load, dst: Window, src: Window, strides: Strides, index: Resident | None
+) -> None:
+    tile, writer = bench.tile, bench.writer
+    box = guarded_box(bench, term.guards)
+    spans = {axis: box.spans.get(axis, Span(0, bench.valid(axis))) for axis in tile.spanned(term.axes)}
+    wanted = box.present
+    for span in box.spans.values():
+        wanted *= less(span.low, span.high)
+    run = tile.run(term)
+    others = [axis for axis in spans if axis not in run]
+    burst = others.pop() if others and _takes_bursts(bench, term, others[-1]) else None
+    src = src[bench.scope.evaluate(term.address)]
+    with writer.when(wanted), ExitStack() as loops:
+        at = {axis: span.low for axis, span in spans.items()}
+        for axis in others:
+            at[axis] += loops.enter_context(writer.loop("line", spans[axis].high - spans[axis].low))
+        if index is not None:
+            src = src[_read_index(bench, term, index, at) * term.stride]
+        length: Expr = 1
+        for axis in run:
+            length += (spans[axis].high - spans[axis].low - 1) * abs(strides[axis])
+            at[axis] = spans[axis].low if strides[axis] > 0 else spans[axis].high - 1
+        within_run = sum((at[axis] * strides[axis] for axis in run), dst.offset)
+        block = BLOCK_BYTES // dst.dtype.size
+        lines = sum(at[axis] * strides[axis] for axis in at if axis not in run)
+        dst = dst[lines + within_run // block * block - dst.offset]
+        src = src[sum(position * term.address.stride(axis) for axis, position in at.items())]
+        count = 1 if burst is None else spans[burst].high - spans[burst].low
+        pitches = (term.address.stride(burst), strides.get(burst, 0))
+        rows, row_bytes, gm_gap, ub_gap = _bursts(dst.dtype, count, length, pitches, within_run % block)
+        writer.emit(DataCopyPad(dst, src, rows, row_bytes, gm_gap, ub_gap, within_run % block))
+
+
+def _takes_bursts(bench: Bench, term: Load, axis: int) -> bool:
+    """One call can step along an axis if the gap is not negative and no index moves it."""
+    tile = bench.tile
+    reach = sum((tile.size(inner) - 1) * abs(term.address.stride(inner)) for inner in tile.run(term))
+    return (
+        reach < term.address.stride(axis) <= _MAX_GAP_BYTES // term.dtype.size
+        and tile.size(axis) <= MAX_BURSTS
+        and not any(axis in index.axes for index in term.operands)
+    )
+
+
+def _read_index(bench: Bench, term: Load, index: Resident, at: Mapping[int, Expr]) -> Expr:
+    strides = _tile_strides(bench, index.layout)
+    var = Var(bench.writer.names.fresh("index"))
+    bench.emit(ReadScalar(var, index.window, sum(at[axis] * strides.get(axis, 0) for axis in at)))
+    return var + less(var, 0) * term.wrap
+
+
+def _bursts(
+    dtype: DType, count: Expr, length: Expr, pitches: tuple[int, int], padding: Expr = 0
+) -> tuple[Expr, Expr, Expr, Expr]:
+    """`count` rows of `length` elements as bursts: how many, their bytes, and the gaps in GM and UB."""
+    gm_pitch, ub_pitch = pitches
+    if count == 1 or (length == gm_pitch == ub_pitch and padding == 0):
+        return 1, count * length * dtype.size, 0, 0
+    block = BLOCK_BYTES // dtype.size
+    return (
+        count,
+        length * dtype.size,
+        (gm_pitch - length) * dtype.size,
+        ub_pitch // block - chunks(length + padding, block),
+    )
+
+
+def store(bench: Bench, spec: Store, value: Operand, destination: Window) -> None:
+    axes = bench.tile.spanned(spec.address.axes)
+    layout = bench.layout(spec.address.axes)
+    length: Expr = 1
+    if axes and spec.address.stride(axes[-1]) == 1:
+        length = bench.valid(axes.pop())
+    elif axes:  # scattered elements leave from a block each
+        layout = Layout.FULL
+    ready = _as_stored(bench, value, layout, destination.dtype)
+    count = bench.valid(axes[0]) if axes else 1
+    pitches = (spec.address.stride(axes[0] if axes else None), bench.pitch(layout))
+    rows, row_bytes, gm_gap, ub_gap = _bursts(destination.dtype, count, length, pitches)
+    target = destination[bench.scope.evaluate(spec.address)]
+    bench.scope.tail.append(DataCopyPad(target, ready.window, rows, row_bytes, ub_gap, gm_gap))
+
+
+def _as_stored(bench: Bench, value: Operand, layout: Layout, dtype: DType) -> Resident:
+    """In a buffer of the storing loop's own, since the two pipes take turns at it on every trip."""
+    if value.dtype is DType.BOOL:
+        value = to_number(bench, value, DType.F16)
+    ready = expand(bench, value, layout)
+    if dtype.size == 1:
+        for step in (DType.F32, DType.F16, dtype) if ready.dtype is DType.I32 else (dtype,):
+            ready = cast(bench, ready, step)
+    return ready if ready.scope is bench.scope else copy(bench, ready)
