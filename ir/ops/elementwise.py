@@ -8,7 +8,7 @@ import numpy as np
 
 from ascforge.ir.dtypes import FLOATS, GRAPH_DTYPES, NUMBERS, Array, DType, Shape, TensorType, saturate
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, composite, register
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, common_dtype, composite, register
 from ascforge.ir.value import Value
 
 
@@ -56,24 +56,119 @@ def _small_power(x: Value, y: Value) -> Value | None:
     return {1.0: lambda: x, 2.0: lambda: x * x}.get(float(y.constant.item()), lambda: None)()
 
 
-_declare("add", np.add, Amp.PROMOTE, call="Add")
-_declare("sub", np.subtract, Amp.PROMOTE, call="Sub")
-_declare("mul", np.multiply, Amp.PROMOTE, call="Mul")
-_declare("div", _divide, Amp.PROMOTE, call="Div", flushes=True)
-_declare("maximum", np.maximum, Amp.PROMOTE, GRAPH_DTYPES, call="Max")
-_declare("minimum", np.minimum, Amp.PROMOTE, GRAPH_DTYPES, call="Min")
-_declare("pow", np.power, Amp.FORCE_FP32, FLOATS, call="Power", simplify=_small_power)
-_declare("prelu", lambda x, w: np.where(x >= 0, x, w * x), Amp.KEEP_INPUT, call="Prelu")
+def _extremum_gradient(g: Value, a: Value, b: Value, loses: str) -> tuple[Value, Value]:
+    """A tie shares the gradient evenly."""
+    share = a.op("equal", b).select(g * 0.5, g)
+    return a.op(loses, b).select(0, share), b.op(loses, a).select(0, share)
 
-_declare("neg", np.negative, Amp.PROMOTE, expand=lambda x: x * -1 if x.dtype.is_float else 0 - x)
-_declare("abs", np.abs, Amp.PROMOTE, call="Abs")
-_declare("exp", np.exp, Amp.FORCE_FP32, FLOATS, call="Exp", flushes=True)
-_declare("log", np.log, Amp.FORCE_FP32, FLOATS, call="Ln", flushes=True)
-_declare("sqrt", np.sqrt, Amp.PROMOTE, FLOATS, call="Sqrt", flushes=True)
-_declare("erf", _erf, Amp.PROMOTE, FLOATS, call="Erf")
-_declare("tanh", np.tanh, Amp.PROMOTE, FLOATS, call="Tanh")
-_declare("sin", np.sin, Amp.PROMOTE, FLOATS, call="Sin")
-_declare("cos", np.cos, Amp.PROMOTE, FLOATS, call="Cos")
+
+def _power_gradient(g: Value, y: Value, x: Value, exponent: Value) -> tuple[Value, Value]:
+    """Where the power is flat, the general formulas would give 0 * inf."""
+    return (
+        exponent.op("equal", 0).select(0, g * (exponent * x.op("pow", exponent - 1))),
+        (x.op("equal", 0) & (exponent >= 0)).select(0, g * (y * x.op("log"))),
+    )
+
+
+def _prelu_gradient(g: Value, y: Value, x: Value, slope: Value) -> tuple[Value, Value]:
+    """At 0 the slope applies, as in PyTorch."""
+    return (x > 0).select(g, slope * g), (x > 0).select(0, x * g)
+
+
+_declare("add", np.add, Amp.PROMOTE, call="Add", gradient=lambda g, y, a, b: (g, g))
+_declare("sub", np.subtract, Amp.PROMOTE, call="Sub", gradient=lambda g, y, a, b: (g, -g))
+_declare(
+    "mul",
+    np.multiply,
+    Amp.PROMOTE,
+    call="Mul",
+    gradient=lambda g, y, a, b: (g * b, g * a),
+    saves=Saves.INPUTS,
+)
+_declare(
+    "div",
+    _divide,
+    Amp.PROMOTE,
+    call="Div",
+    flushes=True,
+    gradient=lambda g, y, a, b: (g / b, -(g / b * y)),
+    saves=Saves.BOTH,
+)
+_declare(
+    "maximum",
+    np.maximum,
+    Amp.PROMOTE,
+    GRAPH_DTYPES,
+    call="Max",
+    gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "less"),
+    saves=Saves.INPUTS,
+)
+_declare(
+    "minimum",
+    np.minimum,
+    Amp.PROMOTE,
+    GRAPH_DTYPES,
+    call="Min",
+    gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "greater"),
+    saves=Saves.INPUTS,
+)
+_declare(
+    "pow",
+    np.power,
+    Amp.FORCE_FP32,
+    FLOATS,
+    call="Power",
+    simplify=_small_power,
+    gradient=_power_gradient,
+    saves=Saves.BOTH,
+)
+_declare(
+    "prelu",
+    lambda x, w: np.where(x >= 0, x, w * x),
+    Amp.KEEP_INPUT,
+    call="Prelu",
+    gradient=_prelu_gradient,
+    saves=Saves.INPUTS,
+)
+
+_declare(
+    "neg",
+    np.negative,
+    Amp.PROMOTE,
+    expand=lambda x: x * -1 if x.dtype.is_float else 0 - x,
+    gradient=lambda g, y, x: [-g],
+)
+_declare(
+    "abs", np.abs, Amp.PROMOTE, call="Abs", gradient=lambda g, y, x: [g * x.op("sign")], saves=Saves.INPUTS
+)
+
+
+def _smooth(
+    name: str,
+    numpy: Callable[..., Any],
+    amp: Amp,
+    call: str,
+    saves: Saves,
+    gradient: Callable[[Value, Value], Value],
+    **fields: Any,
+) -> None:
+    """A function of one float. `gradient` takes the result's gradient and the one value that is saved."""
+
+    def rule(g: Value, y: Value, x: Value) -> list[Value]:
+        return [gradient(g, y if saves is Saves.OUTPUT else x)]
+
+    _declare(name, numpy, amp, FLOATS, call=call, gradient=rule, saves=saves, **fields)
+
+
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+
+_smooth("exp", np.exp, Amp.FORCE_FP32, "Exp", Saves.OUTPUT, lambda g, y: g * y, flushes=True)
+_smooth("log", np.log, Amp.FORCE_FP32, "Ln", Saves.INPUTS, lambda g, x: g / x, flushes=True)
+_smooth("sqrt", np.sqrt, Amp.PROMOTE, "Sqrt", Saves.OUTPUT, lambda g, y: g / (y * 2), flushes=True)
+_smooth("erf", _erf, Amp.PROMOTE, "Erf", Saves.INPUTS, lambda g, x: g * ((-(x * x)).op("exp") * _ERF_SLOPE))
+_smooth("tanh", np.tanh, Amp.PROMOTE, "Tanh", Saves.OUTPUT, lambda g, y: g * (1 - y * y))
+_smooth("sin", np.sin, Amp.PROMOTE, "Sin", Saves.INPUTS, lambda g, x: g * x.op("cos"))
+_smooth("cos", np.cos, Amp.PROMOTE, "Cos", Saves.INPUTS, lambda g, x: g * -x.op("sin"))
 
 
 def _rounding(name: str, numpy: Callable[..., Any], mode: str) -> None:
@@ -111,9 +206,11 @@ for _name, _numpy, _mode in (
     ("greater_equal", np.greater_equal, "GE"),
 ):
     _declare(_name, _numpy, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, call=_mode)
+_declare("isnan", np.isnan, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, expand=lambda x: x.op("not_equal", x))
 
 # A dense tensor of its own in global memory, for a consumer that cannot read through a view.
-_declare("copy", lambda x: x, Amp.KEEP_INPUT, GRAPH_DTYPES)
+_declare("copy", lambda x: x, Amp.KEEP_INPUT, GRAPH_DTYPES, gradient=lambda g, y, x: [g])
+_declare("stop_gradient", lambda x: x, Amp.KEEP_INPUT, GRAPH_DTYPES, expand=lambda x: x)
 
 
 def _select_type(condition: TensorType, *choices: TensorType) -> TensorType:
@@ -128,7 +225,24 @@ def _cast(x: Array, *, dtype: DType) -> Array:
     return x.astype(np.float32) if dtype.is_float else x
 
 
-register(OpSchema("select", Kind.ELEMENTWISE, _select_type, np.where, Amp.KEEP_INPUT))
+def _simplify_cast(x: Value, *, dtype: DType) -> Value | None:
+    """Widening a float and narrowing it again changes nothing."""
+    if x.node.op == "cast" and x.dtype is DType.F32 and dtype.is_float and x.operands[0].dtype is dtype:
+        return x.operands[0]
+    return x if x.dtype is dtype else None
+
+
+register(
+    OpSchema(
+        "select",
+        Kind.ELEMENTWISE,
+        _select_type,
+        np.where,
+        Amp.KEEP_INPUT,
+        gradient=lambda g, y, condition, a, b: (None, condition.select(g, 0), condition.select(0, g)),
+        saves=Saves.INPUTS,
+    )
+)
 register(
     OpSchema(
         "cast",
@@ -136,7 +250,8 @@ register(
         lambda x, *, dtype: TensorType(dtype, x.shape),
         _cast,
         Amp.KEEP_INPUT,
-        simplify=lambda x, *, dtype: x if x.dtype is dtype else None,
+        simplify=_simplify_cast,
+        gradient=lambda g, y, x, *, dtype: [g.cast(x.dtype)],
     )
 )
 
@@ -151,8 +266,3 @@ def reciprocal(x: Value) -> Value:
 @composite(Amp.PROMOTE)
 def rsqrt(x: Value) -> Value:
     return (1 / x.widen().op("sqrt")).cast(x.dtype)
-
-
-@composite(Amp.KEEP_INPUT)
-def isnan(x: Value) -> Value:
-    return x.op("not_equal", x)

@@ -1,12 +1,16 @@
 """Matmul and convolution as models write them. Floats accumulate in f32."""
 
+import math
+from typing import Any
+
 import numpy as np
 
 from ascforge.ir.dtypes import FLOATS, NUMBERS, Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.adjoints import dilate, sum_to
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.moves import Widths, pad_array
-from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, composite, register
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, common_dtype, composite, register
 from ascforge.ir.ops.views import sliding_windows, window_count
 from ascforge.ir.value import Value
 
@@ -27,7 +31,25 @@ def _matmul(a: Array, b: Array, *, dtype: DType | None = None) -> Array:
     return product
 
 
-register(OpSchema("matmul", Kind.CUBE, _matmul_type, _matmul, Amp.PROMOTE))
+def _flipped(x: Value) -> Value:
+    return x.move_axis(x.rank - 1, x.rank - 2)
+
+
+def _matmul_gradient(g: Value, y: Value, a: Value, b: Value, *, dtype: DType | None = None) -> list[Value]:
+    g = g.cast(a.dtype)
+    for_a = sum_to(g.op("matmul", _flipped(b)), a.shape)
+    if math.prod(b.shape[:-2]) > 1:
+        return [for_a, sum_to(_flipped(a).op("matmul", g), b.shape)]
+    # One matrix serves the whole batch, so the product itself can sum over the batch.
+    rows, g = a.reshape((-1, a.shape[-1])), g.reshape((-1, g.shape[-1]))
+    return [for_a, _flipped(rows).op("matmul", g).reshape(b.shape)]
+
+
+register(
+    OpSchema(
+        "matmul", Kind.CUBE, _matmul_type, _matmul, Amp.PROMOTE, gradient=_matmul_gradient, saves=Saves.INPUTS
+    )
+)
 
 
 def _conv_type(
@@ -62,15 +84,41 @@ def _conv(x: Array, w: Array, *, strides: Shape, dilations: Shape, pads: Widths,
     return np.moveaxis(np.concatenate([np.tensordot(a, b, summed) for a, b in parts], -1), -1, 1)
 
 
-register(OpSchema("conv", Kind.CUBE, _conv_type, _conv, Amp.PROMOTE))
+def _conv_input_gradient(
+    g: Value, x: Value, w: Value, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+) -> Value:
+    crops = []
+    for axis, (stride, dilation, (low, _)) in enumerate(zip(strides, dilations, pads, strict=True), 2):
+        covered = (g.shape[axis] - 1) * stride + (w.shape[axis] - 1) * dilation + 1
+        crops.append((low, covered - low - x.shape[axis]))
+    return g.op("conv_transpose", w, strides=strides, dilations=dilations, pads=tuple(crops), groups=groups)
 
 
-def dilate(x: Value, axis: int, step: int) -> Value:
-    """Puts `step - 1` zeros between neighbours."""
-    before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    widths = [(0, step - 1 if i == axis + 1 else 0) for i in range(x.rank + 1)]
-    spread = x.reshape((*before, extent, 1, *after)).pad(widths).reshape((*before, extent * step, *after))
-    return spread.slice(axis, 0, (extent - 1) * step + 1)
+def _conv_weight_gradient(
+    g: Value, x: Value, w: Value, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+) -> Value:
+    """For each group, [outputs, positions] by [positions, channels * taps], over the whole batch."""
+    spatial = tuple(range(2, x.rank))
+    windows = x.pad(((0, 0), (0, 0), *pads)).op(
+        "window", axes=spatial, sizes=w.shape[2:], strides=strides, dilations=dilations
+    )
+    if w.shape[:2] == (groups, 1):  # depthwise, which has no matrices to multiply
+        products = windows.widen() * g.widen().reshape(g.shape + (1,) * len(spatial))
+        return products.reduce("sum", (0, *spatial)).cast(w.dtype).reshape(w.shape)
+    positions = g.type.size // g.shape[1]
+    patches = windows.transpose((1, *range(x.rank, windows.rank), 0, *spatial)).reshape(
+        (groups, -1, positions)
+    )
+    return g.move_axis(1, 0).reshape((groups, -1, positions)).op("matmul", _flipped(patches)).reshape(w.shape)
+
+
+def _conv_gradient(g: Value, y: Value, x: Value, w: Value, **attrs: Any) -> list[Value]:
+    return [_conv_input_gradient(g, x, w, **attrs), _conv_weight_gradient(g, x, w, **attrs)]
+
+
+register(
+    OpSchema("conv", Kind.CUBE, _conv_type, _conv, Amp.PROMOTE, gradient=_conv_gradient, saves=Saves.INPUTS)
+)
 
 
 @composite(Amp.PROMOTE)

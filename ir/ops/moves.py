@@ -1,10 +1,13 @@
 """Ops that move elements without one affine map: pad, concat and gather."""
 
+import itertools
+import math
+
 import numpy as np
 
 from ascforge.ir.dtypes import GRAPH_DTYPES, Array, DType, TensorType
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.ops.schema import Amp, Kind, OpSchema, check_axes, common_dtype, register
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, check_axes, common_dtype, register
 from ascforge.ir.value import Value
 
 Widths = tuple[tuple[int, int], ...]
@@ -26,7 +29,22 @@ def _simplify_pad(x: Value, *, widths: Widths, value: float) -> Value | None:
     return None if any(map(any, widths)) else x
 
 
-register(OpSchema("pad", Kind.MOVE, _pad_type, pad_array, Amp.KEEP_INPUT, simplify=_simplify_pad))
+def unpad(x: Value, widths: Widths) -> Value:
+    shape = tuple(n - low - high for n, (low, high) in zip(x.shape, widths, strict=True))
+    return x.op("slice", starts=tuple(low for low, _ in widths), steps=(1,) * x.rank, shape=shape)
+
+
+register(
+    OpSchema(
+        "pad",
+        Kind.MOVE,
+        _pad_type,
+        pad_array,
+        Amp.KEEP_INPUT,
+        simplify=_simplify_pad,
+        gradient=lambda g, y, x, *, widths, value: [unpad(g, widths)],
+    )
+)
 
 
 def _concat_type(*parts: TensorType, axis: int) -> TensorType:
@@ -45,6 +63,11 @@ def _simplify_concat(*parts: Value, axis: int) -> Value | None:
     return filled[0].op("concat", *filled[1:], axis=axis) if len(filled) < len(parts) else None
 
 
+def _concat_gradient(g: Value, y: Value, *parts: Value, axis: int) -> list[Value]:
+    ends = itertools.accumulate((part.shape[axis] for part in parts), initial=0)
+    return [g.slice(axis, start, end - start) for start, end in itertools.pairwise(ends)]
+
+
 register(
     OpSchema(
         "concat",
@@ -53,6 +76,7 @@ register(
         lambda *parts, axis: np.concatenate(parts, axis),
         Amp.KEEP_INPUT,
         simplify=_simplify_concat,
+        gradient=_concat_gradient,
     )
 )
 
@@ -90,4 +114,40 @@ def _simplify_gather(data: Value, indices: Value, *, axis: int) -> Value | None:
     return data.slice(axis, flat[0], flat.size, steps[0]).reshape(shape)
 
 
-register(OpSchema("gather", Kind.MOVE, _gather_type, _gather, Amp.KEEP_INPUT, simplify=_simplify_gather))
+def _gather_gradient(g: Value, y: Value, data: Value, indices: Value, *, axis: int) -> tuple[Value, None]:
+    """Each row of the data gets the sum of the rows that were taken from it."""
+    before, extent, after = data.shape[:axis], data.shape[axis], data.shape[axis + 1 :]
+    rows = g.reshape((math.prod(before), indices.type.size, math.prod(after)))
+    if indices.constant is not None:
+        takers = g.builder.const(_takers(indices.constant.ravel() % extent, extent))
+        total = rows.pad([(0, 0), (0, 1), (0, 0)]).op("gather", takers, axis=1).reduce("sum", [2])
+        return total.reshape(data.shape), None
+    taken = indices.cast(DType.I32).reshape((1, -1))
+    every = g.builder.const(np.arange(extent, dtype=np.int32)[:, None])
+    one_hot = (taken < 0).select(taken + extent, taken).op("equal", every).cast(g.dtype)
+    total = one_hot.op("matmul", rows.move_axis(1, 0).reshape((indices.type.size, -1)))
+    return total.reshape((extent, *before, *after)).move_axis(0, axis), None
+
+
+def _takers(indices: Array, extent: int) -> Array:
+    """For each row, the positions in `indices` that name it, filled up with the position past the last."""
+    order = np.argsort(indices, kind="stable")
+    rows = indices[order]
+    turn = np.arange(rows.size) - np.searchsorted(rows, rows)
+    table = np.full((extent, turn.max() + 1), rows.size, np.int32)
+    table[rows, turn] = order
+    return table
+
+
+register(
+    OpSchema(
+        "gather",
+        Kind.MOVE,
+        _gather_type,
+        _gather,
+        Amp.KEEP_INPUT,
+        simplify=_simplify_gather,
+        gradient=_gather_gradient,
+        saves=Saves.INPUTS,
+    )
+)

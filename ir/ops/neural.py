@@ -3,7 +3,7 @@
 import math
 
 from ascforge.ir.dtypes import FLOATS, Shape
-from ascforge.ir.ops.schema import Amp, common_dtype, composite
+from ascforge.ir.ops.schema import Amp, Saves, common_dtype, composite
 from ascforge.ir.value import Value
 
 
@@ -12,12 +12,12 @@ def _wide(x: Value) -> Value:
     return x.widen()
 
 
-@composite(Amp.KEEP_INPUT)
+@composite(Amp.KEEP_INPUT, Saves.OUTPUT, gradient=lambda g, y, x: [(y <= 0).select(0, g)])
 def relu(x: Value) -> Value:
     return x.op("maximum", 0)
 
 
-@composite(Amp.PROMOTE)
+@composite(Amp.PROMOTE, Saves.OUTPUT, gradient=lambda g, y, x: [g * (y * (1 - y))])
 def sigmoid(x: Value) -> Value:
     return (1 / (1 + (-_wide(x)).op("exp"))).cast(x.dtype)
 
@@ -32,14 +32,24 @@ def gelu(x: Value, *, approximate: bool) -> Value:
     return (wide * 0.5 * (curve + 1)).cast(x.dtype)
 
 
-@composite(Amp.FORCE_FP32)
+def _softmax_gradient(g: Value, y: Value, x: Value, *, axes: Shape) -> list[Value]:
+    g, y = g.widen(), y.widen()
+    return [(y * (g - (g * y).reduce("sum", axes))).cast(x.dtype)]
+
+
+@composite(Amp.FORCE_FP32, Saves.OUTPUT, gradient=_softmax_gradient)
 def softmax(x: Value, *, axes: Shape) -> Value:
     wide = _wide(x)
     weights = (wide - wide.reduce("max", axes)).op("exp")
     return (weights / weights.reduce("sum", axes)).cast(x.dtype)
 
 
-@composite(Amp.FORCE_FP32)
+def _log_softmax_gradient(g: Value, y: Value, x: Value, *, axes: Shape) -> list[Value]:
+    g, y = g.widen(), y.widen()
+    return [(g - y.op("exp") * g.reduce("sum", axes)).cast(x.dtype)]
+
+
+@composite(Amp.FORCE_FP32, Saves.OUTPUT, gradient=_log_softmax_gradient)
 def log_softmax(x: Value, *, axes: Shape) -> Value:
     wide = _wide(x)
     shifted = wide - wide.reduce("max", axes)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ascforge.ir.dtypes import GRAPH_DTYPES, NUMBERS, Array, DType, Shape, TensorType
-from ascforge.ir.ops.schema import Amp, Kind, OpSchema, check_axes, common_dtype, composite, register
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, check_axes, common_dtype, composite, register
 from ascforge.ir.value import Value
 
 
@@ -17,7 +17,9 @@ def identity(fold: str, dtype: DType) -> float:
     return {"add": 0, "maximum": low, "minimum": high}[fold]
 
 
-def _declare(name: str, fold: str, numpy: Callable[..., Any], amp: Amp, dtypes: Sequence[DType]) -> None:
+def _declare(
+    name: str, fold: str, numpy: Callable[..., Any], amp: Amp, dtypes: Sequence[DType], **fields: Any
+) -> None:
     def infer(x: TensorType, *, axes: Shape) -> TensorType:
         check_axes(x, axes)
         shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
@@ -29,7 +31,7 @@ def _declare(name: str, fold: str, numpy: Callable[..., Any], amp: Amp, dtypes: 
     def simplify(x: Value, *, axes: Shape) -> Value | None:
         return x if all(x.shape[axis] == 1 for axis in axes) else None
 
-    register(OpSchema(name, Kind.REDUCE, infer, meaning, amp, call=fold, simplify=simplify))
+    register(OpSchema(name, Kind.REDUCE, infer, meaning, amp, call=fold, simplify=simplify, **fields))
 
 
 def _sum(x: Array, **options: Any) -> Any:
@@ -37,12 +39,35 @@ def _sum(x: Array, **options: Any) -> Any:
     return np.sum(x, dtype=np.float64 if x.dtype.kind == "f" else x.dtype, **options)
 
 
-_declare("reduce_sum", "add", _sum, Amp.PROMOTE, NUMBERS)
-_declare("reduce_max", "maximum", np.max, Amp.KEEP_INPUT, GRAPH_DTYPES)
-_declare("reduce_min", "minimum", np.min, Amp.KEEP_INPUT, GRAPH_DTYPES)
+def _extremum_gradient(g: Value, y: Value, x: Value, *, axes: Shape) -> list[Value]:
+    """Ties share the gradient evenly, as in PyTorch's `amax`."""
+    hit = x.op("equal", y)
+    count = hit.cast(DType.F32).reduce("sum", axes)
+    return [hit.select((g.widen() / count).cast(x.dtype), 0)]
 
 
-@composite(Amp.PROMOTE)
+_declare("reduce_sum", "add", _sum, Amp.PROMOTE, NUMBERS, gradient=lambda g, y, x, *, axes: [g])
+_declare(
+    "reduce_max",
+    "maximum",
+    np.max,
+    Amp.KEEP_INPUT,
+    GRAPH_DTYPES,
+    gradient=_extremum_gradient,
+    saves=Saves.BOTH,
+)
+_declare(
+    "reduce_min",
+    "minimum",
+    np.min,
+    Amp.KEEP_INPUT,
+    GRAPH_DTYPES,
+    gradient=_extremum_gradient,
+    saves=Saves.BOTH,
+)
+
+
+@composite(Amp.PROMOTE, Saves.NOTHING)
 def reduce_mean(x: Value, *, axes: Shape) -> Value:
     """Summed wide: a mean can fit its type where the sum does not."""
     total = (x.cast(DType.I64) if x.dtype.is_integer else x.widen()).reduce("sum", axes)

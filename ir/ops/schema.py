@@ -33,6 +33,15 @@ class Amp(enum.Enum):
     FORCE_FP32 = "ForceFP32"
 
 
+class Saves(enum.Enum):
+    """The forward values that an op's gradient reads."""
+
+    NOTHING = "nothing"
+    INPUTS = "inputs"
+    OUTPUT = "output"
+    BOTH = "inputs and output"
+
+
 @dataclass(frozen=True)
 class OpSchema:
     """An op's one declaration. Each rule takes the operands, then the attributes as keywords."""
@@ -55,6 +64,16 @@ class OpSchema:
     """View: given an index of the result and the operand's shape, the index of the operand."""
     flushes: bool = False
     """Whether the 950 takes its subnormal operands and results for zero."""
+    gradient: Callable[..., Sequence[Value | None]] | None = None
+    """Given the result's gradient `g` and the result `y` before the operands, each operand's gradient.
+
+    One that is constant along an axis may leave it to broadcast. An elementwise rule gets such a `g`
+    as it is, and need not sum over broadcast axes. A composite without a rule uses its parts' rules."""
+    saves: Saves = Saves.NOTHING
+
+    @property
+    def has_gradient(self) -> bool:
+        return self.gradient is not None or self.kind is Kind.COMPOSITE
 
     def evaluate(self, type: TensorType, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Array:
         """16-bit arithmetic is done in float32 and rounded once, as on the chips."""
@@ -78,7 +97,9 @@ def lookup(name: str) -> OpSchema:
     return REGISTRY[name]
 
 
-def composite(amp: Amp, **fields: Any) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+def composite(
+    amp: Amp, saves: Saves = Saves.INPUTS, **fields: Any
+) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
     """Declares an op by a function over other ops, which gives its type rule and its meaning too."""
 
     def declare(expand: Callable[..., Value]) -> Callable[..., Value]:
@@ -95,7 +116,7 @@ def composite(amp: Amp, **fields: Any) -> Callable[[Callable[..., Value]], Calla
             return fold(expand, arrays, attrs)
 
         name = expand.__name__.rstrip("_")
-        register(OpSchema(name, Kind.COMPOSITE, infer, numpy, amp, expand=expand, **fields))
+        register(OpSchema(name, Kind.COMPOSITE, infer, numpy, amp, expand=expand, saves=saves, **fields))
         return expand
 
     return declare

@@ -9,6 +9,7 @@ import numpy as np
 from ascforge.ir.affine import Index, broadcast_index
 from ascforge.ir.dtypes import Array, Shape, TensorType, format_shape
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.adjoints import dilate, overlap_add, sum_to
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.schema import Amp, Kind, OpSchema, check_axes, register
 from ascforge.ir.value import Value
@@ -34,7 +35,13 @@ def _simplify_reshape(x: Value, *, shape: Shape) -> Value | None:
 
 
 # The one view without a `source_index`: undoing a merge of axes takes a division.
-_declare("reshape", _reshape_type, lambda x, *, shape: x.reshape(shape), simplify=_simplify_reshape)
+_declare(
+    "reshape",
+    _reshape_type,
+    lambda x, *, shape: x.reshape(shape),
+    simplify=_simplify_reshape,
+    gradient=lambda g, y, x, *, shape: [g.reshape(x.shape)],
+)
 
 
 def _transpose_type(x: TensorType, *, perm: Shape) -> TensorType:
@@ -55,6 +62,7 @@ _declare(
     lambda x, *, perm: x.transpose(perm),
     simplify=_simplify_transpose,
     source_index=lambda index, source, *, perm: tuple(index[perm.index(axis)] for axis in range(len(perm))),
+    gradient=lambda g, y, x, *, perm: [g.transpose([perm.index(axis) for axis in range(len(perm))])],
 )
 
 
@@ -71,6 +79,7 @@ _declare(
     lambda x, *, shape: np.broadcast_to(x, shape),
     simplify=lambda x, *, shape: x.reshape(shape) if x.type.size == math.prod(shape) else None,
     source_index=lambda index, source, *, shape: broadcast_index(index, source),
+    gradient=lambda g, y, x, *, shape: [sum_to(g, x.shape)],
 )
 
 
@@ -106,7 +115,26 @@ def _slice_index(index: Index, source: Shape, *, starts: Shape, steps: Shape, sh
     return tuple(at * step + start for at, start, step in zip(index, starts, steps, strict=True))
 
 
-_declare("slice", _slice_type, _slice, simplify=_simplify_slice, source_index=_slice_index)
+def _slice_gradient(
+    g: Value, y: Value, x: Value, *, starts: Shape, steps: Shape, shape: Shape
+) -> list[Value]:
+    for axis, (step, count) in enumerate(zip(steps, shape, strict=True)):
+        if step < 0:
+            g = g.slice(axis, count - 1, count, -1)
+        if count > 1:
+            g = dilate(g, axis, abs(step))
+    firsts = (min(start, start + (n - 1) * step) for start, step, n in zip(starts, steps, shape, strict=True))
+    return [g.pad([(low, n - low - m) for low, n, m in zip(firsts, x.shape, g.shape, strict=True)])]
+
+
+_declare(
+    "slice",
+    _slice_type,
+    _slice,
+    simplify=_simplify_slice,
+    source_index=_slice_index,
+    gradient=_slice_gradient,
+)
 
 
 def _window_type(x: TensorType, *, axes: Shape, sizes: Shape, strides: Shape, dilations: Shape) -> TensorType:
@@ -147,4 +175,10 @@ def _window_index(
     return tuple(result)
 
 
-_declare("window", _window_type, sliding_windows, source_index=_window_index)
+_declare(
+    "window",
+    _window_type,
+    sliding_windows,
+    source_index=_window_index,
+    gradient=lambda g, y, x, **attrs: [overlap_add(g, x.shape, **attrs)],
+)

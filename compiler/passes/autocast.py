@@ -1,0 +1,72 @@
+"""Mixed precision: each op's AMP policy picks the float type that it works in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ascforge.ir import ops
+from ascforge.ir.builder import Builder, rewrite
+from ascforge.ir.dtypes import Array, DType, widen
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops import Amp
+from ascforge.ir.value import Operand, Value
+
+
+def autocast(graph: Graph, dtype: DType) -> Graph:
+    """Casts each op's float operands as its policy asks. Inputs and outputs keep their dtypes.
+
+    %2: f32 = matmul(%0, %1)        %2: f16 = cast(%0);  %3: f16 = cast(%1)
+    %3: f32 = relu(%2)        ->    %4: f16 = matmul(%2, %3)
+                                    %5: f16 = relu(%4)
+                                    %6: f32 = cast(%5)
+    """
+    _check_dtype(dtype)
+    uncast: dict[Node, Value] = {}
+
+    def convert(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
+        if not node.inputs:
+            return None
+        # An output's other users take it as it was before the cast back.
+        operands = [uncast.get(old, new) for old, new in zip(node.inputs, operands, strict=True)]
+        uncast[node] = apply_amp(builder, node.op, operands, node.attrs, dtype)
+        return uncast[node].cast(node.dtype) if graph.is_output(node) else uncast[node]
+
+    return rewrite(graph, convert)
+
+
+def apply_amp(
+    builder: Builder, op: str, operands: Sequence[Operand], attrs: Mapping[str, Any], dtype: DType
+) -> Value:
+    """Applies one op under autocast. Integers and bools are never cast."""
+    _check_dtype(dtype)
+    tensors = [x for x in operands if isinstance(x, Value)]
+    if not any(x.dtype.is_float for x in tensors):
+        return builder.op(op, *operands, **attrs)
+    values = [x if isinstance(x, Value) else builder.const(x, DType.F32) for x in operands]
+    working = _working_dtype(ops.lookup(op).amp, [x for x in values if x.dtype.is_float], dtype)
+    return builder.op(op, *(x.cast(working) if x.dtype.is_float else x for x in values), **attrs)
+
+
+def _check_dtype(dtype: DType) -> None:
+    if dtype not in (DType.F16, DType.BF16):
+        raise AscforgeError(f"mixed precision cannot work in {dtype}; choose f16 or bf16")
+
+
+def _working_dtype(policy: Amp, floats: Sequence[Value], dtype: DType) -> DType:
+    if policy is Amp.FORCE_FP32:
+        return DType.F32
+    if policy is Amp.KEEP_INPUT:
+        dtype = next((x for x in floats if x.constant is None or x.type.size > 1), floats[0]).dtype
+    constants = (x.constant for x in floats if x.constant is not None)
+    return dtype if all(_survives(constant, dtype) for constant in constants) else DType.F32
+
+
+def _survives(constant: Array, dtype: DType) -> bool:
+    """In f16 a mask's -3e38 would be infinite and an epsilon of 1e-12 would be zero; both lead to NaN."""
+    with np.errstate(over="ignore"):
+        cast = widen(constant.astype(dtype.numpy))
+    overflows = (np.isinf(cast) & ~np.isinf(constant)).any()
+    vanishes = constant.size == 1 and constant.any() and not cast.any()
+    return not (overflows or vanishes)

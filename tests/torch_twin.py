@@ -1,0 +1,121 @@
+"""Runs a graph in PyTorch, each op as PyTorch's own, to serve as the oracle for gradients."""
+
+import numpy as np
+import pytest
+
+from ascforge.ir.dtypes import widen
+from ascforge.runtime.reference import interpret
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
+
+RENAMED = {"invert": "bitwise_not", "select": "where", "copy": "clone", "stop_gradient": "detach"}
+
+
+def _pad(x, *, widths, value=0):
+    return F.pad(x, [n for pair in reversed(widths) for n in pair], value=value)
+
+
+def _take(x, axis, indices):
+    indices = torch.as_tensor(indices).long() % x.shape[axis]
+    return x.index_select(axis, indices.ravel()).reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
+
+
+def _slice(x, *, starts, steps, shape):
+    for axis, (start, step, count) in enumerate(zip(starts, steps, shape, strict=True)):
+        x = _take(x, axis, start + step * np.arange(count))
+    return x
+
+
+def _window(x, *, axes, sizes, strides, dilations):
+    for axis, size, stride, dilation in zip(axes, sizes, strides, dilations, strict=True):
+        x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+    return x
+
+
+def _conv(x, w, *, strides, dilations, pads, groups):
+    return getattr(F, f"conv{len(pads)}d")(_pad(x, widths=pads), w, None, strides, 0, dilations, groups)
+
+
+def _conv_transpose(x, w, *, strides, dilations, pads, groups):
+    full = getattr(F, f"conv_transpose{len(pads)}d")(x, w, None, strides, 0, 0, groups, dilations)
+    return _pad(full, widths=[(-low, -high) for low, high in pads])
+
+
+def _max_pool(x, *, sizes, strides, dilations, pads):
+    return getattr(F, f"max_pool{len(pads)}d")(
+        _pad(x, widths=pads, value=-np.inf), sizes, strides, 0, dilations
+    )
+
+
+def _sum_pool(x, *, sizes, **attrs):
+    return _conv(x, torch.ones(x.shape[1], 1, *sizes), groups=x.shape[1], **attrs)
+
+
+def _prelu(x, w):
+    x, w = torch.broadcast_tensors(x, w)
+    return F.prelu(x.reshape(1, -1), w.reshape(-1)).reshape(x.shape)
+
+
+def _over_rows(function):
+    def apply(x, *, axes, **attrs):
+        last = tuple(range(-len(axes), 0))
+        moved = x.movedim(axes, last)
+        return function(moved.flatten(last[0]), **attrs).reshape(moved.shape).movedim(last, axes)
+
+    return apply
+
+
+TWINS = {
+    "div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "equal": torch.eq,
+    "prelu": _prelu,
+    "cast": lambda x, *, dtype: x.to(getattr(torch, dtype.numpy.name)),
+    "reduce_sum": lambda x, *, axes: x.sum(axes, keepdim=True, dtype=x.dtype),
+    "reduce_mean": lambda x, *, axes: x.mean(axes, keepdim=True),
+    "reduce_max": lambda x, *, axes: x.amax(axes, keepdim=True),
+    "reduce_min": lambda x, *, axes: x.amin(axes, keepdim=True),
+    "transpose": lambda x, *, perm: x.permute(perm),
+    "broadcast": lambda x, *, shape: x.expand(shape),
+    "slice": _slice,
+    "window": _window,
+    "pad": _pad,
+    "concat": lambda *parts, axis: torch.cat(parts, axis),
+    "gather": lambda x, indices, *, axis: _take(x, axis, indices),
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "max_pool": _max_pool,
+    "sum_pool": _sum_pool,
+    "gelu": lambda x, *, approximate: F.gelu(x, approximate="tanh" if approximate else "none"),
+    "softmax": _over_rows(lambda x: x.softmax(-1)),
+    "log_softmax": _over_rows(lambda x: x.log_softmax(-1)),
+    "rms_norm": _over_rows(lambda x, *, epsilon: F.rms_norm(x, x.shape[-1:], eps=epsilon)),
+    "layer_norm": _over_rows(lambda x, *, epsilon: F.layer_norm(x, x.shape[-1:], eps=epsilon)),
+}
+
+
+def _tensor(array):
+    return torch.tensor(np.array(widen(array))).to(getattr(torch, array.dtype.name))
+
+
+def _apply(node, operands):
+    if node.constant is not None:
+        return _tensor(node.constant)
+    twin = TWINS.get(node.op) or getattr(torch, RENAMED.get(node.op, node.op))
+    return twin(*operands, **node.attrs)
+
+
+def torch_gradients(graph, inputs):
+    """`grad_X` for each float input X. `inputs` also holds `grad_Y` for each float output Y."""
+    values = {
+        name: _tensor(inputs[name]).requires_grad_(x.dtype.is_float) for name, x in graph.inputs.items()
+    }
+    outputs = interpret(graph, values, _apply)
+    loss = sum((y * _tensor(inputs[f"grad_{name}"])).sum() for name, y in outputs.items() if y.requires_grad)
+    if torch.is_tensor(loss):
+        loss.backward()
+    return {
+        f"grad_{name}": (torch.zeros_like(x) if x.grad is None else x.grad).float().numpy()
+        for name, x in values.items()
+        if x.requires_grad
+    }
