@@ -11,8 +11,8 @@ from ascforge.ir.dtypes import Shape
 from ascforge.ir.expr import ceil_div
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.cube import block_elements
-from ascforge.ir.ops.cube import COLUMN_MULTIPLE
 from ascforge.ir.ops.adjoints import dilate
+from ascforge.ir.ops.cube import COLUMN_MULTIPLE
 from ascforge.ir.ops.moves import Widths
 from ascforge.ir.value import Value
 
