@@ -9,7 +9,7 @@ from ascforge.ir.errors import KernelError
 from ascforge.ir.expr import Expr
 from ascforge.ir.isa.base import Call, Core, call, require
 from ascforge.ir.isa.calls import DUPLICATE_TYPES, INDEX_TYPES, MOVE_TYPES, REDUCE_TYPES
-from ascforge.ir.isa.data import Data
+from ascforge.ir.isa.data import Data, folded_junk
 from ascforge.ir.isa.operands import Repeats, check_apart, check_in_place, extent, read_operand
 from ascforge.ir.isa.vector import VectorInstruction, check_types
 from ascforge.ir.target import BLOCK_BYTES, MAX_REPEATS, REPEAT_BYTES, Arch
@@ -182,7 +182,7 @@ class WholeReduce(VectorInstruction):
             folded = _pairwise_sum(values)
         else:
             folded = (np.max if self.fold == "Max" else np.min)(widen(values), axis=2)
-        core.write(self.dst, Data(folded, None if junk is None else junk.any(axis=2)), align=size)
+        core.write(self.dst, Data(folded, folded_junk(junk, 2)), align=size)
 
     def _check_order(self, core: Core, times: int, mask: int, pitch: int) -> None:
         """No repeat may read the result of an earlier one."""

@@ -57,6 +57,6 @@ def _directed(values: Array, destination: DType, mode: str) -> Array:
     elif mode == "CAST_ODD":
         chosen = inner | inexact
     else:
-        outwards = {"CAST_FLOOR": values < 0, "CAST_CEIL": values > 0, "CAST_TRUNC": False}[mode]
-        chosen = np.where(outwards, outer, inner)
+        direction = {"CAST_FLOOR": -1, "CAST_CEIL": 1, "CAST_TRUNC": 0}[mode]
+        chosen = np.where(np.sign(values) * direction > 0, outer, inner)
     return chosen.view(destination.numpy)

@@ -34,6 +34,11 @@ def any_junk(*operands: Data) -> Array | None:
     return found
 
 
+def folded_junk(junk: Array | None, axis: int) -> Array | None:
+    """A fold is junk if any of its terms is."""
+    return None if junk is None else np.asarray(junk.any(axis))
+
+
 def chosen_junk(condition: Data, ones: Data, zeros: Data) -> Array | None:
     """A choice is junk where its condition is, or the side that it takes."""
     first, second = any_junk(condition, ones), any_junk(condition, zeros)

@@ -10,7 +10,7 @@ from ascforge.ir.expr import Expr, ceil_div
 from ascforge.ir.isa.base import Call, Core, Instruction, Scalar, Window, call, require
 from ascforge.ir.isa.calls import CALLS, COMPARE_TYPES, EQUAL_TYPES, SELECT_TYPES, Types, cast_modes
 from ascforge.ir.isa.casts import cast
-from ascforge.ir.isa.data import ALL_JUNK, UNSIGNED, Data, any_junk, chosen_junk
+from ascforge.ir.isa.data import ALL_JUNK, UNSIGNED, Data, any_junk, chosen_junk, folded_junk
 from ascforge.ir.isa.operands import Repeats as Repeats
 from ascforge.ir.isa.operands import Walk, check_apart, check_in_place, extent, read_operand
 from ascforge.ir.target import REPEAT_BYTES, Arch, Memory, Pipe
@@ -152,8 +152,8 @@ class Elementwise(VectorInstruction):
         total = start.values
         for repeat in range(dst.times):
             total = CALLS[self.name].numpy(terms.values[:, repeat : repeat + 1], total)
-        junk = any_junk(Data(total, any_junk(terms)), start)
-        once.write(core, self.dst, Data(total, None if junk is None else junk.any(axis=1, keepdims=True)))
+        folded = Data(total[:, 0], folded_junk(any_junk(terms, start), 1))
+        once.write(core, self.dst, folded.map(lambda array: array[:, None]))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,133 @@
+"""Finds two accesses to the same bytes, one a write, with no path of flags from one to the other."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import KernelError
+from ascforge.ir.target import Memory
+from ascforge.runtime.checks.order import Cohort, Stamp
+from ascforge.runtime.checks.spans import Neighbours, Pattern, Spans, are_disjoint, expand, neighbours, reach
+from ascforge.runtime.checks.trace import Region
+
+_SPACE_BYTES = 2**40
+"""Memories and allocations are laid end to end, so that one pass checks them all."""
+
+
+class _Touch(NamedTuple):
+    cohort: Cohort
+    cluster: int
+    stamp: Stamp
+    region: Region
+    writes: bool
+
+
+def check_races(cohorts: Sequence[Cohort]) -> None:
+    local, shared = _Touches(), _Touches()
+    written = {
+        region.allocation
+        for cohort in cohorts
+        for stamp in cohort.stamps
+        for region in stamp.access.writes
+        if region.memory is Memory.GM
+    }
+    for cohort in cohorts:
+        for stamp in cohort.stamps:
+            for writes, regions in ((False, stamp.access.reads), (True, stamp.access.writes)):
+                for region in regions:
+                    if region.memory is not Memory.GM:
+                        local.add_local(cohort, stamp, region, writes)
+                    elif region.allocation in written:
+                        shared.add_global(cohort, stamp, region, writes)
+    local.check_hulls_first()
+    shared.check_rows()
+
+
+class _Touches:
+    """Regions in the order in which they ran. A core's own memory is checked once for its whole cohort."""
+
+    def __init__(self) -> None:
+        self.touches: list[_Touch] = []
+        self.starts: list[int] = []
+        self.patterns: list[Pattern] = []
+        self.spaces: dict[object, int] = {}
+
+    def add_local(self, cohort: Cohort, stamp: Stamp, region: Region, writes: bool) -> None:
+        space = (id(cohort), stamp.member, id(region.memory))
+        self.touches.append(_Touch(cohort, 0, stamp, region, writes))
+        self.starts.append(self.spaces.setdefault(space, len(self.spaces)) * _SPACE_BYTES + int(region.start))
+        self.patterns.append((region.length, region.repeats))
+
+    def add_global(self, cohort: Cohort, stamp: Stamp, region: Region, writes: bool) -> None:
+        base = self.spaces.setdefault(region.allocation, len(self.spaces)) * _SPACE_BYTES
+        cores = len(cohort.members[stamp.member].cores)
+        starts = region.start.tolist() if isinstance(region.start, np.ndarray) else [region.start] * cores
+        self.touches += [
+            _Touch(cohort, index, stamp, region, writes) for index in range(len(cohort.clusters))
+        ]
+        self.starts += [base + starts[rows[stamp.member]] for rows in cohort.clusters]
+        self.patterns += [(region.length, region.repeats)] * len(cohort.clusters)
+
+    def check_hulls_first(self) -> None:
+        """Strided regions are split into rows only where their whole extents would race."""
+        if not self.touches:
+            return
+        starts = np.array(self.starts)
+        hulls = Spans(starts, starts + [reach(pattern) for pattern in self.patterns], np.arange(len(starts)))
+        doubtful = np.unique(self._unordered(hulls).position)
+        if len(doubtful):
+            involved = np.searchsorted(doubtful, hulls.starts) < np.searchsorted(doubtful, hulls.ends)
+            self._report(self._unordered(expand(starts, self.patterns, np.flatnonzero(involved))))
+
+    def check_rows(self) -> None:
+        if self.touches:
+            rows = expand(np.array(self.starts), self.patterns, np.arange(len(self.starts)))
+            if not are_disjoint(rows):
+                self._report(self._unordered(rows))
+
+    @cached_property
+    def _columns(self) -> tuple[Array, ...]:
+        clocks: dict[tuple[int, ...], int] = {}
+        table = [
+            (id(cohort), cluster, lane, number, drained, writes, clocks.setdefault(clock, len(clocks)))
+            for cohort, cluster, (_, _, lane, number, clock, drained), _, writes in self.touches
+        ]
+        return (*np.array(table).T, np.array(list(clocks)))
+
+    def _unordered(self, spans: Spans) -> Neighbours:
+        cohort, cluster, lane, number, drained, writes, clock, clocks = self._columns
+        found = []
+        for earlier, later, position in neighbours(spans, writes != 0):
+            together = (cohort[earlier] == cohort[later]) & (cluster[earlier] == cluster[later])
+            step, other = number[earlier], number[later]
+            queued = (lane[earlier] == lane[later]) & ((drained[later] >= step) | (step == other))
+            racing = ~(together & (queued | (clocks[clock[later], lane[earlier]] >= step)))
+            found.append((earlier[racing], later[racing], position[racing]))
+        return Neighbours(*(np.concatenate(column) for column in zip(*found, strict=True)))
+
+    def _report(self, races: Neighbours) -> None:
+        if len(races.later):
+            first = np.argmin(races.later)
+            position = int(races.position[first]) % _SPACE_BYTES
+            raise _race(self.touches[races.earlier[first]], self.touches[races.later[first]], position)
+
+
+def _race(earlier: _Touch, later: _Touch, position: int) -> KernelError:
+    first, second = earlier.stamp.access, later.stamp.access
+    other = earlier.cohort.core_name(earlier.stamp.member, earlier.cluster)
+    if other != later.cohort.core_name(later.stamp.member, later.cluster):
+        who, remedy = other, "nothing orders the two cores"
+    elif first.pipe is second.pipe:
+        who, remedy = first.pipe.value, f"a PipeBarrier<PIPE_{first.pipe.value}> is missing"
+    else:
+        who, remedy = first.pipe.value, f"a {first.pipe.value}_{second.pipe.value} flag is missing"
+    verbs = ["writes" if touch.writes else "reads" for touch in (later, earlier)]
+    place = later.region.allocation or later.region.memory.value
+    message = (
+        f"{second.pipe.value} {verbs[0]} byte {position} of {place}, "
+        f"which {who} {verbs[1]} at {first.label}; {remedy}"
+    )
+    return later.cohort.fault("race", message, later.stamp.member, second.label, later.cluster)

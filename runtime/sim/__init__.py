@@ -1,0 +1,108 @@
+"""The tile runtime: executes the lowered instructions in NumPy, and checks every rule of the hardware."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+
+import numpy as np
+
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import AscforgeError, KernelError
+from ascforge.ir.kernel import Kernel
+from ascforge.ir.kernel_verify import check_kernel
+from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
+from ascforge.runtime.checks import check_launch
+from ascforge.runtime.launch import Launch
+from ascforge.runtime.sim.global_memory import Store, TensorBytes, find_store
+from ascforge.runtime.sim.interpreter import run_kernel
+
+MAX_SIMULATED_BYTES = 4 * 2**30
+"""The most global memory that a program may need: inputs, outputs, weights and workspace together."""
+
+
+def run_sim(program: LoweredProgram, inputs: Mapping[str, Array]) -> Iterator[Launch]:
+    """Runs one kernel for each item taken. `inputs` go by the model's names. A fault raises `KernelError`."""
+    check_memory(program)
+    values = {tensor.name: _input(tensor, inputs) for tensor in program.with_role(Role.INPUT)}
+    return _launches(program, values)
+
+
+def check_memory(program: LoweredProgram) -> None:
+    separate = sum(t.type.nbytes for t in program.tensors.values() if t.role is not Role.WORKSPACE)
+    needed = separate + program.arena_bytes(Role.WORKSPACE)
+    if needed > MAX_SIMULATED_BYTES:
+        raise AscforgeError(
+            f"the model needs {needed / 2**30:.1f} GiB of global memory, and the tile runtime simulates "
+            f"at most {MAX_SIMULATED_BYTES // 2**30} GiB; check it at a smaller batch or size"
+        )
+
+
+def _input(tensor: GlobalTensor, inputs: Mapping[str, Array]) -> Array:
+    if tensor.label not in inputs:
+        raise AscforgeError(f"input {tensor.label!r} is missing; pass {tensor.type}")
+    value = np.asarray(inputs[tensor.label])
+    if (value.dtype, value.shape) != (tensor.type.dtype.numpy, tensor.type.shape):
+        raise AscforgeError(f"input {tensor.label!r} is {value.dtype}{list(value.shape)}; pass {tensor.type}")
+    return value
+
+
+def _launches(program: LoweredProgram, values: dict[str, Array]) -> Iterator[Launch]:
+    """Each workspace tensor has an array of its own, so that a launch's arrays outlive it uncopied.
+
+    That stands for the shared workspace exactly, because a write evicts every tensor on the same bytes.
+    """
+    evicted_by: dict[str, str] = {}
+    for kernel in program.kernels:
+        check_kernel(kernel, program.tensors, program.target)
+        for name in kernel.writes:
+            evicted_by.pop(name, None)
+            for other in dict.fromkeys((*values, *kernel.writes)):
+                if _share_bytes(program.tensors[name], program.tensors[other]):
+                    evicted_by[other] = name
+                    values.pop(other, None)
+        for name in kernel.params:
+            if name in evicted_by:
+                message = f"{name} is still live, but {evicted_by[name]} is written over it in the workspace"
+                raise KernelError("overlap", message, f"kernel {kernel.name}")
+        launch = _launch(program, kernel, values)
+        values.update(launch.outputs)
+        yield launch
+
+
+def _share_bytes(first: GlobalTensor, second: GlobalTensor) -> bool:
+    if first is second or not first.role is second.role is Role.WORKSPACE:
+        return False
+    ends = (first.offset + first.type.nbytes, second.offset + second.type.nbytes)
+    return max(first.offset, second.offset) < min(ends)
+
+
+def _launch(program: LoweredProgram, kernel: Kernel, values: Mapping[str, Array]) -> Launch:
+    tensors = {}
+    for name in kernel.params:
+        tensor = program.tensors[name]
+        tensors[name] = TensorBytes(tensor, values.get(name, tensor.data), writable=name in kernel.writes)
+    with np.errstate(all="ignore"):
+        traces = run_kernel(kernel, tensors, program.target.arch)
+
+    # The kernel's other writes are scratch, such as the ring between a cube core and its vector cores.
+    results = [name for name in kernel.writes if name in kernel.reference.outputs]
+    faults = [fault for name in results if (fault := tensors[name].fault(kernel.name))]
+    # Overlapping buffers also race, and a race also leaves junk or gaps: the root cause goes first.
+    for fault in faults:
+        if fault.kind == "overlap":
+            raise fault
+    check_launch(kernel.name, traces)
+    if faults:
+        raise faults[0]
+
+    stores = {name: tensors[name].stores for name in results}
+    return Launch(
+        kernel,
+        {name: tensors[name].value for name in kernel.reads if tensors[name].tensor.role is not Role.WEIGHT},
+        {name: tensors[name].value for name in results},
+        partial(_locate, program, stores),
+    )
+
+
+def _locate(program: LoweredProgram, stores: Mapping[str, list[Store]], name: str, element: int) -> str:
+    found = find_store(stores[name], element * program.tensors[name].type.dtype.size)
+    return "no core" if found is None else found[0].crew.name(found[1])

@@ -1,0 +1,179 @@
+"""Cores that run in step, one NumPy call for each instruction, and what an instruction sees of them."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from ascforge.ir.dtypes import Array, Shape
+from ascforge.ir.errors import KernelError
+from ascforge.ir.expr import Expr, Symbolic, Var
+from ascforge.ir.isa.base import Instruction, Scalar, Window
+from ascforge.ir.isa.data import Data
+from ascforge.ir.kernel import Section
+from ascforge.ir.target import Arch, Memory
+from ascforge.runtime.checks.trace import IN_ORDER_PIPES, Access, Region, Step, Trace
+from ascforge.runtime.sim.global_memory import Store, TensorBytes
+from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse, evaluate
+from ascforge.runtime.sim.layout import Layout, layout_of
+from ascforge.runtime.sim.local_memory import Cause, LocalMemory, Placement, Slot, worse
+from ascforge.runtime.sim.sites import Crew, Site
+
+
+class Batch:
+    """Implements `ir.isa.base.Core`."""
+
+    def __init__(self, section: Section, title: str, tensors: Mapping[str, TensorBytes], arch: Arch) -> None:
+        self.arch = arch
+        self.unit = section.unit
+        self.title = title
+        self.cores = list(range(section.cores))
+        self.tensors = tensors
+        self.memory = LocalMemory(Placement(section.buffers), section.cores)
+        self.steps: list[Step] = []
+        self.env: dict[str, Index] = {}
+        self._begin(Site(None, "", ()))
+
+    def restrict(self, rows: Array) -> "Batch":
+        part = copy.copy(self)
+        part.cores = [self.cores[row] for row in rows]
+        part.memory = self.memory.restrict(rows)
+        part.steps = [_restrict_step(step, rows) for step in self.steps]
+        return part
+
+    @property
+    def crew(self) -> Crew:
+        return Crew(self.title, self.cores, self.env.get("tile"))
+
+    @property
+    def trace(self) -> Trace:
+        return Trace(self.unit, self.cores, self.steps)
+
+    def execute(self, instruction: Instruction, site: Site) -> None:
+        """Nothing changes unless the whole instruction can run, so a batch may be split and try again."""
+        self._begin(site)
+        instruction.execute(self)
+        for commit in self._commits:
+            commit()
+        if self._reads or self._writes:
+            pipe = instruction.pipe
+            in_order = pipe in IN_ORDER_PIPES and not self._overtakes
+            self.steps.append(Access(pipe, self._reads, self._writes, site, in_order))
+
+    def _begin(self, site: Site) -> None:
+        self._site = site
+        self._reads: list[Region] = []
+        self._writes: list[Region] = []
+        self._commits: list[Callable[[], None]] = []
+        self._cause: Cause | None = None
+        self._overtakes = False
+
+    def value(self, expr: Expr) -> int:
+        return expr if isinstance(expr, int) else agreed(evaluate(expr, self.env))
+
+    def field(self, name: str, expr: Expr, high: int, low: int = 0) -> int:
+        value = self.value(expr)
+        if not low <= value <= high:
+            raise KernelError("field", f"{name} is {value}, outside its range of {low} to {high}")
+        return value
+
+    def scalar(self, scalar: Scalar) -> Array:
+        value = evaluate(scalar.value, self.env) if isinstance(scalar.value, Symbolic) else scalar.value
+        return np.array(value, ndmin=1).astype(scalar.dtype.numpy)
+
+    def address(self, window: Window) -> int:
+        return self._slot(window).start + self.value(window.offset) * window.dtype.size
+
+    def room(self, window: Window) -> int:
+        return self._slot(window).end - self.address(window)
+
+    def may_overtake(self) -> None:
+        self._overtakes = True
+
+    def bind(self, var: Var, values: Array) -> None:
+        self.env[var.name] = collapse(values.astype(np.int64))
+
+    def read(
+        self, window: Window, shape: Shape, strides: Shape | None = None, *, align: int | None = None
+    ) -> Data:
+        layout = layout_of(shape, strides, window.dtype.size)
+        if not layout.length:
+            return Data(np.empty((1, *shape), window.dtype.numpy))
+        if window.memory is Memory.GM:
+            tensor, starts = self._in_tensor(window, layout, self._reads)
+            data, cause = tensor.read(starts, layout, window.dtype)
+        else:
+            slot, start = self._in_slot(window, layout, align, self._reads)
+            data, cause = self.memory.read(slot, start, layout, window.dtype)
+        if cause is not None:
+            self._cause = worse(self._cause, cause)
+        return data
+
+    def write(
+        self, window: Window, data: Data, strides: Shape | None = None, *, align: int | None = None
+    ) -> None:
+        layout = layout_of(data.values.shape[1:], strides, window.dtype.size)
+        if not layout.length:
+            return
+        if window.memory is Memory.GM:
+            tensor, starts = self._in_tensor(window, layout, self._writes)
+            store = Store(starts, layout, self.crew, self._site, self._cause)
+            self._commits.append(partial(tensor.write, store, window.dtype, data))
+        else:
+            slot, start = self._in_slot(window, layout, align, self._writes)
+            self._commits.append(
+                partial(self.memory.write, slot, start, layout, window.dtype, data, self._cause)
+            )
+
+    def _slot(self, window: Window) -> Slot:
+        slots = self.memory.placement.by_name[window.name]
+        chooser = slots[0].buffer.slot
+        if chooser is None:
+            return slots[0]
+        index = agreed(self.env[chooser.name])
+        if not 0 <= index < len(slots):
+            raise KernelError("bounds", f"{window.name} has {len(slots)} slots, and slot {index} is picked")
+        return slots[index]
+
+    def _in_slot(
+        self, window: Window, layout: Layout, align: int | None, log: list[Region]
+    ) -> tuple[Slot, int]:
+        slot = self._slot(window)
+        offset = self.value(window.offset) * window.dtype.size
+        start, align = slot.start + offset, align or slot.alignment
+        if start % align:
+            message = f"{window.name}[{offset // window.dtype.size}] is at byte {start}"
+            raise KernelError("alignment", f"{message} of {window.memory.value}, not a multiple of {align}")
+        if offset < 0 or start + layout.reach > slot.end:
+            raise _outside(window, offset, layout, slot.end - slot.start)
+        log.append(Region(window.memory, start, layout.length, layout.repeats))
+        return slot, start
+
+    def _in_tensor(self, window: Window, layout: Layout, log: list[Region]) -> tuple[TensorBytes, Index]:
+        tensor = self.tensors[window.name]
+        starts = collapse(evaluate(window.offset, self.env) * window.dtype.size)
+        last = len(tensor.data) - layout.reach
+        if isinstance(starts, int):
+            if not 0 <= starts <= last:
+                raise _outside(window, starts, layout, len(tensor.data))
+        elif min(listed := starts.tolist()) < 0 or max(listed) > last:
+            raise DivergenceError(starts)  # so that the fault is met by the very core that makes it
+        if tensor.writable:
+            log.append(Region(Memory.GM, starts, layout.length, layout.repeats, window.name))
+        return tensor, starts
+
+
+def _outside(window: Window, offset: int, layout: Layout, size: int) -> KernelError:
+    message = f"it touches bytes {offset} to {offset + layout.reach} of {window.name}, which has {size}"
+    return KernelError("bounds", message)
+
+
+def _restrict_step(step: Step, rows: Array) -> Step:
+    if not isinstance(step, Access) or step.pipe in IN_ORDER_PIPES:
+        return step
+    reads, writes = (
+        [r if isinstance(r.start, int) else r._replace(start=r.start[rows]) for r in regions]
+        for regions in (step.reads, step.writes)
+    )
+    return Access(step.pipe, reads, writes, step.label, step.in_order)

@@ -1,0 +1,203 @@
+"""Runs a kernel's statements. All cores of a section start as one batch, which splits where they differ."""
+
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import KernelError
+from ascforge.ir.expr import CORE, Expr
+from ascforge.ir.isa.base import Instruction
+from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Flag, PipeBarrier, SetFlag, WaitFlag
+from ascforge.ir.kernel import Block, Comment, If, Kernel, Let, Loop, Statement
+from ascforge.ir.target import Arch, Unit
+from ascforge.runtime.checks.trace import Barrier, CrossSet, CrossWait, Set, Trace, Wait
+from ascforge.runtime.sim.batch import Batch
+from ascforge.runtime.sim.global_memory import TensorBytes
+from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse, evaluate, restrict
+from ascforge.runtime.sim.sites import Site
+
+
+def run_kernel(kernel: Kernel, tensors: Mapping[str, TensorBytes], arch: Arch) -> list[Trace]:
+    """Runs until every core has ended or none can go on. The checker tells which from the traces."""
+    signals = _Signals()
+    ready: deque[_Thread] = deque()
+    for section in kernel.sections:
+        title = f"{section.unit.value} core" if len(kernel.sections) > 1 else "core"
+        frame = _Frame(section.body, {CORE.name: collapse(np.arange(section.cores))}, ())
+        ready.append(_Thread(Batch(section, title, tensors, arch), [frame], signals))
+    traces: list[Trace] = []
+    waiting: list[_Thread] = []
+    while ready:
+        thread = ready.popleft()
+        try:
+            thread.run()
+        except DivergenceError as divergence:
+            ready.extendleft(reversed(thread.split(divergence.values)))
+        except KernelError as error:
+            error.where = f"kernel {kernel.name}, {thread.batch.crew.name(0)}, {thread.site}"
+            raise
+        else:
+            if thread.frames:
+                waiting.append(thread)
+            else:
+                traces.append(thread.batch.trace)
+        if not ready:
+            ready.extend(thread for thread in waiting if thread.is_signalled())
+            waiting = [thread for thread in waiting if thread not in ready]
+    return traces + [thread.stuck_trace() for thread in waiting]
+
+
+class _Signals:
+    """The cross-core sets that wait to be taken, counted by receiving unit, vector core and id."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[tuple[Unit, int, int]] = Counter()
+
+    def send(self, batch: Batch, id: int) -> None:
+        receiver = Unit.VECTOR if batch.unit is Unit.CUBE else Unit.CUBE
+        self.counts.update((receiver, end, id) for core in batch.cores for end in _ends(batch.unit, core))
+
+    def arrived(self, batch: Batch, id: int) -> list[bool]:
+        unit = batch.unit
+        return [all(self.counts[unit, end, id] for end in _ends(unit, core)) for core in batch.cores]
+
+    def take(self, batch: Batch, id: int) -> None:
+        self.counts.subtract((batch.unit, end, id) for core in batch.cores for end in _ends(batch.unit, core))
+
+
+def _ends(unit: Unit, core: int) -> tuple[int, ...]:
+    return (2 * core, 2 * core + 1) if unit is Unit.CUBE else (core,)
+
+
+@dataclass
+class _Frame:
+    block: Block
+    env: dict[str, Index]
+    loops: tuple[tuple[str, int], ...]
+    loop: Loop | None = None
+    position: int = 0
+
+
+@dataclass(eq=False)
+class _Thread:
+    """A batch and its place in the kernel. A step that raises `DivergenceError` has changed neither."""
+
+    batch: Batch
+    frames: list[_Frame]
+    signals: _Signals
+    comment: str = ""
+    blocked_on: CrossWait | None = None
+
+    @property
+    def site(self) -> Site:
+        frame = self.frames[-1]
+        statement = frame.block[frame.position] if frame.position < len(frame.block) else None
+        return Site(statement if isinstance(statement, Instruction) else None, self.comment, frame.loops)
+
+    def run(self) -> None:
+        """Stops at the end, or at a cross-core wait that it cannot pass yet."""
+        while self.frames:
+            frame = self.frames[-1]
+            self.batch.env = frame.env
+            if frame.position == len(frame.block):
+                self._leave(frame)
+            elif self._step(frame.block[frame.position], frame):
+                frame.position += 1
+            else:
+                return
+
+    def split(self, values: Array) -> list["_Thread"]:
+        parts = []
+        for value in dict.fromkeys(values.tolist()):
+            rows = np.flatnonzero(values == value)
+            frames = [
+                replace(frame, env={name: restrict(index, rows) for name, index in frame.env.items()})
+                for frame in self.frames
+            ]
+            parts.append(_Thread(self.batch.restrict(rows), frames, self.signals, self.comment))
+        return parts
+
+    def is_signalled(self) -> bool:
+        return self.blocked_on is not None and any(self.signals.arrived(self.batch, self.blocked_on.id))
+
+    def stuck_trace(self) -> Trace:
+        assert self.blocked_on is not None
+        return replace(self.batch.trace, steps=[*self.batch.steps, self.blocked_on])
+
+    def _step(self, statement: Statement, frame: _Frame) -> bool:
+        if isinstance(statement, Let):
+            frame.env[statement.var.name] = collapse(evaluate(statement.value, frame.env))
+        elif isinstance(statement, Comment):
+            self.comment = statement.text
+        elif isinstance(statement, If):
+            if _holds(evaluate(statement.condition, frame.env) != 0):
+                self.frames.append(_Frame(statement.body, dict(frame.env), frame.loops))
+        elif isinstance(statement, Loop):
+            if trip := _trip(statement, 0, frame):
+                self.frames.append(trip)
+        else:
+            return self._issue(statement, Site(statement, self.comment, frame.loops))
+        return True
+
+    def _leave(self, frame: _Frame) -> None:
+        if frame.loop and (trip := _trip(frame.loop, frame.loops[-1][1] + 1, self.frames[-2])):
+            self.frames[-1] = trip
+        else:
+            self.frames.pop()
+
+    def _issue(self, instruction: Instruction, site: Site) -> bool:
+        batch, kind = self.batch, type(instruction)
+        if kind not in _SYNCHRONISING:
+            batch.execute(instruction, site)
+        elif isinstance(instruction, Flag):
+            batch.steps.append(
+                (Set if kind is SetFlag else Wait)(instruction.event, self._id(instruction), site)
+            )
+        elif isinstance(instruction, PipeBarrier):
+            batch.steps.append(Barrier(instruction.on, site))
+        elif isinstance(instruction, CrossCoreSetFlag):
+            step = CrossSet(instruction.after, batch.value(instruction.id), site)
+            self.signals.send(batch, step.id)
+            batch.steps.append(step)
+        elif isinstance(instruction, CrossCoreWaitFlag):
+            return self._cross_wait(instruction.id, site)
+        return True
+
+    def _id(self, flag: Flag) -> int:
+        index, ids = self.batch.value(flag.index), flag.event.spare_ids
+        if not 0 <= index < ids:
+            raise KernelError(
+                "event id", f"AllocEventID gives {ids} ids for {flag.event}, so none is number {index}"
+            )
+        return index
+
+    def _cross_wait(self, id: Expr, site: Site) -> bool:
+        step = CrossWait(self.batch.value(id), site)
+        arrived = self.signals.arrived(self.batch, step.id)
+        if all(arrived):
+            self.signals.take(self.batch, step.id)
+            self.batch.steps.append(step)
+            self.blocked_on = None
+            return True
+        if self.blocked_on is not None:  # every other batch has had its turn, so the rest are not coming yet
+            raise DivergenceError(np.array(arrived))
+        self.blocked_on = step
+        return False
+
+
+_SYNCHRONISING = {SetFlag, WaitFlag, PipeBarrier, CrossCoreSetFlag, CrossCoreWaitFlag}
+
+
+def _holds(truth: "bool | Array") -> bool:
+    return bool(agreed(truth))
+
+
+def _trip(loop: Loop, index: int, outer: _Frame) -> _Frame | None:
+    """Cores whose counts differ stay together for the trips that they share."""
+    if not _holds(index < evaluate(loop.count, outer.env)):
+        return None
+    name = loop.var.name
+    return _Frame(loop.body, {**outer.env, name: index}, (*outer.loops, (name, index)), loop)

@@ -1,0 +1,173 @@
+"""The on-chip memories of a batch of cores, and which of their bytes hold a buffer's own, defined data."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ascforge.ir.dtypes import Array, DType
+from ascforge.ir.isa.data import UNSIGNED, Data, junk_bits
+from ascforge.ir.kernel import Buffer
+from ascforge.ir.target import Memory
+from ascforge.runtime.sim.layout import JUNK_BYTE, Layout
+
+_NOTHING = (0, 0)
+
+
+class Cause(NamedTuple):
+    """Where junk came from."""
+
+    kind: str
+    text: str
+
+
+def worse(first: Cause | None, second: Cause | None) -> Cause | None:
+    """Padding lanes always bring some junk, so an overlap is the better explanation."""
+    return second if first is None or (second is not None and second.kind == "overlap") else first
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    buffer: Buffer
+    arena: int
+    start: int
+    end: int
+    alignment: int
+    overlaps: list["Slot"] = field(default_factory=list)
+
+    @property
+    def tag(self) -> int:
+        return 1 + self.number % 255
+
+
+class Placement:
+    """The slots of a section's buffers."""
+
+    def __init__(self, buffers: Mapping[str, Buffer]) -> None:
+        arenas: dict[Memory, int] = {}
+        self.slots: list[Slot] = []
+        self.by_name: dict[str, list[Slot]] = {name: [] for name in buffers}
+        for name, buffer in buffers.items():
+            arena = arenas.setdefault(buffer.memory, len(arenas))
+            for index in range(buffer.slots):
+                start = (buffer.address or 0) + index * buffer.slot_bytes
+                end = start + buffer.slot_bytes
+                slot = Slot(len(self.slots), buffer, arena, start, end, buffer.memory.alignment)
+                for other in self.slots:
+                    if other.arena == arena and other.start < end and start < other.end:
+                        slot.overlaps.append(other)
+                        other.overlaps.append(slot)
+                self.slots.append(slot)
+                self.by_name[name].append(slot)
+        self.sizes = [max(s.end for s in self.slots if s.arena == arena) for arena in arenas.values()]
+
+
+@dataclass
+class _Arena:
+    data: Array
+    """A row of bytes for each core."""
+    junk: Array
+    """A mask of the undefined bits. It has one row until data makes the cores differ."""
+    owners: Array
+    """One row: the tag of the slot that each byte was last written through, where slots overlap."""
+
+    def restrict(self, rows: Array) -> "_Arena":
+        adjacent = rows[-1] - rows[0] == len(rows) - 1
+        data = self.data[rows[0] : rows[-1] + 1] if adjacent else self.data[rows]
+        return _Arena(data, self.junk.copy() if len(self.junk) == 1 else self.junk[rows], self.owners.copy())
+
+
+class LocalMemory:
+    def __init__(self, placement: Placement, cores: int) -> None:
+        self.placement = placement
+        self.cores = cores
+        self.arenas: dict[int, _Arena] = {}
+        self.time = 0
+        slots = len(placement.slots)
+        self.clean = [_NOTHING] * slots
+        """An interval of each slot that is all its own and defined. Accesses inside it skip the masks."""
+        self.written_at = [0] * slots
+        self.causes: list[Cause | None] = [None] * slots
+
+    def restrict(self, rows: Array) -> "LocalMemory":
+        """The memory of some of the cores, which this object must not be used for again."""
+        part = copy.copy(self)
+        part.cores = len(rows)
+        part.arenas = {index: arena.restrict(rows) for index, arena in self.arenas.items()}
+        part.clean, part.written_at, part.causes = [*self.clean], [*self.written_at], [*self.causes]
+        return part
+
+    def read(self, slot: Slot, start: int, layout: Layout, dtype: DType) -> tuple[Data, Cause | None]:
+        arena = self._arena(slot)
+        values = layout.view(arena.data, start, dtype.numpy)
+        low, high = self.clean[slot.number]
+        if low <= start and start + layout.reach <= high:
+            return Data(values), None
+        unsigned = UNSIGNED[dtype.size]
+        junk, cause = layout.view(arena.junk, start, unsigned), self.causes[slot.number]
+        if slot.overlaps:
+            foreign = layout.view(arena.owners, start, unsigned) != _repeated(slot.tag, dtype.size)
+            if np.count_nonzero(foreign):
+                junk, cause = junk | junk_bits(foreign, dtype.size), worse(cause, self._intruder(slot))
+        if not np.count_nonzero(junk):
+            self._note_clean(slot, start, layout)
+            return Data(values), None
+        return Data(values, junk), cause or Cause("junk", f"bytes of {slot.buffer.name} that hold no data")
+
+    def write(
+        self, slot: Slot, start: int, layout: Layout, dtype: DType, data: Data, cause: Cause | None
+    ) -> None:
+        arena = self._arena(slot)
+        layout.view(arena.data, start, dtype.numpy)[...] = data.values
+        self.time += 1
+        self.written_at[slot.number] = self.time
+        low, high = self.clean[slot.number]
+        end, unsigned = start + layout.reach, UNSIGNED[dtype.size]
+        if data.junk is None:
+            if low <= start and end <= high:
+                return
+            layout.view(arena.junk, start, unsigned)[...] = 0
+            self._note_clean(slot, start, layout)
+        else:
+            junk = junk_bits(data.junk, dtype.size)
+            if len(arena.junk) < len(junk):
+                if (junk == junk[:1]).all():
+                    junk = junk[:1]
+                else:
+                    arena.junk = arena.junk.repeat(self.cores, axis=0)
+            layout.view(arena.junk, start, unsigned)[...] = junk
+            self.clean[slot.number] = _NOTHING
+            self.causes[slot.number] = worse(cause, self.causes[slot.number])
+        if slot.overlaps:
+            layout.view(arena.owners, start, unsigned)[...] = _repeated(slot.tag, dtype.size)
+            for other in slot.overlaps:
+                self.clean[other.number] = _NOTHING
+
+    def _arena(self, slot: Slot) -> _Arena:
+        if slot.arena not in self.arenas:
+            size = self.placement.sizes[slot.arena]
+            data, junk = (np.full((rows, size), JUNK_BYTE, np.uint8) for rows in (self.cores, 1))
+            self.arenas[slot.arena] = _Arena(data, junk, np.zeros((1, size), np.uint8))
+        return self.arenas[slot.arena]
+
+    def _note_clean(self, slot: Slot, start: int, layout: Layout) -> None:
+        if not layout.repeats:
+            (low, high), end = self.clean[slot.number], start + layout.length
+            touching = start <= high and low <= end and low < high
+            self.clean[slot.number] = (min(low, start), max(high, end)) if touching else (start, end)
+
+    def _intruder(self, slot: Slot) -> Cause | None:
+        """Buffers may take turns with the same bytes, but not between one's last write and a read of it."""
+        other = max(slot.overlaps, key=lambda other: self.written_at[other.number])
+        if not 0 < self.written_at[slot.number] < self.written_at[other.number]:
+            return None
+        shared = f"bytes {max(slot.start, other.start)} to {min(slot.end, other.end)}"
+        names = f"{slot.buffer.name}, which was live when {other.buffer.name} was written"
+        return Cause("overlap", f"{names}: both lie on {shared} of {slot.buffer.memory.value}")
+
+
+def _repeated(byte: int, size: int) -> int:
+    return int.from_bytes(bytes([byte]) * size)
