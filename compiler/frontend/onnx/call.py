@@ -22,7 +22,8 @@ Tensor = Value | Array
 class NotConstantError(AscforgeError):
     """An operand that decides a shape depends on the data of these model inputs."""
 
-    def __init__(self, operand: str, inputs: Sequence[str]) -> None:
+    def __init__(self, operand: str, value: Value) -> None:
+        inputs = _model_inputs_of(value)
         super().__init__(
             f"{operand!r} must be known at compile time but depends on the data of input "
             f"{', '.join(map(repr, inputs))}; export the model with that value as a constant"
@@ -105,7 +106,7 @@ class Call:
             return tensor.constant
         if not tensor.type.size:
             return np.zeros(tensor.shape, tensor.dtype.numpy)
-        raise NotConstantError(self.schema.inputs[index].name, _model_inputs_of(tensor))
+        raise NotConstantError(self.schema.inputs[index].name, tensor)
 
     def ints(self, name: str, default: Sequence[int] | None = None) -> tuple[int, ...]:
         """A list of whole numbers known at compile time. Without a default it is required."""

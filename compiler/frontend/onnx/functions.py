@@ -33,7 +33,7 @@ def standard_body(call: Call) -> onnx.FunctionProto:
             data = schema.get_function_with_opset_version(max(schema.function_opset_versions))  # type: ignore[attr-defined]
     except (ValueError, RuntimeError, IndexError, onnx.shape_inference.InferenceError):
         data = b""
-    body = onnx.FunctionProto.FromString(data)
+    body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
     if not body.node:
         raise AscforgeError("ONNX does not define the op for these operands and attributes; check them")
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 
 from ascforge.compiler.frontend.onnx import folding, functions
-from ascforge.compiler.frontend.onnx.call import Call, Tensor
+from ascforge.compiler.frontend.onnx.call import Call, NotConstantError, Tensor
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
 from ascforge.compiler.frontend.onnx.inputs import bind_inputs, declared_inputs
 from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
-from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, reads
+from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opsets_of, standard_opset
 from ascforge.compiler.frontend.onnx.support import check_support
 from ascforge.compiler.frontend.onnx.tensors import is_graph_dtype, read_tensor
@@ -65,9 +65,8 @@ class _Importer:
         graph = self.model.proto.graph
         inputs = declared_inputs(self.model)
         nodes = self._needed(graph, set(inputs))
-        fixed = {tensor.name for tensor in graph.initializer} | set(constants)
         # Missing ops come first: no option that the user could add would get past them.
-        check_support(nodes, fixed.__contains__, self.functions)
+        check_support(nodes, lambda name: name in inputs and name not in constants, self.functions)
 
         scope = _Scope({}, opsets_of(self.model.proto.opset_import))
         shapes = {**shapes, **{name: np.shape(array) for name, array in constants.items()}}
@@ -81,7 +80,10 @@ class _Importer:
 
     def _output(self, name: str, tensor: Tensor) -> Value:
         with self.builder.at(Origin("", f"{self.model.where}: output {name!r}")):
-            return tensor if isinstance(tensor, Value) else self.builder.const(tensor)
+            return self._value(tensor)
+
+    def _value(self, tensor: Tensor) -> Value:
+        return tensor if isinstance(tensor, Value) else self.builder.const(tensor)
 
     def _needed(self, graph: onnx.GraphProto, outer: set[str]) -> list[onnx.NodeProto]:
         if graph.sparse_initializer:
@@ -116,7 +118,7 @@ class _Importer:
                 for name, tensor in zip(node.output, tensors, strict=False):
                     if name:
                         self._define(scope, name, tensor)
-        found = [tensor for name in results if (tensor := scope.values[name]) is not None]
+        found = [result for name in results if (result := scope.values[name]) is not None]
         if len(found) < len(results):
             raise AscforgeError("a result is an input that was left out; pass that input")
         return found
@@ -138,7 +140,7 @@ class _Importer:
     def _convert(self, node: onnx.NodeProto, scope: _Scope) -> Sequence[Tensor]:
         inputs = [scope.values[name] if name else None for name in node.input]
         inner = replace(scope, callers=(*scope.callers, node_name(node)))
-        if scope.visible and (function := self.functions.get(functions.function_key(node))):
+        if function := self.functions.get(functions.function_key(node)):
             return self._inline(function, node, inputs, inner)
         opset = standard_opset(scope.opsets)
         call = Call(self.builder, node, checked_schema(node, opset), opset, inputs, self.model.path)
@@ -172,32 +174,27 @@ class _Importer:
 
     def _branch(self, call: Call, scope: _Scope) -> Sequence[Tensor]:
         """A known condition picks its branch. Otherwise both run, and their results are selected."""
+        condition = call.operand().reshape(()).cast(DType.BOOL)
 
         def run(attribute: str) -> list[Tensor]:
             graph = call.attr(attribute)
-            inner = replace(scope, values=ChainMap({}, scope.values))
-            nodes = self._needed(graph, set(reads(call.node)))
-            self._check_support(nodes, replace(inner, values=ChainMap(_placeholders(graph), scope.values)))
-            return self._run_graph(graph, nodes, inner)
+            nodes = self._needed(graph, set(outer_reads(graph)))
+            self._check_support(nodes, scope)
+            return self._run_graph(graph, nodes, replace(scope, values=ChainMap({}, scope.values)))
 
-        condition = call.operand().reshape(()).cast(DType.BOOL)
         if condition.constant is not None:
             return run("then_branch" if condition.constant else "else_branch")
-        first, second = (
-            [self._output("If", x) for x in run(name)] for name in ("then_branch", "else_branch")
-        )
+        first, second = ([self._value(x) for x in run(name)] for name in ("then_branch", "else_branch"))
         if [value.type for value in first] != [value.type for value in second]:
-            call.known(0)
+            raise NotConstantError("cond", condition)
         return [condition.select(a, b) for a, b in zip(first, second, strict=True)]
 
     def _check_support(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
         check_support(
-            nodes, lambda name: name in scope.values and folding.is_known(scope.values[name]), self.functions
+            nodes,
+            lambda name: name in scope.values and not folding.is_known(scope.values[name]),
+            self.functions,
         )
-
-
-def _placeholders(graph: onnx.GraphProto) -> dict[str, Tensor | None]:
-    return dict.fromkeys(tensor.name for tensor in graph.initializer)
 
 
 @contextmanager

@@ -70,7 +70,7 @@ def _positive_remainder(x: Value, y: Value, source: DType) -> Value:
     # Halving the largest dividends keeps every product below finite.
     huge = x >= 2.0**127
     rest, y_high = huge.select(x * 0.5, x), _high_half(y)
-    for shift in reversed(range(0, top - bottom, _QUOTIENT_BITS)):
+    for shift in reversed(range(0, max(top - bottom, 1), _QUOTIENT_BITS)):
         divisor, high = _scale(y, shift), _scale(y_high, shift)
         quotient = (rest / divisor).op("floor")
         reduced = rest - quotient * high - quotient * (divisor - high)

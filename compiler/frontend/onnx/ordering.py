@@ -19,13 +19,18 @@ def node_name(node: onnx.NodeProto) -> str:
 def reads(node: onnx.NodeProto) -> list[str]:
     """The values that a node needs, with those that its subgraphs take from outside."""
     names = [name for name in node.input if name]
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {name for inner in graph.node for name in inner.output}
-        own.update(value.name for value in graph.input)
-        own.update(tensor.name for tensor in graph.initializer)
-        used = [name for inner in graph.node for name in reads(inner)] + [out.name for out in graph.output]
-        names += [name for name in used if name not in own]
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            names += outer_reads(attribute.g)
     return names
+
+
+def outer_reads(graph: onnx.GraphProto) -> list[str]:
+    own = {name for node in graph.node for name in node.output}
+    own.update(value.name for value in graph.input)
+    own.update(tensor.name for tensor in graph.initializer)
+    used = [name for node in graph.node for name in reads(node)] + [value.name for value in graph.output]
+    return [name for name in used if name not in own]
 
 
 def needed_nodes(
@@ -67,8 +72,7 @@ def _producers(nodes: Sequence[onnx.NodeProto], given: Container[str]) -> dict[s
 
 
 def _cycle(nodes: Sequence[onnx.NodeProto], dag: "nx.DiGraph[int]") -> AscforgeError:
-    loop = [index for index, _ in nx.selfloop_edges(dag)][:1]
-    loop = loop or sorted(max(nx.strongly_connected_components(dag), key=len))
+    loop = sorted(edge[0] for edge in nx.find_cycle(dag))
     names = ", ".join(repr(node_name(nodes[index])) for index in loop[:_NAMES_SHOWN])
     more = f" and {len(loop) - _NAMES_SHOWN} more" if len(loop) > _NAMES_SHOWN else ""
     return AscforgeError(

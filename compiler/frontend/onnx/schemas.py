@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import onnx
 from onnx.defs import OpSchema
@@ -74,8 +75,9 @@ def _attribute_problem(node: onnx.NodeProto, schema: OpSchema) -> str | None:
     for attribute in node.attribute:
         if attribute.name not in formal:
             return f"the op has no attribute {attribute.name!r}"
-        if attribute.type != formal[attribute.name].type.value or attribute.ref_attr_name:
-            return f"attribute {attribute.name!r} must be of type {formal[attribute.name].type.name}"
+        expected: Any = formal[attribute.name].type
+        if attribute.type != expected.value or attribute.ref_attr_name:
+            return f"attribute {attribute.name!r} must be of type {expected.name}"
     given = {attribute.name for attribute in node.attribute}
     missing = sorted(name for name, attribute in formal.items() if attribute.required and name not in given)
     return f"attribute {missing[0]!r} is required" if missing else None

@@ -30,12 +30,12 @@ def supported_ops() -> dict[str, str]:
 
 def check_support(
     nodes: Iterable[onnx.NodeProto],
-    is_known: Callable[[str], bool],
+    varies: Callable[[str], bool],
     functions: Mapping[FunctionKey, onnx.FunctionProto],
 ) -> None:
-    """`nodes` are in running order, and `is_known` says which of the values given to them are constants."""
+    """`nodes` are in running order, and `varies` says which values given to them are run-time data."""
     missing: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for node in _unsupported(nodes, is_known, functions):
+    for node in _unsupported(nodes, varies, functions):
         missing[domain_of(node), node.op_type].append(node_name(node))
     if not missing:
         return
@@ -53,15 +53,15 @@ def _describe(domain: str, op_type: str, names: list[str]) -> str:
 
 def _unsupported(
     nodes: Iterable[onnx.NodeProto],
-    is_known: Callable[[str], bool],
+    varies: Callable[[str], bool],
     functions: Mapping[FunctionKey, onnx.FunctionProto],
 ) -> Iterator[onnx.NodeProto]:
-    known: set[str] = set()
+    data: set[str] = set()
     called: dict[FunctionKey, None] = {}
     for node in nodes:
-        constant = all(name in known or is_known(name) for name in reads(node))
-        if constant or _may_hide_data(node, functions):
-            known.update(node.output)
+        constant = not any(name in data or varies(name) for name in reads(node))
+        if not constant and not _may_hide_data(node, functions):
+            data.update(node.output)
         if function_key(node) in functions:
             called[function_key(node)] = None
         elif not _is_supported(node, constant):

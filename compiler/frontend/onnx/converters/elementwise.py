@@ -50,8 +50,9 @@ def _cosh(x: Value) -> Value:
 
 
 def _sinh(x: Value) -> Value:
-    grown = numerics.expm1(x)
-    return (x.op("abs") < 10).select((grown + grown / (grown + 1)) * 0.5, x.op("sign") * _cosh(x))
+    size = x.op("abs")
+    grown = numerics.expm1(size)
+    return x.op("sign") * (size < 10).select((grown + grown / (grown + 1)) * 0.5, _cosh(x))
 
 
 def _asinh(x: Value) -> Value:

@@ -10,6 +10,7 @@ from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.compiler.frontend.onnx.windows import Window, read_window
 from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import Widths
 from ascforge.ir.value import Value
 
@@ -69,7 +70,14 @@ def average_pool(call: Call) -> Value:
     def average(x: Value) -> Value:
         window, attrs = _geometry(call, x)
         sums = x.op("sum_pool", **attrs)
-        counts = _tap_counts(window, x.shape[2:], sums.shape[2:], bool(call.attr("count_include_pad")))
+        include_pad = bool(call.attr("count_include_pad"))
+        if include_pad and max(window.dilations) > 1 and attrs["pads"] != window.padding(x.shape[2:]):
+            # Without dilation PyTorch, where such models come from, settles it: the overhang does not count.
+            raise AscforgeError(
+                "ONNX and onnxruntime disagree on the divisor of a dilated window that ceil_mode lets "
+                "overhang; set count_include_pad or ceil_mode to 0, or pad explicitly"
+            )
+        counts = _tap_counts(window, x.shape[2:], sums.shape[2:], include_pad)
         return sums / call.builder.const(counts, DType.F32)
 
     return in_f32(call.operand(), average)

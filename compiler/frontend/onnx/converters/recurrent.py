@@ -1,9 +1,15 @@
-"""GRU, LSTM and RNN, unrolled in time. One product with the input weights serves all steps."""
+"""GRU, LSTM and RNN, unrolled in time.
+
+One product with the input weights serves all steps. The two directions advance together, as the
+leading axis of a [direction, batch, hidden] state, so that they share their kernels.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ascforge.compiler.frontend.onnx.arrange import pick, stack
+import numpy as np
+
+from ascforge.compiler.frontend.onnx.arrange import concat, flip, pick, stack
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
@@ -18,46 +24,50 @@ State = tuple[Value, ...]
 
 
 @dataclass(frozen=True)
-class _Direction:
-    """What the steps of one direction share."""
+class _Cell:
+    """What all steps share."""
 
     call: Call
-    index: int
     hidden: int
-    activations: tuple[str, ...]
-
-    def operand(self, position: int) -> Value:
-        return pick(self.call.operand(position), 0, self.index).widen()
+    activations: tuple[tuple[str, ...], ...]
+    """For each direction."""
 
     def gates(self, x: Value, first: int, count: int = 1) -> Value:
         """Some of the gates that lie side by side on the last axis."""
         return x.slice(x.rank - 1, first * self.hidden, count * self.hidden)
 
-    @property
-    def recurrence(self) -> Value:
-        return self.operand(2).transpose((1, 0))
+    def weights(self, position: int) -> Value:
+        return self.call.as_f32(position).transpose((0, 2, 1))
+
+    def vectors(self, position: int) -> Value:
+        """Biases or peepholes, shaped to broadcast over the batch."""
+        return self.call.as_f32(position).reshape((len(self.activations), 1, -1))
 
     def bias(self, half: int) -> Value:
         """Half 0 belongs to the input product and half 1 to the recurrent one."""
-        return pick(self.operand(3).reshape((2, -1)), 0, half)
+        both = self.vectors(3)
+        return both.slice(2, half * both.shape[2] // 2, both.shape[2] // 2)
 
     def activate(self, which: int, x: Value, *, clipped: bool = True) -> Value:
         if clipped and (limit := self.call.attr("clip")) is not None:
             x = x.op("maximum", -limit).op("minimum", limit)
-        return x.op(self.activations[which])
+        names = [direction[which] for direction in self.activations]
+        if len(set(names)) == 1:
+            return x.op(names[0])
+        return concat([x.slice(0, index, 1).op(name) for index, name in enumerate(names)], 0)
 
 
 Step = Callable[[Value, State], State]
 """From one step's share of the input product, and the state, to the next state."""
 
 
-def _rnn(cell: _Direction) -> Step:
-    recurrence = cell.recurrence
+def _rnn(cell: _Cell) -> Step:
+    recurrence = cell.weights(2)
     return lambda x, state: (cell.activate(0, x + state[0].op("matmul", recurrence)),)
 
 
-def _gru(cell: _Direction) -> Step:
-    recurrence, linear_first = cell.recurrence, cell.call.attr("linear_before_reset")
+def _gru(cell: _Cell) -> Step:
+    recurrence, linear_first = cell.weights(2), cell.call.attr("linear_before_reset")
     for_gates, for_candidate = cell.gates(recurrence, 0, 2), cell.gates(recurrence, 2)
     bias = cell.bias(1) if linear_first and cell.call.has(3) else None
 
@@ -74,9 +84,9 @@ def _gru(cell: _Direction) -> Step:
     return step
 
 
-def _lstm(cell: _Direction) -> Step:
-    recurrence = cell.recurrence
-    peepholes = cell.operand(7) if cell.call.has(7) else None
+def _lstm(cell: _Cell) -> Step:
+    recurrence = cell.weights(2)
+    peepholes = cell.vectors(7) if cell.call.has(7) else None
 
     def step(x: Value, state: State) -> State:
         old, memory = state
@@ -96,7 +106,7 @@ def _lstm(cell: _Direction) -> Step:
 
 @dataclass(frozen=True)
 class _Kind:
-    make_step: Callable[[_Direction], Step]
+    make_step: Callable[[_Cell], Step]
     gates: int
     states: int
     activations: tuple[str, ...]
@@ -115,13 +125,11 @@ def recurrent(call: Call) -> list[Value]:
     direction = call.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     _check_shapes(call, kind, len(backwards))
-    runs = []
-    for index, backward in enumerate(backwards):
-        cell = _Direction(call, index, call.operand(2).shape[2], _activations(call, kind, index))
-        runs.append(_unroll(cell, kind, backward))
-    sequence = stack([run[0] for run in runs], 1)
-    finals = [stack([run[1 + i] for run in runs], call.attr("layout", 0)) for i in range(kind.states)]
-    return [x.cast(dtype) for x in (sequence.move_axis(2, 0) if call.attr("layout") else sequence, *finals)]
+    activations = tuple(_activations(call, kind, index) for index in range(len(backwards)))
+    sequence, *finals = _unroll(_Cell(call, call.operand(2).shape[2], activations), kind, backwards)
+    if call.attr("layout"):
+        sequence, finals = sequence.move_axis(2, 0), [final.move_axis(1, 0) for final in finals]
+    return [x.cast(dtype) for x in (sequence, *finals)]
 
 
 def _batch_second(call: Call, position: int) -> Value:
@@ -159,28 +167,27 @@ def _activations(call: Call, kind: _Kind, direction: int) -> tuple[str, ...]:
     return names
 
 
-def _unroll(cell: _Direction, kind: _Kind, backward: bool) -> list[Value]:
-    """The hidden state at every step, then each final state."""
+def _unroll(cell: _Cell, kind: _Kind, backwards: list[bool]) -> list[Value]:
+    """The hidden state at every step, as [time, direction, batch, hidden], then each final state."""
     call = cell.call
-    inputs = _batch_second(call, 0).op("matmul", cell.operand(1).transpose((1, 0)))
-    if call.has(3):
-        inputs = inputs + (cell.bias(0) if call.attr("linear_before_reset") else cell.bias(0) + cell.bias(1))
-    steps, batch, _ = inputs.shape
+    inputs = _in_running_order(_input_products(cell), backwards)
+    steps, directions, batch, _ = inputs.shape
     state = tuple(
-        pick(_batch_second(call, position), 0, cell.index)
+        _batch_second(call, position)
         if call.has(position)
-        else inputs.full(0, (batch, cell.hidden))
+        else inputs.full(0, (directions, batch, cell.hidden))
         for position in range(5, 5 + kind.states)
     )
-    lengths = call.operand(4).cast(DType.F32).reshape((batch, 1)) if call.has(4) else None
+    lengths = call.as_f32(4).reshape((batch, 1)) if call.has(4) else None
     if lengths and lengths.constant is not None and (lengths.constant >= steps).all():
         lengths = None
 
     step, outputs = kind.make_step(cell), []
-    for time in reversed(range(steps)) if backward else range(steps):
+    for time in range(steps):
         new = step(pick(inputs, 0, time), state)
         if lengths:  # a sequence that has ended keeps its state and gives zeros
-            running = lengths > time
+            times = np.where(backwards, steps - 1 - time, time).reshape(-1, 1, 1)
+            running = lengths > call.builder.const(times, DType.F32)
             outputs.append(running.select(new[0], 0))
             state = tuple(map(running.select, new, state))
         else:
@@ -188,4 +195,22 @@ def _unroll(cell: _Direction, kind: _Kind, backward: bool) -> list[Value]:
             state = new
     if lengths:
         state = tuple((lengths > 0).select(final, 0) for final in state)
-    return [stack(outputs[::-1] if backward else outputs, 0), *state]
+    return [_in_running_order(stack(outputs, 0), backwards), *state]
+
+
+def _input_products(cell: _Cell) -> Value:
+    """As [time, direction, batch, gates], with every bias that can be added ahead of the steps."""
+    call, weights = cell.call, cell.weights(1)
+    directions, features, width = weights.shape
+    x = _batch_second(call, 0)
+    products = x.op("matmul", weights.transpose((1, 0, 2)).reshape((features, directions * width)))
+    if call.has(3):
+        bias = cell.bias(0) if call.attr("linear_before_reset") else cell.bias(0) + cell.bias(1)
+        products = products + bias.reshape([-1])
+    return products.reshape((*x.shape[:2], directions, width)).transpose((0, 2, 1, 3))
+
+
+def _in_running_order(x: Value, backwards: list[bool]) -> Value:
+    """Reverses time for each direction that runs backwards."""
+    parts = [x.slice(1, index, 1) for index in range(len(backwards))]
+    return concat([flip(part, 0) if back else part for part, back in zip(parts, backwards, strict=True)], 1)

@@ -152,7 +152,7 @@ def pad(call: Call) -> Value:
 
     mode = call.choice("mode", "constant", "edge", "reflect", "wrap")
     if mode == "constant":
-        fill = call.operand(2).reshape(()) if call.has(2) else x.full(call.attr("value", 0))
+        fill = call.operand(2).reshape(()).cast(x.dtype) if call.has(2) else x.full(call.attr("value", 0))
         return _pad_constant(x, widths, fill) if x.type.size else fill.broadcast(shape)
     for axis, (low, high) in enumerate(widths):
         if low or high:
@@ -162,7 +162,7 @@ def pad(call: Call) -> Value:
 
 def _pad_constant(x: Value, widths: list[tuple[int, int]], fill: Value) -> Value:
     if fill.constant is not None:
-        return x.pad(widths, fill.cast(x.dtype).constant.item())  # type: ignore[union-attr]
+        return x.pad(widths, fill.constant.item())
     for axis, pair in enumerate(widths):
         before, after = (fill.broadcast(arrange.replaced(x.shape, axis, width)) for width in pair)
         x = arrange.concat([before, x, after], axis)
