@@ -23,6 +23,8 @@ _COMPARISONS = {
     "GE": np.greater_equal,
     "NE": np.not_equal,
 }
+_FLUSHING_CALLS = ("Exp", "Ln", "Sqrt", "Div")
+"""950 takes their subnormal operands and results as zero."""
 _CHAINING_CALLS = ("Add", "Sub", "Mul", "Max", "Min")
 _CHAINING_TYPES = (DType.F16, DType.F32, DType.I32)
 
@@ -67,13 +69,23 @@ def check_types(types: Types, arch: Arch, *operands: Window | Scalar, strided: b
         raise KernelError("dtype", f"the {form} does not take {dtype} on architecture {arch.value}")
 
 
-def _compute(name: str, operands: list[Data]) -> Data:
-    values = CALLS[name].numpy(*[widen(operand.values) for operand in operands])
+def _compute(name: str, operands: list[Data], arch: Arch) -> Data:
+    arrays, dtype = [widen(operand.values) for operand in operands], operands[0].values.dtype
+    if arch is Arch.A950 and name in _FLUSHING_CALLS and dtype.kind == "f":
+        least = float(np.finfo(dtype).smallest_normal)
+        values = _flush(CALLS[name].numpy(*[_flush(array, least) for array in arrays]), least)
+    else:
+        values = CALLS[name].numpy(*arrays)
     if all(operand.junk is None for operand in operands):
         return Data(values)
     if name == "Not":
         return Data(values, operands[0].junk)
     return Data(values, _bitwise_junk(name, *operands) if name in ("And", "Or") else any_junk(*operands))
+
+
+def _flush(values: Array, least: float) -> Array:
+    normal = np.abs(values) >= least
+    return values if normal.all() else values * normal
 
 
 def _bitwise_junk(name: str, first: Data, second: Data) -> Array:
@@ -121,7 +133,7 @@ class Elementwise(VectorInstruction):
         elif count := extent(core, "count", self.extent):
             operands = [read_operand(core, source, count) for source in self.sources]
             check_in_place(core, self.dst, self.sources, count)
-            core.write(self.dst, _compute(self.name, operands))
+            core.write(self.dst, _compute(self.name, operands, core.arch))
 
     def _execute_strided(self, core: Core, dst: Walk, walks: list[Walk]) -> None:
         tensors = list(zip(self.reads, walks, strict=True))
@@ -132,7 +144,7 @@ class Elementwise(VectorInstruction):
         operands += [Data(core.scalar(s)[:, None, None]) for s in self.sources if isinstance(s, Scalar)]
         for source, walk in tensors:
             dst.check_against(core, self.dst, source, walk)
-        dst.write(core, self.dst, _compute(self.name, operands))
+        dst.write(core, self.dst, _compute(self.name, operands, core.arch))
 
     def _accumulates(self, core: Core, dst: Walk, last: Walk) -> bool:
         """The one case in which a repeat may read the result of the one before."""
@@ -191,7 +203,7 @@ class HighLevel(VectorInstruction):
             check_apart(core, self.dst, nbytes, source, nbytes)
         for operand in (self.dst, *self.reads):
             check_apart(core, self.scratch, room, operand, nbytes)
-        core.write(self.dst, _compute(self.name, operands))
+        core.write(self.dst, _compute(self.name, operands, core.arch))
         core.write(self.scratch, Data(np.full((1, room), 0xFF, np.uint8), ALL_JUNK))
 
 

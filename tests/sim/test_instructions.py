@@ -210,6 +210,13 @@ def test_rounding_loses_negative_zero_on_a2(target, negative):
     assert np.signbit(cast(f32(-0.0), F32, "CEIL", target)[0]) == negative
 
 
+@pytest.mark.parametrize(("target", "kept"), [("a2", True), ("950pr", False)])
+def test_950_flushes_subnormals_in_division(target, kept):
+    b = Bench(target)
+    x, y = b.given(f32(1e-40, 1e-30)), b.given(f32(1e-10, 1e10))
+    assert_array_equal(b.compute(Elementwise(b.wanted(F32, 2), (x, y), "Div", 2)) != 0, [kept] * 2)
+
+
 def test_sums_are_pairwise_in_the_operand_type():
     b = Bench()
     x = b.given(np.array([2048, 1, 1, 1, 4], np.float16))
