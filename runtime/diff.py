@@ -1,6 +1,6 @@
 """Checks a program twice: each kernel against its own reference, then the outputs against the model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -129,28 +129,36 @@ def _check_outputs(
     model: Graph, inputs: Mapping[str, Array], results: Mapping[str, _Result], expected: Mapping[str, Array]
 ) -> DiffReport:
     bounds = cache(lambda: bound_graph(model, inputs))
-    checks, failures, notes = [], [], []
+    checks, failure = [], None
     for name, result in results.items():
-        actual, wanted, dtype = result.array, expected[name], model.outputs[name].dtype
+        dtype = model.outputs[name].dtype
         share = compare.output_share({dtype, *result.dtypes}) if dtype.is_float else 0.0
-        largest = compare.largest_finite(wanted) or 1.0
-        tolerance = share * compare.largest_finite(wanted)
-        wrong = compare.departs(actual, wanted, tolerance)
-        check = OutputCheck(name, True, compare.largest_error(actual, wanted) / largest, share, largest)
-        if count := int(wrong.sum()):
-            explained = wrong & _admits(bounds()[name], actual, tolerance)
-            explained &= _admits(bounds()[name], wanted, tolerance)
-            if explained.sum() == count and _is_informative(bounds()[name], tolerance):
-                check = replace(check, forgiven=count)
-                notes.append(_forgiven_note(check, actual.size))
-            else:
-                check = replace(check, passed=False)
-                shown = wrong if explained.sum() == count else wrong & ~explained
-                failures.append(_output_failure(model, check, result, wanted, shown))
-                if explained.sum() == count:
-                    notes.append(_sensitive_note(check))
+        check, wrong = _check_output(name, result.array, expected[name], share, bounds)
         checks.append(check)
-    return DiffReport((), tuple(checks), next(iter(failures), None), tuple(notes))
+        if not check.passed and failure is None:
+            failure = _output_failure(model, check, result, expected[name], wrong)
+    notes = [_forgiven_note(check, results[check.name].array.size) for check in checks if check.forgiven]
+    notes += [_sensitive_note(check) for check in checks if check.sensitive]
+    return DiffReport((), tuple(checks), failure, tuple(notes))
+
+
+def _check_output(
+    name: str, actual: Array, wanted: Array, share: float, bounds: Callable[[], Mapping[str, Interval]]
+) -> tuple[OutputCheck, Array]:
+    """The verdict, and the elements to blame for a failure."""
+    largest = compare.largest_finite(wanted)
+    tolerance, scale = share * largest, largest or 1.0
+    check = OutputCheck(name, True, compare.largest_error(actual, wanted) / scale, share, scale)
+    wrong = compare.departs(actual, wanted, tolerance)
+    if not wrong.any():
+        return check, wrong
+    bound = bounds()[name]
+    unexplained = wrong & ~(_admits(bound, actual, tolerance) & _admits(bound, wanted, tolerance))
+    if unexplained.any():
+        return replace(check, passed=False), unexplained
+    if _is_informative(bound, tolerance):
+        return replace(check, forgiven=int(wrong.sum())), wrong
+    return replace(check, passed=False, sensitive=True), wrong
 
 
 def _admits(bound: Interval, array: Array, tolerance: float) -> Array:

@@ -82,6 +82,8 @@ class OutputCheck:
     """The largest finite magnitude expected, or 1 if there is none above zero."""
     forgiven: int = 0
     """Elements beyond the tolerance that the model's own rounding explains."""
+    sensitive: bool = False
+    """It failed, but within bounds on the model's own rounding that are too wide to excuse anything."""
 
 
 @dataclass(frozen=True)

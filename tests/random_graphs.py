@@ -197,7 +197,8 @@ class _Generator:
 
     def broadcast(self, x):
         shape = [self.rng.choice(EXTENTS) if n == 1 else n for n in x.shape]
-        return x.broadcast(self.rng.choice(([], [self.rng.randint(2, 5)])) + shape)
+        shape = self.rng.choice(([], [self.rng.randint(2, 5)])) + shape
+        return x.broadcast(shape) if math.prod(shape) <= self.max_elements else None
 
     def window(self, x):
         if not x.rank:
@@ -233,7 +234,7 @@ class _Generator:
         if x.rank < 2 or x.dtype is DType.BOOL or max(x.shape) > 5000:
             return None
         batch = self.rng.choice(((), x.shape[:-2], [self.rng.choice((1, n)) for n in x.shape[:-2]]))
-        free = self.rng.choice(EXTENTS)
+        free = self.rng.choice([n for n in EXTENTS if n * x.type.size <= 200 * self.max_elements])
         if self.rng.random() < 0.25:
             return self.operand(x.dtype, (*batch, free, x.shape[-2])).op("matmul", x)
         return x.op("matmul", self.operand(x.dtype, (*batch, x.shape[-1], free)))

@@ -26,7 +26,8 @@ def _declare(
         return TensorType(common_dtype([x], dtypes), shape)
 
     def meaning(x: Array, *, axes: Shape) -> Any:
-        return numpy(x, axis=axes, keepdims=True, initial=identity(fold, DType.of(x.dtype)))
+        initial = identity(fold, DType.F32 if x.dtype.kind == "f" else DType.of(x.dtype))
+        return numpy(x, axis=axes, keepdims=True, initial=initial)
 
     def simplify(x: Value, *, axes: Shape) -> Value | None:
         return x if all(x.shape[axis] == 1 for axis in axes) else None
