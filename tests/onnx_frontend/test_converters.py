@@ -208,7 +208,7 @@ def test_a_spelled_out_log_softmax_keeps_small_results():
         ("Gather", [IMAGE, [2]], {}, "index 2 is out of range"),
         ("ConstantOfShape", [[10**6, 10**6]], {}, "over the limit"),
         ("Expand", [[1.0], [10**5, 10**4]], {}, "over the limit"),
-        ("Range", [[0], [10**12], [1]], {}, "over the limit"),
+        ("Range", [[0], [10**9], [1]], {}, "outside the limit"),
         ("AveragePool", [IMAGE], {"opset": 19, "kernel_shape": [2, 2], "dilations": [2, 2], "strides": [2, 2],
                                   "ceil_mode": 1, "count_include_pad": 1}, "disagree on the divisor"),
     ],

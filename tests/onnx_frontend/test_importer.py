@@ -10,9 +10,15 @@ from graph_tools import normal, op_names
 from onnx import helper
 from onnx_tools import assert_outputs, parse, run_imported, stored_case
 
-from ascforge.compiler.frontend.onnx import declared_inputs, import_onnx, supported_ops
+from ascforge.compiler.frontend.onnx import (
+    declared_inputs,
+    import_onnx,
+    import_with_parameters,
+    supported_ops,
+)
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
+from ascforge.runtime.reference import run_graph
 
 CASES = json.loads((Path(__file__).parents[1] / "data/cases/index.json").read_text(encoding="utf-8"))
 PAIR = parse("g (float[N, 3, ?] a, float[N, 1, 1] b) => (float[N, 3, ?] y) { y = Add(a, b) }")
@@ -70,6 +76,27 @@ def test_an_input_fixed_as_a_constant_leaves_the_graph():
     model = parse("g (float[6] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }")
     graph = import_onnx(model, constants={"s": np.array([2, 3])})
     assert (list(graph.inputs), graph.outputs["y"].shape) == (["x"], (2, 3))
+
+
+WEIGHTED = parse("""g (float[1, 2] x) => (float[1, 4] y)
+    <float[2] w = {1, 2}, float[2] scales = {1, 2}, float half = {0.5},
+     float[2] m = {0, 0}, float[2] v = {1, 1}> {
+    a = BatchNormalization<epsilon = 0.0>(x, w, w, m, v)  b = Mul(a, half)  y = Resize(b, , scales) }""")
+
+
+def test_constants_replace_initializers():
+    graph = import_onnx(WEIGHTED, constants={"w": np.array([3.0, 5.0])})
+    assert run_graph(graph, {"x": np.ones((1, 2), np.float32)})["y"].tolist() == [[3, 3, 5, 5]]
+    with pytest.raises(AscforgeError, match=r"'w' is float32\[2\] but was given float64\[3\]"):
+        import_onnx(WEIGHTED, constants={"w": np.ones(3)})
+    with pytest.raises(AscforgeError, match="no weight or input named 'W'; use 'w', "):
+        import_onnx(WEIGHTED, constants={"W": np.ones(2)})
+
+
+def test_only_trained_weights_become_parameters():
+    graph, values = import_with_parameters(WEIGHTED)
+    assert list(graph.inputs) == ["x", "w"]
+    assert {name: value.tolist() for name, value in values.items()} == {"w": [1, 2]}
 
 
 def test_nodes_keep_their_origin_and_values_their_names():

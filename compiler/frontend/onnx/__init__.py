@@ -1,9 +1,16 @@
 """The ONNX front end."""
 
 from ascforge.compiler.frontend.onnx.call import NotConstantError
-from ascforge.compiler.frontend.onnx.importer import import_onnx
+from ascforge.compiler.frontend.onnx.importer import import_onnx, import_with_parameters
 from ascforge.compiler.frontend.onnx.inputs import declared_inputs
 from ascforge.compiler.frontend.onnx.loading import load_model
 from ascforge.compiler.frontend.onnx.support import supported_ops
 
-__all__ = ["NotConstantError", "declared_inputs", "import_onnx", "load_model", "supported_ops"]
+__all__ = [
+    "NotConstantError",
+    "declared_inputs",
+    "import_onnx",
+    "import_with_parameters",
+    "load_model",
+    "supported_ops",
+]

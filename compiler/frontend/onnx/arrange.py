@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ascforge.ir.dtypes import Array, DType, Shape, TensorType
-from ascforge.ir.limits import check_size
+from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
+MAX_TABLE = 2**26
 _EXACT_IN_F32 = 2**24
 
 
@@ -72,6 +73,14 @@ def counting_dtype(count: int) -> DType:
 
 def positions(like: Value, count: int, dtype: DType | None = None) -> Value:
     """The constant 0, 1, ..., count - 1."""
-    dtype = dtype or counting_dtype(count)
-    check_size(TensorType(dtype, (count,)), "a table of positions")
-    return like.builder.const(np.arange(count), dtype)
+    check_table(count)
+    return like.builder.const(np.arange(count), dtype or counting_dtype(count))
+
+
+def check_table(entries: int) -> None:
+    """Bounds a constant that is computed at import, where a few bytes of a file can ask for any size."""
+    if not 0 <= entries <= MAX_TABLE:
+        raise AscforgeError(
+            f"it needs a constant of {entries:,} elements, outside the limit of {MAX_TABLE:,}; "
+            "compile a smaller shape"
+        )

@@ -6,6 +6,7 @@ import warnings
 import numpy as np
 import onnx
 
+from ascforge.compiler.frontend.onnx.arrange import MAX_TABLE
 from ascforge.compiler.frontend.onnx.call import Call, Tensor
 from ascforge.compiler.frontend.onnx.functions import type_proto
 from ascforge.ir.dtypes import Array
@@ -23,7 +24,6 @@ _ARITHMETIC = frozenset(
     ReduceSum Reshape Round Sign Sin Slice Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Trilu Unsqueeze
     Where""".split()  # noqa: SIM905
 )
-_MAX_ELEMENTS = 2**26
 _MAX_SETTING_ELEMENTS = 64
 
 
@@ -45,8 +45,8 @@ def fold(call: Call) -> list[Array]:
     arrays = {name: call.known(index) for index, name in enumerate(call.node.input) if name}
     try:
         size = _result_size(call, arrays)
-        if size > _MAX_ELEMENTS:
-            raise ValueError(f"the result has {size:,} elements, over the limit of {_MAX_ELEMENTS:,}")
+        if size > MAX_TABLE:
+            raise ValueError(f"the result has {size:,} elements, over the limit of {MAX_TABLE:,}")
         with warnings.catch_warnings(action="ignore"):
             results = ReferenceEvaluator(_as_graph(call.node), opsets={"": call.opset}).run(None, arrays)
     except Exception as error:  # the evaluator raises whatever NumPy does

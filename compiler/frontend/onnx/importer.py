@@ -1,7 +1,7 @@
 """Walks an ONNX model and builds its graph."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -17,8 +17,9 @@ from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, ou
 from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opsets_of, standard_opset
 from ascforge.compiler.frontend.onnx.support import check_support
 from ascforge.compiler.frontend.onnx.tensors import is_graph_dtype, read_tensor
+from ascforge.compiler.frontend.onnx.weights import fitted, replaced_weights, trained_names
 from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.ir.dtypes import Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Origin
 from ascforge.ir.limits import check_node_count
@@ -34,10 +35,28 @@ def import_onnx(
     dims: Mapping[str, int] = {},
     constants: Mapping[str, Array] = {},
 ) -> Graph:
-    """`shapes` and `dims` bind free axes. An input named in `constants` is fixed and leaves the graph."""
-    importer = _Importer(load_model(model))
-    with importer.builder.at(Origin("", importer.model.where)):
-        return importer.run(shapes, dims, constants)
+    """`shapes` and `dims` bind free axes. `constants` replace initializers, or fix inputs, which then go."""
+    return _Importer(load_model(model)).run(shapes, dims, constants)
+
+
+def import_with_parameters(
+    model: Source,
+    *,
+    shapes: Mapping[str, Shape] = {},
+    dims: Mapping[str, int] = {},
+    constants: Mapping[str, Array] = {},
+) -> tuple[Graph, dict[str, Array]]:
+    """As `import_onnx`, but trained weights stay inputs, to be differentiated. Also gives their values."""
+    model = load_model(model)
+    names = set(trained_names(model))
+    while True:
+        importer = _Importer(model, names)
+        try:
+            return importer.run(shapes, dims, constants), importer.parameters
+        except NotConstantError as error:  # such as Resize's scales, which only look like a weight
+            if names.isdisjoint(error.inputs):
+                raise
+            names.difference_update(error.inputs)
 
 
 @dataclass(frozen=True)
@@ -53,8 +72,10 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, trained: Container[str] = ()) -> None:
         self.model = model
+        self.trained = trained
+        self.parameters: dict[str, Array] = {}
         self.builder = Builder(model.name)
         self.functions = functions.local_functions(model.proto)
         self.converted = 0
@@ -63,20 +84,27 @@ class _Importer:
         self, shapes: Mapping[str, Shape], dims: Mapping[str, int], constants: Mapping[str, Array]
     ) -> Graph:
         graph = self.model.proto.graph
-        inputs = declared_inputs(self.model)
-        nodes = self._needed(graph, set(inputs))
-        # Missing ops come first: no option that the user could add would get past them.
-        check_support(nodes, lambda name: name in inputs and name not in constants, self.functions)
+        with self.builder.at(Origin("", self.model.where)):
+            inputs = declared_inputs(self.model)
+            nodes = self._needed(graph, set(inputs))
+            # Missing ops come first: no option that the user could add would get past them.
+            check_support(nodes, lambda name: name in inputs and name not in constants, self.functions)
+            weights = replaced_weights(self.model, inputs, constants)
+            scope = _Scope({}, opsets_of(self.model.proto.opset_import))
+            self._define_inputs(scope, shapes, dims, {n: x for n, x in constants.items() if n in inputs})
+            results = self._run_graph(graph, nodes, scope, weights)
+        names = [info.name for info in graph.output]
+        return self.builder.finish(dict(zip(names, map(self._output, names, results), strict=True)))
 
-        scope = _Scope({}, opsets_of(self.model.proto.opset_import))
-        shapes = {**shapes, **{name: np.shape(array) for name, array in constants.items()}}
+    def _define_inputs(
+        self, scope: _Scope, shapes: Mapping[str, Shape], dims: Mapping[str, int], fixed: Mapping[str, Array]
+    ) -> None:
+        shapes = {**shapes, **{name: np.shape(array) for name, array in fixed.items()}}
         for name, type in bind_inputs(self.model, shapes, dims).items():
-            if name in constants:
-                self._define(scope, name, self.builder.const(constants[name], type.dtype))
+            if name in fixed:
+                self._define(scope, name, fitted(name, fixed[name], type.dtype.numpy, type.shape))
             else:
                 self._define(scope, name, self.builder.input(name, type))
-        results = zip(graph.output, self._run_graph(graph, nodes, scope), strict=True)
-        return self.builder.finish({info.name: self._output(info.name, tensor) for info, tensor in results})
 
     def _output(self, name: str, tensor: Tensor) -> Value:
         with self.builder.at(Origin("", f"{self.model.where}: output {name!r}")):
@@ -92,13 +120,25 @@ class _Importer:
         return needed_nodes(graph.node, given, [info.name for info in graph.output])
 
     def _run_graph(
-        self, graph: onnx.GraphProto, nodes: Sequence[onnx.NodeProto], scope: _Scope
+        self,
+        graph: onnx.GraphProto,
+        nodes: Sequence[onnx.NodeProto],
+        scope: _Scope,
+        weights: Mapping[str, Array] = {},
     ) -> list[Tensor]:
         results = [info.name for info in graph.output]
         used = {name for node in nodes for name in reads(node)}.union(results)
-        for tensor in graph.initializer:
-            if tensor.name in used:
-                self._define(scope, tensor.name, read_tensor(tensor, self.model.path))
+        for name, stored in {
+            tensor.name: tensor for tensor in graph.initializer if tensor.name in used
+        }.items():
+            array = weights[name] if name in weights else read_tensor(stored, self.model.path)
+            if name in self.trained and not scope.callers:
+                self.parameters[name] = array
+                self._define(
+                    scope, name, self.builder.input(name, TensorType(DType.of(array.dtype), array.shape))
+                )
+            else:
+                self._define(scope, name, array)
         return self._run_nodes(nodes, scope, results)
 
     def _run_nodes(

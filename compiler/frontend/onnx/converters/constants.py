@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ascforge.compiler.frontend.onnx.arrange import check_table
 from ascforge.compiler.frontend.onnx.call import Call, Tensor, converts
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype, is_graph_dtype, numpy_dtype
 from ascforge.ir.dtypes import Array, DType, TensorType, widen
@@ -54,7 +55,7 @@ def range_(call: Call) -> Array:
     count = max(
         -((start - limit) // delta) if isinstance(delta, int) else math.ceil((limit - start) / delta), 0
     )
-    check_size(TensorType(DType.I64, (count,)), "the result")
+    check_table(count)
     return np.asarray(start + np.arange(count) * delta).astype(call.known(0).dtype)
 
 
@@ -62,6 +63,7 @@ def range_(call: Call) -> Array:
 def eye_like(call: Call) -> Array:
     x = call.operand()
     rows, columns = x.shape
+    check_table(rows * columns)
     dtype = x.dtype if call.attr("dtype") is None else graph_dtype(call.attr("dtype"))
     return np.eye(rows, columns, call.attr("k"), dtype.numpy)
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ascforge.compiler.frontend.onnx.arrange import align, index_dtype, pick, positions
+from ascforge.compiler.frontend.onnx.arrange import align, check_table, index_dtype, pick, positions
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.ir.dtypes import DType, Shape, dense_strides
 from ascforge.ir.errors import AscforgeError
@@ -80,6 +80,7 @@ def trilu(call: Call) -> Value:
     if x.rank < 2:
         raise AscforgeError(f"{x.type} is not a matrix; pass at least two axes")
     rows, columns = x.shape[-2:]
+    check_table(rows * columns)
     line = positions(x, rows + columns)
     diagonal = line.slice(0, 0, columns) - line.slice(0, 0, rows).reshape((rows, 1))
     offset = call.operand(1).reshape(()).cast(line.dtype) if call.has(1) else 0

@@ -1,11 +1,12 @@
 """Pools."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx.arrange import positions
+from ascforge.compiler.frontend.onnx.arrange import check_table, positions
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.compiler.frontend.onnx.windows import Window, read_window
@@ -85,6 +86,7 @@ def average_pool(call: Call) -> Value:
 
 def _tap_counts(window: Window, extents: Shape, counts: Shape, include_pad: bool) -> Array:
     """The divisor of each window. Declared padding may count; the overhang of ceil_mode never does."""
+    check_table(math.prod(counts))
     per_axis = []
     for axis, (low, high) in enumerate(window.padding(extents)):
         first, end = (-low, extents[axis] + high) if include_pad else (0, extents[axis])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx.arrange import align, repeat, take
+from ascforge.compiler.frontend.onnx.arrange import align, check_table, repeat, take
 from ascforge.compiler.frontend.onnx.call import Call, converts, resolve_axes
 from ascforge.ir.dtypes import Array, DType, TensorType
 from ascforge.ir.errors import AscforgeError
@@ -22,7 +22,6 @@ _TRANSFORMS = (
     "tf_crop_and_resize",
     "tf_half_pixel_for_nn",
 )
-_MAX_TABLE = 2**24
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,7 @@ def _lengths_and_scales(call: Call, x: Value, extents: list[int]) -> tuple[list[
 
 def _source_positions(axis: _Axis, transform: str) -> Array:
     """Where in the input each element of the result lies."""
-    _check_table(axis.length)
+    check_table(axis.length)
     at, last = np.arange(axis.length, dtype=np.float64), axis.extent - 1
     if transform == "asymmetric":
         return at / axis.scale
@@ -115,13 +114,6 @@ def _source_positions(axis: _Axis, transform: str) -> Array:
     return centred
 
 
-def _check_table(entries: int) -> None:
-    if entries > _MAX_TABLE:
-        raise AscforgeError(
-            f"one axis needs {entries:,} weights, over the limit of {_MAX_TABLE:,}; resize to a smaller size"
-        )
-
-
 def _nearest(call: Call, axis: _Axis, source: Array) -> Array:
     before_opset_11 = "floor" if axis.scale >= 1 else "ceil"
     mode = call.choice(
@@ -139,7 +131,7 @@ def _taps(call: Call, axis: _Axis, source: Array, *, cubic: bool) -> tuple[Array
     """Positions and weights, each as [tap, element]. Antialiasing widens the filter when shrinking."""
     squeeze = min(axis.scale, 1.0) if call.attr("antialias") and axis.length else 1.0
     reach = math.ceil((2 if cubic else 1) / squeeze)
-    _check_table(2 * reach * axis.length)
+    check_table(2 * reach * axis.length)
     taps = np.floor(source).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(taps - source) * squeeze
     weights = _cubic(distance, call.attr("cubic_coeff_a", -0.75)) if cubic else np.maximum(1 - distance, 0)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx.arrange import align, concat, index_dtype, positions, take
+from ascforge.compiler.frontend.onnx.arrange import align, check_table, concat, index_dtype, positions, take
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.indexing import element_positions, row_positions
 from ascforge.compiler.frontend.onnx.converters.reductions import product
@@ -47,6 +47,7 @@ def _scatter(call: Call, data: Value, depth: int, targets: Value, updates: Value
         if box := _as_box(targets.constant, data.shape[:depth]):
             corner, extents = box
             return _paste(data, updates.reshape(extents + data.shape[depth:]), corner)
+        check_table(rows.shape[0])
         sources = np.arange(rows.shape[0])
         sources[targets.constant] = rows.shape[0] + np.arange(targets.type.size)
         return take(concat([rows, updates], 0), 0, sources).reshape(data.shape)

@@ -178,6 +178,7 @@ def _pad_from_inside(x: Value, axis: int, low: int, high: int, mode: str) -> Val
     if mode == "edge":
         return arrange.pad_edge(x, axis, low, high)
     if max(low, high) >= extent:
+        arrange.check_table(extent + low + high)
         table = np.pad(np.arange(extent), (low, high), "wrap" if mode == "wrap" else "reflect")
         return arrange.take(x, axis, table)
     if mode == "wrap":
