@@ -1,20 +1,20 @@
-"""Chooses how a product is cut up for the cores and for L1 and L0."""
+"""The ways in which a product can be cut up for the cores and for L1 and L0."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ascforge.compiler.cube.product import Image, Matrix, Product, Sweep
-from ascforge.compiler.tiling.plan import PlanError
+from ascforge.compiler.cube.slots import SLOTS
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, block_elements
 from ascforge.ir.isa.cube_loads import MAX_DILATION, MAX_PADDING, MAX_STRIDE
-from ascforge.ir.target import Arch, Memory, Target
+from ascforge.ir.target import Memory, Target
 
-SLOTS = 2
 _PIXELS = (512, 256, 128, 64, 32, 16)
 _COLUMNS = (256, 128, 64, 32, 16)
 _STEPS_PER_CHUNK = 4
+_SHORTEST_READ_BYTES = 128
 # Two slots of one block of channels, for the smallest tile and 16 filters, fit L1 within these.
 _MAX_TAPS = 224
 _MAX_REACH = 4096
@@ -79,13 +79,6 @@ def left_elements(product: Product, height: int, width: int, chunk: int) -> int:
     return round_up(width, FRACTAL_ROWS) * chunk
 
 
-def choose_blocking(product: Product, target: Target) -> Blocking:
-    best = min(candidates(product, target), key=lambda b: estimate_cycles(product, b, target), default=None)
-    if best is None:
-        raise PlanError("no tile of this product fits the cube's buffers")
-    return best
-
-
 def candidates(product: Product, target: Target) -> Iterator[Blocking]:
     """Every one fits. Larger tiles come first, and so win a tie."""
     for columns in dict.fromkeys(_even_split(product.columns, most, FRACTAL_ROWS) for most in _COLUMNS):
@@ -137,7 +130,8 @@ def _fill(product: Product, height: int, width: int, columns: int, target: Targe
     if weights_stay(product, columns, whole) and _fits_l1(product, height, width, columns, whole, target):
         chunk = whole
     else:
-        chunk = max(_STEPS_PER_CHUNK * step // product.taps // unit, 1) * unit
+        chunk = max(_STEPS_PER_CHUNK * step // product.taps, _SHORTEST_READ_BYTES // product.dtype.size)
+        chunk = chunk // unit * unit
         while chunk and not _fits_l1(product, height, width, columns, min(chunk, whole), target):
             chunk = chunk // 2 // unit * unit
         if not chunk:
@@ -151,35 +145,3 @@ def _fits_l1(product: Product, height: int, width: int, columns: int, chunk: int
     right = (1 if weights_stay(product, columns, chunk) else SLOTS) * columns * product.depth(chunk)
     bias = SLOTS * columns * DType.F32.size if product.bias else 0
     return (left + right) * product.dtype.size + bias <= target.capacity(Memory.L1)
-
-
-# Bytes in a cycle on one core, from the vendor's tables. Global memory is taken to hit in L2.
-_GM_RATE = 100
-_L0A_RATE = 256
-_L0B_RATE = {Arch.A2: 128, Arch.A950: 256}
-_STORE_RATE = 64
-_F32_SLOWDOWN = {Arch.A2: 4, Arch.A950: 16}
-_CALL_CYCLES = 30
-
-
-def estimate_cycles(product: Product, blocking: Blocking, target: Target) -> float:
-    """For ranking only: the busiest pipe of the busiest core, plus what nothing can overlap."""
-    size, depth = product.dtype.size, product.depth(product.channels)
-    rows, columns = round_up(blocking.rows, FRACTAL_ROWS), blocking.columns
-    chunks = ceil_div(product.channels, blocking.chunk)
-    steps = chunks * ceil_div(product.depth(blocking.chunk), blocking.step)
-    slowdown = _F32_SLOWDOWN[target.arch] if product.dtype is DType.F32 else 1
-
-    left = chunks * left_elements(product, blocking.height, blocking.width, blocking.chunk) * size / _GM_RATE
-    right = columns * depth * size / _GM_RATE
-    stay = weights_stay(product, columns, blocking.chunk)
-    fetch = left + (0 if stay else right) + chunks * _CALL_CYCLES
-    feed = depth * size * (rows / _L0A_RATE + columns / _L0B_RATE[target.arch]) + steps * _CALL_CYCLES
-    multiply = rows * columns * depth * slowdown / FRACTAL_ROWS**3 + steps * _CALL_CYCLES
-    store = blocking.rows * columns * product.node.dtype.size / _STORE_RATE + _CALL_CYCLES
-
-    busy = max(fetch, feed, multiply)
-    trip = max(busy, store) if blocking.overlaps_stores(target) else busy + store
-    trips = ceil_div(blocking.tiles(product), target.cube_cores)
-    first_operands = (left + right) / chunks + feed / steps
-    return first_operands + (trips - 1) * trip + busy + store

@@ -1,22 +1,21 @@
 """The plan of a kernel that runs one product on the cube cores."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ascforge.compiler.cube.blocking import SLOTS, Blocking, choose_blocking
+from ascforge.compiler.cube.blocking import Blocking
 from ascforge.compiler.cube.product import Product, describe
+from ascforge.compiler.cube.ranking import choose_blocking
 from ascforge.compiler.cube.strided import view_chain
 from ascforge.compiler.cube.tiles import TileWriter, global_window
-from ascforge.compiler.lowering.double_buffer import double_buffer
 from ascforge.compiler.lowering.finish import finish_section
-from ascforge.compiler.lowering.uses import map_body
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.compiler.tiling.plan import Plan
 from ascforge.ir.expr import CORE, Var
 from ascforge.ir.graph import Graph, Node
-from ascforge.ir.kernel import Block, Comment, Let, Section
+from ascforge.ir.kernel import Let, Section
 from ascforge.ir.program import GlobalTensor
-from ascforge.ir.target import Memory, Target, Unit
+from ascforge.ir.target import Target, Unit
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,17 +25,16 @@ class CubePlan(Plan):
 
     def lower(self, tensors: Mapping[Node, GlobalTensor], target: Target) -> tuple[Section, ...]:
         node, writer = self.product.node, SectionWriter(Unit.CUBE, self.cores)
-        tiles = TileWriter(writer, self.product, self.blocking, tensors, target.arch)
+        tiles = TileWriter(writer, self.product, self.blocking, tensors, target)
         result, pitch = global_window(tensors[node]), node.shape[-1]
         tiles.preload()
         with writer.loop("step", writer.share(self.blocking.tiles(self.product))) as step:
             number = Var(writer.names.fresh("tile"))
             writer.emit(Let(number, CORE + step * self.cores))
             tile = tiles.locate(number)
-            writer.emit(Comment(f"{node.origin.op} ({node.origin.where})"))
-            tiles.compute(tile)
+            tiles.compute(tile, step)
             tiles.store(tile, result[tile.rows.start * pitch + tile.columns.start], pitch)
-        return (finish_cube_section(writer.finish(), self.blocking, target),)
+        return (finish_section(writer.finish(), target, depth=1),)
 
 
 def plan_cube(graph: Graph, node: Node, target: Target) -> CubePlan:
@@ -56,19 +54,3 @@ def plan_cube(graph: Graph, node: Node, target: Target) -> CubePlan:
         product=product,
         blocking=blocking,
     )
-
-
-def finish_cube_section(section: Section, blocking: Blocking, target: Target) -> Section:
-    """The bias table keeps one slot, since `M_MTE1` has only three free ids. So does a full L0C."""
-    single = {Memory.BT} if blocking.overlaps_stores(target) else {Memory.BT, Memory.L0C}
-    doubled = double_buffer(section, SLOTS)
-    buffers = {
-        name: section.buffers[name] if buffer.memory in single else buffer
-        for name, buffer in doubled.buffers.items()
-    }
-    unused = {buffer.slot for buffer in doubled.buffers.values()} - {b.slot for b in buffers.values()}
-
-    def prune(block: Block) -> Block:
-        return tuple(map_body(s, prune) for s in block if not (isinstance(s, Let) and s.var in unused))
-
-    return finish_section(replace(section, buffers=buffers, body=prune(doubled.body)), target, depth=1)

@@ -1,15 +1,15 @@
 """Writes the instructions that compute one tile of a product and store it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ascforge.compiler.cube.blocking import Blocking, left_elements, weights_stay
 from ascforge.compiler.cube.operands import ImageBlock, MatrixBlock, Route, Span, Stretch, VectorBlock, padded
 from ascforge.compiler.cube.product import Image, Matrix, Product
+from ascforge.compiler.cube.slots import Slots, next_turn
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import Expr, chunks, equal, less, minimum, round_up
+from ascforge.ir.expr import Expr, ceil_div, chunks, equal, less, minimum, round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
@@ -17,7 +17,9 @@ from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, Fixpipe, Mmad
 from ascforge.ir.isa.sync import PipeBarrier
 from ascforge.ir.kernel import Comment
 from ascforge.ir.program import GlobalTensor
-from ascforge.ir.target import Arch, Memory, Pipe
+from ascforge.ir.target import Memory, Pipe, Target
+
+LeftBlock = ImageBlock | MatrixBlock | VectorBlock
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,10 @@ class Tile:
 
 
 class TileWriter:
-    """Call `preload` once, then `locate`, `compute` and `store` for each tile of a core."""
+    """Call `preload` once, then `locate`, `compute` and `store` for each tile of a core.
+
+    It sets its own double buffers, so the section is finished with a depth of 1.
+    """
 
     def __init__(
         self,
@@ -42,15 +47,16 @@ class TileWriter:
         product: Product,
         blocking: Blocking,
         tensors: Mapping[Node, GlobalTensor],
-        arch: Arch,
+        target: Target,
     ) -> None:
         self.writer, self.product, self.blocking = writer, product, blocking
+        self.target, self.slots = target, Slots(writer)
         rows, columns = round_up(blocking.rows, FRACTAL_ROWS), blocking.columns
 
         def route(base: Node, side: str, l0: Memory, held: int, lines: int) -> Route:
             l1_window = writer.buffer(side, Memory.L1, product.dtype, held)
             l0_window = writer.buffer(side, l0, product.dtype, lines * blocking.step)
-            return Route(writer, arch, global_window(tensors[base]), l1_window, l0_window)
+            return Route(writer, target.arch, global_window(tensors[base]), l1_window, l0_window)
 
         left, right = ("image", "filter") if isinstance(product.a, Image) else ("left", "right")
         left_held = left_elements(product, blocking.height, blocking.width, blocking.chunk)
@@ -64,7 +70,7 @@ class TileWriter:
             l1, table = (
                 writer.buffer("bias", memory, DType.F32, columns) for memory in (Memory.L1, Memory.BT)
             )
-            self.bias = Route(writer, arch, global_window(tensors[product.bias]), l1, table)
+            self.bias = Route(writer, target.arch, global_window(tensors[product.bias]), l1, table)
         self.weights_stay = weights_stay(product, columns, blocking.chunk)
         self.bias_stays = product.groups * product.columns == columns
 
@@ -98,24 +104,28 @@ class TileWriter:
             x,
         )
 
-    def compute(self, tile: Tile) -> None:
-        """Leaves the tile's sums in L0C."""
+    def compute(self, tile: Tile, turn: Expr) -> None:
+        """Leaves the tile's sums in L0C. `turn` counts the tiles of this core."""
         product, blocking, writer = self.product, self.blocking, self.writer
         a_offset, b_offset = self._batch_offsets(tile.image)
         left, right = self._left_block(a_offset, tile), self._right_block(b_offset, tile.columns)
-        if not self.bias_stays:
+        writer.emit(Comment(f"{product.node.origin.op} ({product.node.origin.where})"))
+        if blocking.overlaps_stores(self.target):
+            self.slots.alternate("tile", turn, self.sums)
+        if self.bias and not self.bias_stays:
+            # The bias table keeps one slot: L0A and L0B leave only one free id of M_MTE1.
+            self.slots.alternate("tile", turn, self.bias.l1)
             self._load_bias(tile.columns)
-        with self._pieces(("chunk", "channel", "channels"), product.channels, blocking.chunk) as channels:
-            held = channels.count
-            if isinstance(product.a, Image):
-                held = writer.let("terms", padded(channels.count, self.left.block) * product.taps)
+        count = ceil_div(product.channels, blocking.chunk)
+        with writer.loop("chunk", count) as chunk:
+            turn = next_turn(turn, count, chunk)
+            self.slots.alternate("chunk", turn, self.left.l1, *([] if self.weights_stay else [self.right.l1]))
+            channels = self._piece(("channel", "channels"), chunk, blocking.chunk, product.channels)
+            terms = Span(channels.start * product.taps, writer.let("terms", self._terms(channels.count)))
             left.to_l1(channels)
             if not self.weights_stay:
-                right.to_l1(Span(channels.start * product.taps, held))
-            with self._pieces(("k_step", "k_start", "k"), held, blocking.step) as k:
-                left.to_l0(held, k)
-                right.to_l0(held, k)
-                self._multiply(tile, k.count, equal(channels.start + k.start, 0))
+                right.to_l1(terms)
+            self._sum_chunk(tile, left, right, terms, turn)
 
     def store(self, tile: Tile, destination: Window, pitch: Expr) -> None:
         """`destination` is where the tile's first element goes."""
@@ -130,10 +140,20 @@ class TileWriter:
             return Span(start, size)
         return Span(start, self.writer.let(names[1], minimum(extent - start, size)))
 
-    @contextmanager
-    def _pieces(self, names: tuple[str, str, str], extent: Expr, size: int) -> Iterator[Span]:
-        with self.writer.loop(names[0], chunks(extent, size)) as index:
-            yield self._piece(names[1:], index, size, extent)
+    def _terms(self, channels: Expr) -> Expr:
+        if isinstance(self.product.a, Matrix):
+            return channels
+        return padded(channels, self.left.block) * self.product.taps
+
+    def _sum_chunk(self, tile: Tile, left: LeftBlock, right: MatrixBlock, terms: Span, turn: Expr) -> None:
+        size = self.blocking.step
+        most = ceil_div(self.product.depth(self.blocking.chunk), size)
+        with self.writer.loop("k_step", 1 if most == 1 else chunks(terms.count, size)) as step:
+            self.slots.alternate("k_step", next_turn(turn, most, step), self.left.l0, self.right.l0)
+            k = Span(0, terms.count) if most == 1 else self._piece(("k_start", "k"), step, size, terms.count)
+            left.to_l0(terms.count, k)
+            right.to_l0(terms.count, k)
+            self._multiply(tile, k.count, equal(terms.start + k.start, 0))
 
     def _batch_offsets(self, image: Expr) -> tuple[Expr, Expr]:
         a: Expr = 0
@@ -143,7 +163,7 @@ class TileWriter:
             a, b = a + index * axis.a_stride, b + index * axis.b_stride
         return a, b
 
-    def _left_block(self, offset: Expr, tile: Tile) -> ImageBlock | MatrixBlock | VectorBlock:
+    def _left_block(self, offset: Expr, tile: Tile) -> LeftBlock:
         a = self.product.a
         offset = offset + a.offset
         if isinstance(a, Matrix):
