@@ -1,0 +1,6 @@
+"""`python -m ascforge`."""
+
+from ascforge.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="ascforge")

@@ -1,0 +1,162 @@
+"""Writes a build folder without losing anything of the user's, and tells whether one is stale."""
+
+import difflib
+import json
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+
+from ascforge._files import explained
+from ascforge.codegen.emit import emit_kernel, source_path
+from ascforge.codegen.manifest import MANIFEST, WEIGHTS, digest, format_manifest, pack_weights
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.program import LoweredProgram
+
+STAGING = ".ascforge-staging"
+_LISTED_FILES = 5
+
+
+def build_files(program: LoweredProgram, options: Mapping[str, object]) -> dict[str, bytes]:
+    """Everything in a build folder, by path. The manifest comes last."""
+    from ascforge.codegen.project import project_files
+    from ascforge.runtime.host import host_files
+
+    contents: dict[str, str | bytes] = {source_path(k): emit_kernel(k, program) for k in program.kernels}
+    contents |= {WEIGHTS: pack_weights(program), **project_files(program), **host_files()}
+    files = {path: text.encode() if isinstance(text, str) else text for path, text in contents.items()}
+    return {**files, MANIFEST: format_manifest(program, options, files).encode()}
+
+
+def save_folder(folder: Path, files: Mapping[str, bytes], *, force: bool = False) -> None:
+    """Writes what has changed to a staging folder, and only then renames it all into place."""
+    with explained("write the build folder", folder), _claimed(folder):
+        ours = _recorded(folder) | _recorded(folder / STAGING / "new")  # a killed run may have got halfway
+        changed = [path for path, content in files.items() if not _holds(folder, path, content)]
+        obsolete = sorted({path for path, _ in ours if path not in files and _is_inside(folder, path)})
+        _refuse_to_lose(folder, [*changed, *obsolete], ours, force)
+        shutil.rmtree(folder / STAGING, ignore_errors=True)
+        try:
+            for path in changed:
+                _with_parents(folder / STAGING / "new" / path).write_bytes(files[path])
+            with _uninterrupted():
+                _swap(folder, changed, obsolete)
+        finally:
+            shutil.rmtree(folder / STAGING, ignore_errors=True)
+
+
+def stale_files(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
+    """A unified diff for each file that compiling would change."""
+    with explained("read the build folder", folder):
+        obsolete = {path for path, _ in _recorded(folder) if path not in files and _is_inside(folder, path)}
+        stale = [path for path, content in files.items() if not _holds(folder, path, content)]
+        # The weights need not be committed, since the manifest holds their digest.
+        stale = [path for path in stale if path != WEIGHTS or (folder / path).exists()]
+        return {path: _difference(folder, path, files.get(path)) for path in [*stale, *sorted(obsolete)]}
+
+
+def _recorded(folder: Path) -> set[tuple[str, str]]:
+    """The path and digest of each file that the folder's manifest says we wrote, itself included."""
+    try:
+        content = (folder / MANIFEST).read_bytes()
+        manifest = json.loads(content)
+        recorded = {(MANIFEST, digest(MANIFEST, content)), *manifest["files"].items()}
+        return recorded if "kernels" in manifest else set()
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return set()
+
+
+def _is_inside(folder: Path, path: str) -> bool:
+    """A manifest is data, and must not point us at a file elsewhere."""
+    plain = path.isprintable() and not {"..", "/", STAGING} & set(PurePosixPath(path).parts)
+    return (
+        plain and os.path.isfile(folder / path) and (folder / path).resolve().is_relative_to(folder.resolve())
+    )
+
+
+def _holds(folder: Path, path: str, content: bytes) -> bool:
+    return (folder / path).is_file() and digest(path, (folder / path).read_bytes()) == digest(path, content)
+
+
+def _refuse_to_lose(folder: Path, paths: list[str], ours: set[tuple[str, str]], force: bool) -> None:
+    for path in paths:
+        if (folder / path).is_dir():
+            raise AscforgeError("this is a folder, and the build needs the name; move it", str(folder / path))
+    present = [path for path in paths if (folder / path).exists()]
+    theirs = [path for path in present if (path, digest(path, (folder / path).read_bytes())) not in ours]
+    if theirs and not force:
+        more = f" and {len(theirs) - _LISTED_FILES} more" if len(theirs) > _LISTED_FILES else ""
+        raise AscforgeError(
+            f"compiling would lose what was edited by hand or not written by ascforge: "
+            f"{', '.join(theirs[:_LISTED_FILES])}{more}; choose another folder, or overwrite with --force",
+            str(folder),
+        )
+
+
+def _swap(folder: Path, changed: list[str], obsolete: list[str]) -> None:
+    """Either every rename happens or none does. The manifest is last, so it vouches for the rest."""
+    old, new = folder / STAGING / "old", folder / STAGING / "new"
+    with ExitStack() as undo:
+        for path in [*obsolete, *changed]:
+            steps = [(folder / path, old / path)] if os.path.lexists(folder / path) else []
+            steps += [(new / path, folder / path)] if path in changed else []
+            for source, destination in steps:
+                source.replace(_with_parents(destination))
+                undo.callback(destination.replace, source)
+        undo.pop_all()
+
+
+def _with_parents(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+@contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Makes the folder if need be, and keeps other runs out of it."""
+    if folder.exists() and not folder.is_dir():
+        raise AscforgeError("this is a file, and a build needs a folder; choose another path", str(folder))
+    with ExitStack() as stack:
+        if not folder.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(_remove_if_empty, folder)
+        if sys.platform != "win32":
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Puts off Ctrl-C and a CI runner's SIGTERM until the block ends."""
+    caught: list[int] = []
+    with ExitStack() as stack:
+        with suppress(ValueError):  # only the main thread may set handlers
+            for number in (signal.SIGINT, signal.SIGTERM):
+                earlier = signal.signal(number, lambda number, _: caught.append(number))
+                stack.callback(signal.signal, number, earlier)
+        yield
+    if caught:
+        signal.raise_signal(caught[0])
+
+
+def _difference(folder: Path, path: str, wanted: bytes | None) -> str:
+    found = (folder / path).read_bytes() if (folder / path).is_file() else None
+    if path == WEIGHTS:
+        return f"Binary files a/{path} and b/{path} differ\n"
+    old, new = ((text or b"").decode(errors="replace").splitlines() for text in (found, wanted))
+    names = ("/dev/null" if found is None else f"a/{path}", "/dev/null" if wanted is None else f"b/{path}")
+    lines = list(difflib.unified_diff(old, new, *names, lineterm=""))
+    return "\n".join(lines or [f"a/{path} and b/{path} differ in their last line end"]) + "\n"

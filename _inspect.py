@@ -1,0 +1,48 @@
+"""Gathers what `inspect` shows."""
+
+from typing import Any
+
+from ascforge._compile import lower
+from ascforge._models import load_model
+from ascforge._options import Options
+from ascforge.codegen.emit import emit_kernel
+from ascforge.codegen.summary import find_kernel, summarise
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph_text import format_graph
+from ascforge.ir.kernel_text import format_kernel, format_program
+
+
+def inspect_model(model: str, options: Options, kernel: str | None = None) -> dict[str, Any]:
+    """The summary of the whole program, or of one kernel with its source `text`."""
+    loaded = load_model(model, options)
+    program = lower(loaded.graph, options).program
+    summary = {**summarise(program), "notes": loaded.notes}
+    if kernel is None:
+        return summary
+    number = find_kernel(program, kernel)
+    entry = summary["kernels"][number]
+    edges = [
+        refusal
+        for refusal in summary["refusals"]
+        if entry["name"] in (refusal["producer"]["kernel"], refusal["consumer"]["kernel"])
+    ]
+    return {**entry, "refusals": edges, "text": emit_kernel(program.kernels[number], program)}
+
+
+def stage_text(model: str, options: Options, stage: str, kernel: str | None = None) -> dict[str, Any]:
+    if kernel is not None and stage not in ("kernel", "source"):
+        raise AscforgeError(f"there are no kernels yet at the stage {stage}; drop --kernel")
+    graph = load_model(model, options).graph
+    if stage in ("graph", "shapes"):
+        # These stages are wanted most for a model that cannot be lowered.
+        return {"stage": stage, "text": format_graph(graph, types=stage == "shapes")}
+    compilation = lower(graph, options)
+    program = compilation.program
+    chosen = program.kernels if kernel is None else (program.kernels[find_kernel(program, kernel)],)
+    if stage == "source":
+        text = "\n".join(emit_kernel(each, program) for each in chosen)
+    elif stage == "kernel":
+        text = format_program(program) if kernel is None else format_kernel(*chosen)
+    else:
+        text = compilation.text(stage)
+    return {"stage": stage, "text": text}

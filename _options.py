@@ -1,0 +1,93 @@
+"""The options of a compilation, as the command line and `compile` both take them."""
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ascforge._inputs import ArraySource
+from ascforge.ir.dtypes import DType, Shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.target import Target, find_target
+
+DEFAULT_TARGET = "a2"
+_AMP_TYPES = {
+    **dict.fromkeys(("f16", "fp16", "float16"), DType.F16),
+    **dict.fromkeys(("bf16", "bfloat16"), DType.BF16),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    target: str | None = None
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    cores: int | None = None
+    ub_bytes: int | None = None
+    fuse: bool = True
+    amp: DType | None = None
+    grad: bool = False
+    weights: ArraySource | None = None
+    seed: int = 0
+
+    @staticmethod
+    def parse(
+        shapes: Mapping[str, Sequence[int] | str] | None = None,
+        dims: Mapping[str, int | str] | None = None,
+        amp: str | DType | None = None,
+        **others: Any,
+    ) -> "Options":
+        """From options as users write them."""
+        return Options(
+            shapes={name: parse_shape(shape) for name, shape in (shapes or {}).items()},
+            dims={name: parse_extent(extent) for name, extent in (dims or {}).items()},
+            amp=parse_amp(amp),
+            **others,
+        )
+
+    def chip(self) -> Target:
+        name = DEFAULT_TARGET if self.target is None else self.target
+        return find_target(name).limited(self.cores, self.ub_bytes)
+
+    def recorded(self) -> dict[str, Any]:
+        """What a manifest needs, beside its target and input shapes, to repeat the compilation."""
+        return {
+            "cores": self.cores,
+            "ub_bytes": self.ub_bytes,
+            "fuse": self.fuse,
+            "amp": self.amp.short if self.amp else None,
+            "grad": self.grad,
+            "seed": self.seed,
+        }
+
+
+def parse_amp(amp: str | DType | None) -> DType | None:
+    if amp is not None and str(amp).lower() not in _AMP_TYPES:
+        raise AscforgeError(f"mixed precision cannot use {amp!r}; use f16 or bf16")
+    return None if amp is None else _AMP_TYPES[str(amp).lower()]
+
+
+def parse_shape(shape: str | Sequence[int]) -> Shape:
+    """Takes 1x3x8, 1,3,8, [1, 3, 8] and (1, 3, 8) alike. [] is a scalar."""
+    try:
+        if not isinstance(shape, str):
+            return tuple(map(parse_extent, shape))
+        inside = re.fullmatch(r"\s*(?:\[(.*)\]|\((.*)\)|(.+?))\s*", shape)
+        if inside:
+            text = "".join(inside.groups("")).strip().removesuffix(",")
+            extents = re.split(r"\s*[xX*,\N{MULTIPLICATION SIGN}]\s*|\s+", text) if text else []
+            return tuple(map(parse_extent, extents))
+    except (AscforgeError, TypeError):
+        pass
+    raise AscforgeError(f"{shape!r} is not a shape; give whole numbers, such as 1x3x64x64")
+
+
+def parse_extent(extent: str | int) -> int:
+    try:
+        number = int(extent) if isinstance(extent, str) else operator.index(extent)
+    except (TypeError, ValueError):
+        number = -1
+    if not 0 <= number < 2**63:
+        raise AscforgeError(f"{extent!r} is not the length of an axis; give a whole number, such as 8")
+    return number

@@ -1,0 +1,88 @@
+"""The steps that `run` and `diff` share: load a model to suit its data, compile it, launch it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ascforge._arrays import Arrays, read_arrays
+from ascforge._backends import Progress, check_memory, choose_backend, launch_all, silent
+from ascforge._compile import lower
+from ascforge._inputs import fit_inputs
+from ascforge._loaded import Hints, Model
+from ascforge._models import load_model
+from ascforge._options import Options
+from ascforge._program import Program
+from ascforge._saved_build import SavedBuild, read_build
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.program import LoweredProgram
+from ascforge.runtime.launch import Launch, collect_outputs
+from ascforge.runtime.reference import run_graph
+
+
+@dataclass(frozen=True)
+class Runner:
+    model: Model
+    program: LoweredProgram | None
+    """None on the reference backend, which needs no kernels."""
+    backend: str
+    build: Path | None = None
+
+    def launches(self, inputs: Mapping[str, Array], progress: Progress = silent) -> Iterator[Launch]:
+        assert self.program is not None
+        return launch_all(self.program, inputs, self.backend, self.build, progress)
+
+    def outputs(self, inputs: Mapping[str, Array], progress: Progress = silent) -> dict[str, Array]:
+        if self.program is None:
+            return run_graph(self.model.graph, inputs)
+        return collect_outputs(self.program, self.launches(inputs, progress))
+
+
+def prepare(
+    model: object,
+    options: Options,
+    data: Arrays | None,
+    backend: str | None,
+    build: Path | None,
+    *,
+    shared_options: bool = False,
+) -> Runner:
+    backend = choose_backend(backend, build)
+    saved = read_build(build) if build else None
+    if isinstance(model, Program):
+        if options != Options(seed=options.seed):
+            raise AscforgeError("a Program is compiled already; pass its options to `compile` instead")
+        lowered = model._lowered
+        program = None if backend == "reference" else lowered
+        return _checked(Runner(Model(lowered.model, options, data), program, backend, build), saved)
+    options = saved.merge(options) if saved else options
+    options.chip()
+    loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, shared_options))
+    if backend == "reference" and options.amp:
+        raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")
+    program = None if backend == "reference" else lower(loaded.graph, options).program
+    return _checked(Runner(loaded, program, backend, build), saved)
+
+
+def _checked(runner: Runner, saved: SavedBuild | None) -> Runner:
+    check_memory(runner.model.graph)
+    if saved and runner.program:
+        saved.check(runner.program)
+    return runner
+
+
+def run_model(
+    model: str,
+    options: Options,
+    inputs: Path | None,
+    backend: str | None,
+    build: Path | None,
+    progress: Progress = silent,
+) -> tuple[dict[str, Array], list[str]]:
+    """The outputs, and notes on how the inputs were taken."""
+    runner = prepare(model, options, read_arrays(inputs) if inputs else None, backend, build)
+    graph, notes = runner.model.graph, list(runner.model.notes)
+    if graph.inputs and not inputs:
+        wanted = ", ".join(f"{name!r} {node.type}" for name, node in graph.inputs.items())
+        raise AscforgeError(f"the model needs {wanted}; give a file of arrays with --inputs", model)
+    return runner.outputs(fit_inputs(graph, runner.model.data or Arrays({}), notes), progress), notes

@@ -1,0 +1,109 @@
+"""Reads a build folder back for `--build`, and makes sure that it was compiled from this model."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ascforge._files import read_bytes
+from ascforge._options import Options, parse_amp, parse_shape
+from ascforge.codegen.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    WEIGHTS,
+    describe_program,
+    digest,
+    pack_weights,
+)
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.program import LoweredProgram
+from ascforge.ir.target import find_target
+
+_AGAIN = "compile the model again"
+_OPTION_TYPES: dict[str, Any] = {
+    "cores": int | None,
+    "ub_bytes": int | None,
+    "fuse": bool,
+    "amp": str | None,
+    "grad": bool,
+    "seed": int,
+}
+
+
+@dataclass(frozen=True)
+class SavedBuild:
+    folder: Path
+    options: Options
+    shapes: dict[str, Shape]
+    interface: dict[str, Any]
+    weights_digest: object
+
+    def merge(self, given: Options) -> Options:
+        """The folder's options, which those on the command line may repeat but not contradict."""
+        saved, usual = self.options.recorded(), Options().recorded()
+        for key, value in given.recorded().items():
+            if key != "seed" and value not in (usual[key], saved[key]):
+                self._refuse(f"was compiled with {key}={saved[key]}, not {value}; leave the option out")
+        if given.target is not None and find_target(given.target).part != self.options.chip().part:
+            self._refuse(f"was compiled for {self.options.target}, not {given.target}; leave --target out")
+        return replace(self.options, shapes=given.shapes, dims=given.dims, weights=given.weights)
+
+    def check(self, program: LoweredProgram) -> None:
+        """Kernel files may say anything, but they are launched and checked as `program` has them."""
+        wanted = _interface(json.loads(json.dumps(describe_program(program))))
+        for key, value in wanted.items():
+            if key not in self.interface or self.interface[key] != value:
+                found = self.interface.get(key)
+                self._refuse(f"does not fit this model: its {key} are {found}, not {value}; {_AGAIN}")
+        if self.weights_digest != digest(WEIGHTS, pack_weights(program)):
+            self._refuse(f"was compiled from other weights; give the same model and --weights, or {_AGAIN}")
+
+    def _refuse(self, complaint: str) -> None:
+        raise AscforgeError(f"this build {complaint}", str(self.folder))
+
+
+def read_build(folder: Path) -> SavedBuild:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise AscforgeError(
+            f"there is no {MANIFEST} here; give a folder that `compile -o` wrote", str(folder)
+        )
+    content = read_bytes(path)
+    try:
+        return _parse(folder, json.loads(content))
+    except AscforgeError as error:
+        raise AscforgeError(error.message, str(path)) from None
+    except KeyError as error:
+        raise AscforgeError(f"the field {error} is missing; {_AGAIN}", str(path)) from error
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise AscforgeError(f"this manifest is damaged ({error}); {_AGAIN}", str(path)) from error
+
+
+def _parse(folder: Path, manifest: Any) -> SavedBuild:
+    if (version := manifest["format_version"]) != FORMAT_VERSION:
+        raise AscforgeError(
+            f"the format is version {version!r}, and only {FORMAT_VERSION} is known; {_AGAIN}"
+        )
+    recorded = {key: manifest["options"][key] for key in _OPTION_TYPES}
+    for key, value in recorded.items():
+        if not isinstance(value, _OPTION_TYPES[key]):
+            raise AscforgeError(f"the option {key} cannot be {value!r}; {_AGAIN}")
+    options = Options(str(manifest["target"]), **{**recorded, "amp": parse_amp(recorded["amp"])})
+    options.chip()
+    shapes = {tensor["name"]: parse_shape(tensor["shape"]) for tensor in manifest["inputs"]}
+    return SavedBuild(folder, options, shapes, _interface(manifest), manifest["files"][WEIGHTS])
+
+
+def _interface(manifest: Any) -> dict[str, Any]:
+    """What a launcher relies on, keyed by how a message would name it."""
+
+    def tensors(entries: Any) -> str:
+        return ", ".join(f"{t['name']!r} {t['dtype']}{t['shape']}" for t in entries) or "none"
+
+    facts = {role: tensors(manifest[role]) for role in ("inputs", "outputs")}
+    facts["kernels"] = ", ".join(kernel["name"] for kernel in manifest["kernels"])
+    for kernel in manifest["kernels"]:
+        facts[f"arguments of {kernel['name']}"] = tensors(kernel["arguments"])
+        facts[f"cores for {kernel['name']}"] = f"{kernel['cores']} {kernel['unit']}"
+    return facts

@@ -1,0 +1,197 @@
+"""The command line. Each command imports only what it needs, so that all of them start quickly."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ascforge._cli_support import PATH, choice, compile_options, reported, run_options, say
+from ascforge._options import Options
+from ascforge.codegen.outcome import Status, counted, printable
+
+_STAGES = ("graph", "shapes", "tiles", "fused", "kernel", "source")
+_INPUT_SETS = ("normal", "zeros", "signed-zeros", "extremes", "infinities", "nan", "all")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="ascforge", prog_name="ascforge")
+def main() -> None:
+    """Compile models into fused AscendC kernels, and check them without an NPU.
+
+    MODEL is an .onnx or .pt2 file, file.py or file.py:function. The exit status is 0 for success, 1 for a
+    mismatch or a failed check, and 2 for bad input.
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+@main.command("compile")
+@click.argument("model")
+@click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="The build folder.")
+@click.option("--check", is_flag=True, help="Write nothing; exit 1 with a diff if DIR is stale.")
+@click.option("--force", is_flag=True, help="Overwrite files that were edited by hand.")
+@reported
+@compile_options
+def compile_command(
+    model: str, output: Path, check: bool, force: bool, options: Options, as_json: bool
+) -> Status:
+    """Write the kernels, their manifest, the weights and a host project."""
+    from ascforge._build_folder import build_files, save_folder, stale_files
+    from ascforge._compile import lower
+    from ascforge._models import load_model
+    from ascforge.codegen.manifest import MANIFEST
+    from ascforge.codegen.terminal import progress_bar
+
+    with progress_bar():
+        loaded = load_model(model, options)
+        program = lower(loaded.graph, options).program
+        files = build_files(program, options.recorded())
+    if check:
+        return _report_stale(output, stale_files(output, files), as_json)
+    save_folder(output, files, force=force)
+    for note in (*loaded.notes, *(f"{k.name}: {note}" for k in program.kernels for note in k.notes)):
+        say("note", note)
+    done = f"Wrote {counted(len(program.kernels), 'kernel')} for {program.target.name} to {output}"
+    click.echo(files[MANIFEST].decode().rstrip() if as_json else printable(done))
+    return Status.PASSED
+
+
+def _report_stale(folder: Path, stale: dict[str, str], as_json: bool) -> Status:
+    from ascforge.codegen.terminal import show_code
+
+    if as_json:
+        _print_json({"passed": not stale, "stale": stale})
+    elif stale:
+        show_code("".join(stale.values()), "diff")
+        say("stale", f"{counted(len(stale), 'file')} in {folder}; compile again without --check")
+    else:
+        click.echo(printable(f"{folder} is up to date"))
+    return Status.FAILED if stale else Status.PASSED
+
+
+@main.command("inspect")
+@click.argument("model")
+@click.option("--stage", type=choice(*_STAGES), help="Print the program after this stage.")
+@click.option("--kernel", metavar="NAME|N", help="One kernel: its buffers and its source.")
+@reported
+@compile_options
+def inspect_command(
+    model: str, stage: str | None, kernel: str | None, options: Options, as_json: bool
+) -> None:
+    """Show the kernels, and why ops did not fuse."""
+    from ascforge._inspect import inspect_model, stage_text
+    from ascforge.codegen import terminal
+
+    with terminal.progress_bar():
+        report = stage_text(model, options, stage, kernel) if stage else inspect_model(model, options, kernel)
+    if as_json:
+        _print_json(report)
+    elif stage:
+        terminal.show_code(report["text"], "cpp" if stage == "source" else "text")
+    elif kernel is not None:
+        terminal.show_kernel(report)
+    else:
+        terminal.show_summary(report)
+
+
+@main.command("run")
+@click.argument("model")
+@click.option("-o", "--output", type=PATH, required=True, metavar="OUT.npz", help="Where the outputs go.")
+@run_options
+@reported
+@compile_options
+def run_command(model: str, output: Path, as_json: bool, **arguments: Any) -> None:
+    """Run a model on your inputs, and save its outputs."""
+    from ascforge._arrays import write_arrays
+    from ascforge._runner import run_model
+    from ascforge.codegen.terminal import progress_bar
+    from ascforge.ir.dtypes import DType, format_shape
+
+    with progress_bar() as progress:
+        outputs, notes = run_model(model, progress=progress, **arguments)
+    write_arrays(output, outputs)
+    for note in notes:
+        say("note", note)
+    if as_json:
+        listed = [{"name": k, "dtype": DType.of(x.dtype).short, "shape": x.shape} for k, x in outputs.items()]
+        _print_json({"output": str(output), "outputs": listed, "notes": notes})
+    else:
+        types = ", ".join(f"{k!r} {DType.of(x.dtype)}{format_shape(x.shape)}" for k, x in outputs.items())
+        click.echo(printable(f"Wrote {types} to {output}"))
+
+
+@main.command("diff")
+@click.argument("models", nargs=-1, required=True, metavar="MODEL|FOLDER...")
+@click.option("--against", type=choice("reference", "onnxruntime"), help="The witness; reference by default.")
+@click.option("--expected", type=PATH, help="Outputs to compare with, such as those saved from a device.")
+@click.option("--input-set", "input_sets", type=choice(*_INPUT_SETS), multiple=True, help="Inputs to draw.")
+@click.option("--max-kernels", type=click.IntRange(min=0), metavar="N", help="Fail above N kernels.")
+@click.option(
+    "--max-us", type=click.FloatRange(min=0), metavar="T", help="Fail above T modelled microseconds."
+)
+@click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, metavar="N", help="Models at a time.")
+@click.option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML too.")
+@run_options
+@reported
+@compile_options
+def diff_command(
+    models: tuple[str, ...], jobs: int, junit: Path | None, as_json: bool, **arguments: Any
+) -> Status:
+    """Run the kernels and compare them with a reference."""
+    from ascforge._diff import DiffJob
+    from ascforge._diff_many import find_jobs, run_jobs
+    from ascforge._files import write_whole
+    from ascforge.codegen import terminal
+    from ascforge.codegen.junit import format_junit
+
+    found, outcomes = find_jobs(models, DiffJob(None, **arguments)), []
+    with terminal.progress_bar() as progress:
+        for outcome in run_jobs(found, jobs, progress):
+            outcomes.append(outcome)
+            if outcome.status > Status.FAILED and len(found) == 1:
+                say("error", outcome.message)
+            elif not as_json:
+                terminal.show_outcome(outcome)
+    status = max(outcome.status for outcome in outcomes)
+    if as_json:
+        _print_json({"passed": not status, "results": [outcome.to_json() for outcome in outcomes]})
+    elif len(outcomes) > 1:
+        terminal.show_tally(outcomes)
+    if junit:
+        write_whole(junit, format_junit(outcomes))
+    return status
+
+
+@main.command("ops")
+@reported
+def ops_command(as_json: bool) -> None:
+    """List the ops, and the ONNX ops that can be imported."""
+    from ascforge.codegen.summary import list_ops
+    from ascforge.codegen.terminal import show_ops
+    from ascforge.compiler.frontend.onnx import supported_ops
+
+    if as_json:
+        _print_json({"ops": list_ops(), "onnx": supported_ops()})
+    else:
+        show_ops(list_ops(), supported_ops())
+
+
+@main.command("targets")
+@reported
+def targets_command(as_json: bool) -> None:
+    """List the chips."""
+    from ascforge.codegen.summary import list_targets
+    from ascforge.codegen.terminal import show_targets
+
+    if as_json:
+        _print_json({"targets": list_targets()})
+    else:
+        show_targets(list_targets())
+
+
+def _print_json(document: object) -> None:
+    from ascforge.codegen.manifest import format_json
+
+    click.echo(format_json(document))

@@ -1,0 +1,109 @@
+"""The facts about a program that manifest.json records, and its packed weights."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ascforge.codegen.emit import emit_kernel, source_path
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.kernel import Kernel
+from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
+from ascforge.ir.target import Memory
+from ascforge.ir.traffic import footprint_bytes, moved_bytes
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+WEIGHTS = "weights.bin"
+
+
+@dataclass(frozen=True)
+class KernelInfo:
+    """One launch. The fields are those of the manifest, except that `source` is the text itself."""
+
+    name: str
+    source: str = field(repr=False)
+    unit: str
+    ops: tuple[str, ...]
+    cores: int
+    tile: Shape
+    ub_bytes: int
+    footprint_bytes: int
+    moved_bytes: int
+    estimated_us: float | None
+    notes: tuple[str, ...]
+
+
+def describe_kernel(kernel: Kernel, program: LoweredProgram) -> KernelInfo:
+    return KernelInfo(source=emit_kernel(kernel, program), notes=kernel.notes, **_figures(kernel, program))
+
+
+def describe_program(program: LoweredProgram) -> dict[str, Any]:
+    """The manifest, but for what concerns the folder."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": program.model.name,
+        "target": program.target.name,
+        "part": program.target.part,
+        "inputs": [_tensor(tensor) for tensor in program.with_role(Role.INPUT)],
+        "outputs": [_tensor(tensor) for tensor in program.with_role(Role.OUTPUT)],
+        "weight_bytes": program.arena_bytes(Role.WEIGHT),
+        "workspace_bytes": program.arena_bytes(Role.WORKSPACE),
+        "kernels": [_launch(kernel, program) for kernel in program.kernels],
+    }
+
+
+def pack_weights(program: LoweredProgram) -> bytes:
+    packed = bytearray(program.arena_bytes(Role.WEIGHT))
+    for tensor in program.with_role(Role.WEIGHT):
+        assert tensor.data is not None
+        packed[tensor.offset : tensor.offset + tensor.type.nbytes] = tensor.data.tobytes()
+    return bytes(packed)
+
+
+def format_manifest(program: LoweredProgram, options: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
+    """`files` are the folder's other files. Their digests tell ours from the user's, and from edits."""
+    digests = {path: digest(path, content) for path, content in files.items()}
+    return format_json({**describe_program(program), "options": options, "files": digests}) + "\n"
+
+
+def format_json(document: object) -> str:
+    """Indented, with each list of numbers on one line. No match lies in a string, which has no line break."""
+    text = json.dumps(document, indent=2, allow_nan=False)
+    return re.sub(r"\[\n([-\d,\s]+)\]", lambda match: f"[{' '.join(match[1].split())}]", text)
+
+
+def digest(path: str, content: bytes) -> str:
+    """A checkout that turns line ends into CRLF has not edited anything."""
+    return hashlib.sha256(content if path == WEIGHTS else content.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def _figures(kernel: Kernel, program: LoweredProgram) -> dict[str, Any]:
+    return {
+        "name": kernel.name,
+        "unit": kernel.unit,
+        "ops": tuple(origin.op for origin in kernel.origins),
+        "cores": kernel.blocks,
+        "tile": kernel.tile,
+        "ub_bytes": max(section.used_bytes(Memory.UB) for section in kernel.sections),
+        "footprint_bytes": footprint_bytes(kernel, program.tensors),
+        "moved_bytes": moved_bytes(kernel),
+        "estimated_us": None,
+    }
+
+
+def _launch(kernel: Kernel, program: LoweredProgram) -> dict[str, Any]:
+    arguments = [_argument(program.tensors[name]) for name in kernel.params]
+    figures = _figures(kernel, program)
+    return {"name": kernel.name, "source": source_path(kernel), **figures, "arguments": arguments}
+
+
+def _tensor(tensor: GlobalTensor) -> dict[str, Any]:
+    return {"name": tensor.label, "dtype": tensor.type.dtype.short, "shape": tensor.type.shape}
+
+
+def _argument(tensor: GlobalTensor) -> dict[str, Any]:
+    place = {"offset": tensor.offset} if tensor.role in (Role.WEIGHT, Role.WORKSPACE) else {}
+    return {**_tensor(tensor), "role": tensor.role.value, **place}

@@ -1,0 +1,124 @@
+"""What `inspect`, `ops` and `targets` report, as plain data. `--json` prints it and `terminal` draws it."""
+
+from typing import Any
+
+from ascforge.codegen.manifest import describe_program
+from ascforge.codegen.section import buffers_by_address
+from ascforge.ir import ops
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Origin
+from ascforge.ir.isa.scalar import ScalarLoop
+from ascforge.ir.kernel import Kernel, instructions
+from ascforge.ir.program import LoweredProgram
+from ascforge.ir.target import FAMILIES, PARTS, Memory, Target
+
+_LISTED_KERNELS = 12
+
+
+def summarise(program: LoweredProgram) -> dict[str, Any]:
+    """The manifest's facts, with each kernel's buffers and notes, and the edges that did not fuse."""
+    summary = describe_program(program)
+    for entry, kernel in zip(summary["kernels"], program.kernels, strict=True):
+        entry["space"] = kernel.space
+        entry["origins"] = [_origin(origin) for origin in kernel.origins]
+        entry["memories"] = _memories(kernel, program.target)
+        entry["scalar_loops"] = _scalar_loops(kernel)
+        entry["notes"] = kernel.notes
+    summary["ub_capacity"] = program.target.ub_bytes
+    for figure in ("footprint_bytes", "moved_bytes", "estimated_us"):
+        parts = [entry[figure] for entry in summary["kernels"]]
+        summary[figure] = None if None in parts else sum(parts)
+    summary["refusals"] = _refusals(program)
+    return summary
+
+
+def find_kernel(program: LoweredProgram, key: str) -> int:
+    """A kernel's place in the launch order, from that number, its name or the first part of its name."""
+    for number, kernel in enumerate(program.kernels):
+        if key in (str(number), f"k{number}", kernel.name, kernel.name.partition("_")[0]):
+            return number
+    names = [kernel.name for kernel in program.kernels]
+    listed = ", ".join(names[:_LISTED_KERNELS]) + ", ..." * (len(names) > _LISTED_KERNELS)
+    raise AscforgeError(f"there is no kernel {key!r}; give a number below {len(names)} or a name: {listed}")
+
+
+def list_ops() -> list[dict[str, Any]]:
+    return [
+        {
+            "name": name,
+            "version": schema.version,
+            "kind": schema.kind.value,
+            "amp": schema.amp.value,
+            "has_gradient": schema.has_gradient,
+            "saves": schema.saves.value,
+        }
+        for name, schema in sorted(ops.REGISTRY.items())
+    ]
+
+
+def list_targets() -> list[dict[str, Any]]:
+    families = {part: family for family, part in FAMILIES.items()}
+    return [
+        {
+            "name": families.get(part, part),
+            "part": part,
+            "arch": target.arch.value,
+            "cube_cores": target.cube_cores,
+            "vector_cores": target.vector_cores,
+            "clock_mhz": target.clock_mhz,
+            "ub_bytes": target.ub_bytes,
+            "l1_bytes": target.capacity(Memory.L1),
+            "l0c_bytes": target.capacity(Memory.L0C),
+        }
+        for part, target in PARTS.items()
+    ]
+
+
+def _origin(origin: Origin) -> dict[str, str]:
+    return {"op": origin.op, "where": origin.where}
+
+
+def _memories(kernel: Kernel, target: Target) -> list[dict[str, Any]]:
+    return [
+        {
+            "memory": memory.value,
+            "unit": section.unit.value,
+            "used_bytes": section.used_bytes(memory),
+            "capacity": target.capacity(memory),
+            "buffers": [
+                {
+                    "name": b.name,
+                    "dtype": b.dtype.short,
+                    "address": b.address,
+                    "slots": b.slots,
+                    "bytes": b.nbytes,
+                }
+                for b in buffers_by_address(section)
+                if b.memory is memory
+            ],
+        }
+        for section in kernel.sections
+        for memory in Memory
+        if section.used_bytes(memory)
+    ]
+
+
+def _scalar_loops(kernel: Kernel) -> list[str]:
+    loops = (
+        i for section in kernel.sections for i in instructions(section.body) if isinstance(i, ScalarLoop)
+    )
+    return list(dict.fromkeys(f"{loop.op} on {loop.dst.dtype}" for loop in loops))
+
+
+def _refusals(program: LoweredProgram) -> list[dict[str, Any]]:
+    """An op may span kernels. Its result leaves from the last of them, and its operands enter the first."""
+    last = {origin: kernel.name for kernel in program.kernels for origin in kernel.origins}
+    first = {origin: kernel.name for kernel in reversed(program.kernels) for origin in kernel.origins}
+    return [
+        {
+            "producer": {**_origin(refusal.producer), "kernel": last.get(refusal.producer)},
+            "consumer": {**_origin(refusal.consumer), "kernel": first.get(refusal.consumer)},
+            "reason": refusal.reason,
+        }
+        for refusal in program.refusals
+    ]

@@ -1,0 +1,202 @@
+"""Draws reports for a terminal or a CI log. The user's names are always text, never markup."""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ascforge.codegen.outcome import Outcome, Status, counted, printable
+from ascforge.ir.dtypes import format_shape
+
+Record = Mapping[str, Any]
+
+_LOG_WIDTH = 160
+_VERDICTS = {
+    Status.PASSED: ("PASS", "green"),
+    Status.FAILED: ("FAIL", "bold red"),
+    Status.REFUSED: ("ERROR", "bold yellow"),
+    Status.CRASHED: ("CRASH", "bold magenta"),
+}
+
+
+def show_summary(summary: Record) -> None:
+    _line(f"{summary['model']} for {_chip(summary)}: {counted(len(summary['kernels']), 'kernel')}", "bold")
+    for role in ("input", "output"):
+        for tensor in summary[f"{role}s"]:
+            _line(f"  {role:6} {tensor['name']!r} {tensor['dtype']}{format_shape(tensor['shape'])}")
+    _line(f"  weights {_size(summary['weight_bytes'])}, workspace {_size(summary['workspace_bytes'])}\n")
+    _kernel_table(summary)
+    _paragraph(
+        "Notes", [*summary["notes"], *(note for kernel in summary["kernels"] for note in _notes(kernel))]
+    )
+    _paragraph("Not fused", _refusal_lines(summary["refusals"]))
+    if summary["estimated_us"] is not None:
+        _line("\nTimes are modelled; nothing here has run on an NPU.", "dim")
+
+
+def show_kernel(kernel: Record) -> None:
+    tile = f"tile {format_shape(kernel['tile'])} of {format_shape(kernel['space'])}"
+    _line(f"{kernel['name']}: {kernel['unit']} kernel on {counted(kernel['cores'], 'core')}, {tile}", "bold")
+    for origin in kernel["origins"]:
+        _line(f"  {origin['op']}  {origin['where']}")
+    for memory in kernel["memories"]:
+        used, capacity = memory["used_bytes"], memory["capacity"]
+        _line(f"\n{memory['memory']}: {used:,} of {capacity:,} bytes ({used / capacity:.0%})", "bold")
+        rows = [
+            (b["name"], b["dtype"], b["address"], b["slots"], b["bytes"], f"{b['bytes'] / capacity:.1%}")
+            for b in memory["buffers"]
+        ]
+        _table(("buffer", "dtype", ">address", ">slots", ">bytes", ">share"), rows)
+    _paragraph("Notes", _notes(kernel))
+    _paragraph("Not fused", _refusal_lines(kernel["refusals"]))
+    _line("")
+    show_code(kernel["text"], "cpp")
+
+
+def show_code(text: str, language: str) -> None:
+    """Highlighted on a terminal, and byte for byte anywhere else."""
+    if not sys.stdout.isatty():
+        print(text.rstrip("\n"))
+        return
+    from rich.syntax import Syntax
+
+    highlighted = Syntax("", language, theme="ansi_dark").highlight(text.rstrip("\n"))
+    _console().print(highlighted, soft_wrap=True, end="")
+
+
+def show_ops(schemas: Sequence[Record], onnx_ops: Mapping[str, str]) -> None:
+    rows = [
+        (s["name"], s["version"], s["kind"], s["amp"], "yes" if s["has_gradient"] else "no", s["saves"])
+        for s in schemas
+    ]
+    _table(("op", ">version", "kind", "AMP policy", "gradient", "saves"), rows)
+    families = defaultdict(list)
+    for name, family in onnx_ops.items():
+        families[family].append(name)
+    _line("")
+    _table(("family", "*ONNX ops"), [(family, " ".join(names)) for family, names in sorted(families.items())])
+
+
+def show_targets(targets: Sequence[Record]) -> None:
+    rows = [
+        (
+            *(t[key] for key in ("name", "part")),
+            *(str(t[key]) for key in ("arch", "cube_cores", "vector_cores", "clock_mhz")),
+            *(_size(t[key]) for key in ("ub_bytes", "l1_bytes", "l0c_bytes")),
+        )
+        for t in targets
+    ]
+    _table(("target", "part", "arch", ">cube", ">vector", ">MHz", ">UB", ">L1", ">L0C"), rows)
+
+
+def show_outcome(outcome: Outcome) -> None:
+    verdict, style = _VERDICTS[outcome.status]
+    heading = printable(f" {outcome.model} ({outcome.case})")
+    _console().print(Text.assemble((verdict, style), heading), soft_wrap=True)
+    _line("\n".join(f"  {line}" for line in outcome.details().split("\n")))
+
+
+def show_tally(outcomes: Sequence[Outcome]) -> None:
+    counts = Counter(outcome.status for outcome in outcomes)
+    _line("\n" + ", ".join(f"{counts[status]} {status.name.lower()}" for status in sorted(counts)), "bold")
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Yields a function that takes an activity, the steps done and their number. A log gets no bar."""
+    if not sys.stderr.isatty():
+        yield lambda activity, done, total: None
+        return
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
+        task = bar.add_task("Compiling", total=None)
+        yield lambda activity, done, total: bar.update(
+            task, description=activity, completed=done, total=total
+        )
+
+
+def _kernel_table(summary: Record) -> None:
+    timed = summary["estimated_us"] is not None
+
+    def figures(entry: Record) -> list[str]:
+        sizes = [_size(entry["footprint_bytes"]), _size(entry["moved_bytes"])]
+        return [*sizes, f"{entry['estimated_us']:.2f}"] if timed else sizes
+
+    rows = [
+        (
+            *(kernel[key] for key in ("name", "unit")),
+            ", ".join(op if n == 1 else f"{op} x{n}" for op, n in Counter(kernel["ops"]).items()),
+            format_shape(kernel["tile"]),
+            kernel["cores"],
+            f"{kernel['ub_bytes'] / summary['ub_capacity']:.0%}" if kernel["ub_bytes"] else "-",
+            *figures(kernel),
+        )
+        for kernel in summary["kernels"]
+    ]
+    total = [("total", "", "", "", "", "", *figures(summary))] if len(rows) > 1 else []
+    headers = ("kernel", "unit", "*ops", "tile", ">cores", ">UB", ">footprint", ">moved")
+    _table((*headers, ">us") if timed else headers, rows + total)
+
+
+def _notes(kernel: Record) -> list[str]:
+    notes = list(kernel["notes"])
+    if loops := ", ".join(kernel["scalar_loops"]):
+        notes.append(f"slow scalar loops, one element at a time, for what the vector unit lacks: {loops}")
+    return [f"{kernel['name']}: {note}" for note in notes]
+
+
+def _refusal_lines(refusals: Sequence[Record]) -> list[str]:
+    """Edges with the same reason stand together under it."""
+
+    def end(op: Record) -> str:
+        return f"{op['op']} ({op['where'].rpartition(': node ')[2]})"
+
+    edges = defaultdict(list)
+    for refusal in refusals:
+        edges[refusal["reason"]].append(f"  {end(refusal['producer'])} -> {end(refusal['consumer'])}")
+    return [line for reason, lines in edges.items() for line in (f"{reason}:", *dict.fromkeys(lines))]
+
+
+def _chip(summary: Record) -> str:
+    target, part = summary["target"], summary["part"]
+    return str(part) if target == part else f"{target} ({part})"
+
+
+def _size(count: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def _paragraph(title: str, lines: Sequence[str]) -> None:
+    if lines:
+        _line(f"\n{title}", "bold")
+        _line("\n".join(f"  {line}" for line in lines))
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A header that starts with > is for numbers, and one with * for the column that gives way first."""
+    table = Table(box=None, pad_edge=False)
+    for header in headers:
+        justify, width = header.startswith(">"), 80 if header.startswith("*") else None
+        table.add_column(
+            header.lstrip(">*"), justify="right" if justify else "left", overflow="fold", max_width=width
+        )
+    for row in rows:
+        table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+    _console().print(table)
+
+
+def _line(text: str, style: str = "") -> None:
+    _console().print(Text(printable(text), style), soft_wrap=True)
+
+
+def _console() -> Console:
+    return Console(width=None if sys.stdout.isatty() else _LOG_WIDTH)

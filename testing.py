@@ -1,0 +1,60 @@
+"""Checks a model's kernels from a test suite."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ascforge._diff import DiffJob, run_job
+from ascforge._inputs import ArraySource
+from ascforge._options import Options
+from ascforge.ir.dtypes import DType
+
+__all__ = ["assert_matches"]
+
+
+def assert_matches(
+    model: object,
+    inputs: ArraySource | None = None,
+    expected: ArraySource | None = None,
+    *,
+    input_sets: str | Sequence[str] = (),
+    against: str | None = None,
+    backend: str | None = None,
+    build: str | os.PathLike[str] | None = None,
+    max_kernels: int | None = None,
+    max_us: float | None = None,
+    target: str | None = None,
+    shapes: Mapping[str, Sequence[int] | str] | None = None,
+    dims: Mapping[str, int] | None = None,
+    cores: int | None = None,
+    ub_bytes: int | None = None,
+    fuse: bool = True,
+    amp: str | DType | None = None,
+    grad: bool = False,
+    weights: ArraySource | None = None,
+    seed: int = 0,
+) -> None:
+    """Does what `ascforge diff` does, and raises `AssertionError` with its report if a check fails.
+
+    `model` is anything that `compile` takes without example inputs, or a `Program`. `inputs` and
+    `expected` are dicts of arrays or paths. Bad input raises `AscforgeError`.
+    """
+    __tracebackhide__ = True
+    options = Options.parse(
+        shapes,
+        dims,
+        amp,
+        target=target,
+        cores=cores,
+        ub_bytes=ub_bytes,
+        fuse=fuse,
+        grad=grad,
+        weights=weights,
+        seed=seed,
+    )
+    kinds = (input_sets,) if isinstance(input_sets, str) else tuple(input_sets)
+    folder = None if build is None else Path(build)
+    job = DiffJob(model, options, inputs, kinds, expected, against, backend, folder, max_kernels, max_us)
+    failures = [f"{o.model}, {o.case}: {o.details()}" for o in run_job(job) if o.status]
+    if failures:
+        raise AssertionError("\n\n".join(failures))
