@@ -1,0 +1,104 @@
+"""Reads and writes part of a tensor, through whatever rolled loops lie between it and the caller."""
+
+from collections.abc import Sequence
+
+from ascforge.compiler.frontend.tracer.body import Body, Box, Span, Write
+from ascforge.compiler.frontend.tracer.dtypes import TileOpFormat
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
+from ascforge.compiler.frontend.tracer.state import current
+from ascforge.compiler.frontend.tracer.storage import region_at
+from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import Shape, format_shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Value
+
+
+def box_at(offsets: Sequence[SymbolicScalar], shape: Shape) -> Box:
+    return tuple(Span(start, SymbolicScalar(extent)) for start, extent in zip(offsets, shape, strict=True))
+
+
+def origin_of(tensor: Tensor) -> list[SymbolicScalar]:
+    return [SymbolicScalar(0)] * tensor.dim
+
+
+def loops_around(tensor: Tensor) -> list[Body]:
+    """The running loops that began after the tensor was made, innermost first."""
+    if tensor._scope:
+        tensor._scope.check_open()
+    if tensor.format is TileOpFormat.TILEOP_NZ:
+        raise AscforgeError(
+            f"{tensor._contents.type} has the NZ format, which is not supported; use TILEOP_ND"
+        )
+    loops = current().iterations
+    start = tensor._scope.depth + 1 if isinstance(tensor._scope, Body) else 0
+    return [loop for loop in reversed(loops[start:]) if isinstance(loop, Body)]
+
+
+def read(builder: Builder, tensor: Tensor, box: Box | None = None) -> Value:
+    """`box` lies within the tensor's valid elements, and is all of them by default."""
+    loops = loops_around(tensor)
+    for alias in tensor._aliases:
+        alias._was_read = True
+    if box is None and not loops:
+        return tensor._contents.read(builder)
+    return _read(builder, tensor, box or box_at(origin_of(tensor), tensor._contents.type.shape), loops)
+
+
+def _read(builder: Builder, tensor: Tensor, box: Box, loops: list[Body]) -> Value:
+    if loops:
+        loop, *outer = loops
+        if loop.has_written(tensor):
+            loop.unroll("it reads a tensor after writing to it")
+        sweep = loop.sweep(box)
+        loop.track(tensor, sweep)
+        return loop.block(_read(builder, tensor, sweep.box, outer), sweep)
+    starts = tuple(int(span.start) for span in box)
+    return tensor._contents.read(builder, region_at(starts, settle(builder, tensor, [x.extent for x in box])))
+
+
+def settle(builder: Builder, tensor: Tensor, extents: Sequence[SymbolicScalar]) -> Shape:
+    """Valid extents of a tensor of the current iteration, as numbers."""
+    loop = tensor._scope
+    if not isinstance(loop, Body) or not any(extent.loops for extent in extents):
+        return tuple(map(int, extents))
+    node = tensor._contents.read(builder).node
+    return tuple(loop.settle(node, axis, extent) for axis, extent in enumerate(extents))
+
+
+def write(tensor: Tensor, offsets: Sequence[SymbolicScalar], value: Value) -> None:
+    loops = loops_around(tensor)
+    if current().scope and not tensor._scope:
+        raise AscforgeError("the destination was made outside this function; pass it as a parameter")
+    if not value.type.size:
+        _mark_written(tensor)
+    elif loops:
+        loop = loops[0]
+        sweep = loop.sweep(box_at(offsets, value.shape))
+        if sweep.axis is None:
+            loop.unroll("every iteration writes to the same place")
+        loop.track(tensor, sweep)
+        loop.writes.append(Write(tensor, sweep, value.node, value.builder.origin))
+    else:
+        _store(tensor, tuple(map(int, offsets)), value)
+
+
+def _store(tensor: Tensor, offsets: Shape, value: Value) -> None:
+    storage = tensor._contents
+    ends = zip(offsets, value.shape, storage.type.shape, strict=True)
+    if any(start < 0 or start + extent > limit for start, extent, limit in ends):
+        raise AscforgeError(
+            f"{value.type} at {format_shape(offsets)} does not fit in {storage.type}; "
+            "check the offsets, and give a tail block its valid_shape"
+        )
+    storage.write(offsets, value.node)
+    _mark_written(tensor)
+    for alias in tensor._aliases:
+        if alias is not tensor:
+            whole = storage.read(value.builder).reshape(alias._contents.type.shape)
+            alias._contents.write((0,) * alias.dim, whole.node)
+
+
+def _mark_written(tensor: Tensor) -> None:
+    for alias in tensor._aliases:
+        alias._was_written = True

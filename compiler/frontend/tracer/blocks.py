@@ -1,0 +1,160 @@
+"""Reading and writing blocks of a tensor: view, assemble, move, and indexing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ascforge.compiler.frontend.tracer.access import origin_of, read, write
+from ascforge.compiler.frontend.tracer.body import Body, Span
+from ascforge.compiler.frontend.tracer.dtypes import as_dtype
+from ascforge.compiler.frontend.tracer.operation import TensorLike, apply, as_tensor, method, operation
+from ascforge.compiler.frontend.tracer.reductions import positions
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, as_ints, symbolic
+from ascforge.compiler.frontend.tracer.state import current, user_call
+from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
+from ascforge.compiler.frontend.tracer.views import reshape, valid_extents
+from ascforge.ir.dtypes import DType, Shape, format_shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Value
+
+
+def _offsets(offsets: Any, tensor: Tensor) -> list[SymbolicScalar]:
+    if not isinstance(offsets, list | tuple) or len(offsets) != tensor.dim:
+        raise AscforgeError(f"offsets {offsets} do not suit {tensor._contents.type}; give one for each axis")
+    starts = [symbolic(offset, "an offset") for offset in offsets]
+    if any((start.values < 0).any() for start in starts):
+        raise AscforgeError(
+            f"offsets {starts} reach before the start of {tensor._contents.type}; keep them at 0 or more"
+        )
+    return starts
+
+
+def block_of(
+    tensor: Tensor, starts: Sequence[SymbolicScalar], extents: Sequence[SymbolicScalar], shape: Shape
+) -> Tensor:
+    """What lies outside the tensor is not valid."""
+    box = tuple(
+        Span(start.min(limit), extent.min(limit - start).max(0))
+        for start, extent, limit in zip(starts, extents, tensor._contents.type.shape, strict=True)
+    )
+    builder = current().builder
+    with user_call("view") as origin, builder.at(origin):
+        return Tensor._of(read(builder, tensor, box).node, shape)
+
+
+@method
+def view(
+    input: TensorLike,
+    shape: Sequence[int] | None = None,
+    offsets: Sequence[Any] | None = None,
+    *,
+    valid_shape: Sequence[Any] | None = None,
+    dtype: Any = None,
+) -> Tensor:
+    """The block of this shape at `offsets`. Ops see only its `valid_shape`, and only what lies in `input`."""
+    tensor = as_tensor(input)
+    if dtype is not None and as_dtype(dtype) is not tensor.dtype:
+        raise AscforgeError(
+            f"viewing the bits of {tensor.dtype} as {as_dtype(dtype)} is not supported; use cast"
+        )
+    full = tensor._shape if shape is None else as_ints(shape, "shape")
+    if len(full) != tensor.dim or min(full, default=0) < 0:
+        raise AscforgeError(
+            f"shape {list(full)} does not suit {tensor._contents.type}; "
+            "give a length for each axis, or use reshape"
+        )
+    starts = origin_of(tensor) if offsets is None else _offsets(offsets, tensor)
+    return block_of(tensor, starts, valid_extents(full if valid_shape is None else valid_shape, full), full)
+
+
+def _destination(dst: Any) -> Tensor:
+    if not isinstance(dst, Tensor):
+        raise AscforgeError(f"the destination is a {type(dst).__name__}; pass a Tensor")
+    return dst
+
+
+def put(dst: Tensor, starts: Sequence[SymbolicScalar], src: Tensor) -> None:
+    builder = current().builder
+    with user_call("assemble") as origin, builder.at(origin):
+        value = read(builder, src)
+        if current().amp and value.dtype.is_float and dst.dtype.is_float:
+            value = value.cast(dst.dtype)
+        if (value.dtype, value.rank) != (dst.dtype, dst.dim):
+            remedy = "cast it" if value.rank == dst.dim else f"reshape it to {dst.dim} axes"
+            raise AscforgeError(f"{value.type} cannot be written to {dst._contents.type}; {remedy}")
+        write(dst, starts, value)
+
+
+@operation
+def assemble(*args: Any, parallel: bool = False) -> None:
+    """`assemble(src, offsets, dst)` or `assemble([(src, offsets), ...], dst)`."""
+    if args and isinstance(args[-1], bool):
+        args = args[:-1]
+    if len(args) not in (2, 3) or (len(args) == 2 and not isinstance(args[0], list | tuple)):
+        raise AscforgeError(
+            "the arguments do not suit; pass (src, offsets, dst) or ([(src, offsets), ...], dst)"
+        )
+    dst = _destination(args[-1])
+    for src, offsets in args[0] if len(args) == 2 else [args[:2]]:
+        put(dst, _offsets(offsets, dst), as_tensor(src, dst.dtype))
+
+
+def _assemble_method(dst: Tensor, src: TensorLike, offsets: Sequence[Any]) -> None:
+    assemble(src, offsets, dst)
+
+
+@method
+def move(dst: Tensor, src: TensorLike) -> None:
+    """Gives `dst` the value of `src`, which has as many elements."""
+    source = as_tensor(src, _destination(dst).dtype)
+    type = source._contents.type
+    if dst._storage is None or (source._shape == dst._shape and type.shape != dst._contents.type.shape):
+        if not dst._is_argument and len(dst._aliases) == 1:  # it takes on the source's valid shape
+            if current().innermost is not dst._scope and isinstance(loop := current().innermost, Body):
+                loop.unroll("every iteration writes to the same place")
+            dst._hold(read(current().builder, source).node, source._shape)
+            return
+    elif type.size == dst._contents.type.size:
+        source = source if type.shape == dst._contents.type.shape else reshape(source, dst._shape)
+    else:
+        raise AscforgeError(f"{type} cannot replace {dst._contents.type}; use assemble to write a part")
+    put(dst, origin_of(dst), source)
+
+
+@method
+def scatter_update(input: Tensor, dim: int, index: TensorLike, src: TensorLike) -> Tensor:
+    """Writes each row of `src` to the row of `input` that `index` names, in place. The last write wins.
+
+    The rows of a rank-4 input are its first two axes together. An index out of range writes nothing.
+    """
+    tensor = _destination(input)
+    if as_int(dim, "dim") != -2 or tensor.dim not in (2, 4):
+        raise AscforgeError(
+            f"dim {dim} of {tensor._contents.type} is not supported; use dim -2 with rank 2 or 4"
+        )
+
+    def build(x: Value, at: Value, rows: Value) -> Value:
+        table = x.reshape((-1, *x.shape[x.rank // 2 :]))
+        if (
+            at.dtype not in (DType.I32, DType.I64)
+            or rows.type.size * table.shape[0] != at.type.size * x.type.size
+        ):
+            raise AscforgeError(
+                f"index {at.type} and src {rows.type} do not suit; "
+                f"pass one integer for each row of {format_shape(table.shape[1:])}"
+            )
+        hits = at.reshape((1, -1)).cast(DType.I32).op("equal", positions(table, 0).reshape((-1, 1)))
+        last = hits.select(positions(hits, 1), -1).reduce("max", [1], keepdims=False)
+        picked = rows.reshape((-1, *table.shape[1:])).op("gather", last.op("maximum", 0), axis=0)
+        return (last >= 0).reshape((-1,) + (1,) * (table.rank - 1)).select(picked, table).reshape(x.shape)
+
+    move(tensor, apply(build, tensor, as_tensor(index), as_tensor(src), tiled=False))
+    return tensor
+
+
+def _valid_shape(tensor: Tensor) -> list[SymbolicScalar]:
+    if isinstance(tensor._scope, Body):
+        tensor._scope.forbid_tail("it asks a block for its valid_shape")
+    return [SymbolicScalar(extent) for extent in tensor._contents.type.shape]
+
+
+METHODS.update(assemble=_assemble_method, _valid_shape=_valid_shape)

@@ -1,0 +1,184 @@
+"""The record of a loop body: the blocks that it reads and writes, and how they move from trip to trip."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ascforge.compiler.frontend.tracer.iteration import Iteration
+from ascforge.compiler.frontend.tracer.lifting import (
+    Batcher,
+    CannotLiftError,
+    Stretched,
+    Stretcher,
+    thin,
+    with_entry,
+)
+from ascforge.compiler.frontend.tracer.nodes import same_computation
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
+from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import TensorType
+from ascforge.ir.graph import Node, Origin
+from ascforge.ir.value import Value
+
+
+class Span(NamedTuple):
+    start: SymbolicScalar
+    extent: SymbolicScalar
+
+
+Box = tuple[Span, ...]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What a box covers in all the trips of a loop together."""
+
+    box: Box
+    axis: int | None = None
+    """The axis along which each block follows the last, unless the box stays in place."""
+    step: int = 0
+    last: int = 0
+    """The extent of the last block."""
+
+    def position(self, axis: int) -> Hashable:
+        starts = self.box[axis].start.values
+        return starts.shape, starts.tobytes()
+
+
+@dataclass(frozen=True)
+class Write:
+    tensor: Tensor
+    sweep: Sweep
+    node: Node
+    origin: Origin
+
+    def repeats(self, other: "Write") -> bool:
+        a, b = self.sweep, other.sweep
+        return (
+            self.tensor is other.tensor
+            and a.axis == b.axis
+            and all(a.position(axis) == b.position(axis) for axis in range(len(a.box)))
+            and same_computation(self.node, other.node)
+        )
+
+
+@dataclass(eq=False)
+class Body(Iteration):
+    writes: list[Write] = field(default_factory=list)
+    """They take effect when the loop ends."""
+    _blocks: dict[Node, Stretched] = field(default_factory=dict)
+    _tails: set[tuple[int, int]] = field(default_factory=set)
+    """The full and the last extent of each read whose last block is short."""
+    _claims: list[tuple[Node, int, int]] = field(default_factory=list)
+    _tracks: defaultdict[int, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
+
+    def sweep(self, box: Box) -> Sweep:
+        outer = frozenset(loop for span in box for x in span for loop in x.loops) - {self}
+        values = [(span.start.across(self), span.extent.across(self)) for span in box]
+        first = tuple(Span(*(SymbolicScalar.varying(x[0], outer) for x in pair)) for pair in values)
+        moving = [axis for axis, pair in enumerate(values) if any((x != x[0]).any() for x in pair)]
+        if not moving:
+            return Sweep(first)
+        axis = moving[0]
+        starts, extents = values[axis]
+        steps = np.diff(starts, axis=0)
+        step, last = int(steps.flat[0]), int(extents[-1].min())
+        if (
+            len(moving) > 1
+            or (steps != step).any()
+            or (extents[:-1] != step).any()
+            or (extents > step).any()
+            or last < 1
+        ):
+            for span in box:
+                int(span.extent)  # divides the loop where the extents change, which may be all that is wrong
+            self.unroll("its blocks do not follow one another along one axis")
+        total = SymbolicScalar.varying(extents.sum(axis=0), outer)
+        return Sweep(with_entry(first, axis, Span(first[axis].start, total)), axis, step, last)
+
+    def track(self, tensor: Tensor, sweep: Sweep) -> None:
+        """Iterations are independent if each tensor that they write is always used at the same blocks."""
+        place = (
+            None if sweep.axis is None else (id(tensor), sweep.axis, sweep.step, sweep.position(sweep.axis))
+        )
+        self._tracks[id(tensor._aliases)].add(place)
+
+    def has_written(self, tensor: Tensor) -> bool:
+        return any(write.tensor._aliases is tensor._aliases for write in self.writes)
+
+    def block(self, whole: Value, sweep: Sweep) -> Value:
+        """Stands for the block of `whole` that an iteration reads."""
+        if sweep.axis is None:
+            return whole
+        type = TensorType(whole.dtype, with_entry(whole.shape, sweep.axis, sweep.step))
+        node = Node("block", (whole.node,), type, whole.builder.origin, {"axis": sweep.axis})
+        self._blocks[node] = Stretched(whole, sweep.axis)
+        if sweep.last < sweep.step:
+            self._tails.add((sweep.step, sweep.last))
+        return Value(whole.builder, node)
+
+    def settle(self, node: Node, axis: int, extent: SymbolicScalar) -> int:
+        """A valid extent as one number. One that only repeats a block's short tail means the whole block."""
+        if extent.loops == {self}:
+            extents = extent.across(self).ravel()
+            full, last = node.shape[axis], int(extents[-1])
+            if (full, last) in self._tails and (extents[:-1] == full).all():
+                self._claims.append((node, axis, int(extents.sum())))
+                return full
+        return int(extent)
+
+    def forbid_tail(self, reason: str) -> None:
+        if self._tails:
+            self.cut([self.trips - 1], reason)
+
+    def lift(self, builder: Builder) -> list[Value]:
+        """For each write, its value in all iterations together."""
+        if any(len(self._tracks[id(write.tensor._aliases)]) > 1 for write in self.writes):
+            self.unroll("one iteration uses what another writes")
+        with suppress(CannotLiftError):
+            return self._stretch(builder)
+        self.forbid_tail("its last block is short")
+        try:
+            return self._batch(builder)
+        except CannotLiftError as error:
+            self.unroll(f"{error} cannot be applied to all blocks at once")
+
+    def _stretch(self, builder: Builder) -> list[Value]:
+        stretcher = Stretcher(builder, self._blocks)
+        for node, axis, total in self._claims:
+            stretcher.lift(node)
+            found = stretcher.lifted.get(node)
+            if not found or found.axis != axis or found.value.shape[axis] != total:
+                raise CannotLiftError
+        values = []
+        for write in self.writes:
+            node, axis = write.node, write.sweep.axis
+            assert axis is not None
+            stretcher.lift(node)
+            found = stretcher.lifted.get(node)
+            if found and found.axis == axis:
+                values.append(found.value)
+            elif not found and (same := thin(Value(builder, node), axis - node.type.rank)):
+                with builder.at(write.origin):
+                    values.append(same.broadcast(with_entry(node.shape, axis, node.shape[axis] * self.trips)))
+            else:
+                raise CannotLiftError
+        return values
+
+    def _batch(self, builder: Builder) -> list[Value]:
+        batcher = Batcher(builder, self._blocks, self.trips)
+        values = []
+        for write in self.writes:
+            node, axis = write.node, write.sweep.axis
+            assert axis is not None
+            batcher.lift(node)
+            with builder.at(write.origin):
+                values.append(
+                    batcher.every_trip(node).move_axis(0, axis).reshape(with_entry(node.shape, axis, -1))
+                )
+        return values

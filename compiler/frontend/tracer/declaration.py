@@ -1,0 +1,129 @@
+"""What an annotation such as `Tensor([DYNAMIC, 256], DT_FP32)` says about a tensor."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import EllipsisType
+from typing import Any
+
+import numpy as np
+
+from ascforge.compiler.frontend.tracer.dtypes import STATIC, Axis, TileOpFormat
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
+from ascforge.ir.dtypes import DType, Shape, TensorType
+from ascforge.ir.errors import AscforgeError
+
+
+def is_shape(items: Any) -> bool:
+    """A flat list of integers and axis markers is a shape. Anything else is a value."""
+    kinds = int | np.integer | SymbolicScalar | Axis | EllipsisType
+    return isinstance(items, list | tuple) and all(
+        isinstance(item, kinds) and not isinstance(item, bool) for item in items
+    )
+
+
+@dataclass(frozen=True)
+class Declaration:
+    axes: tuple[int | Axis, ...] = ()
+    open: bool = True
+    """Whether more axes may follow."""
+    dtype: DType | None = None
+    format: TileOpFormat = TileOpFormat.TILEOP_ND
+
+    @staticmethod
+    def of(shape: Sequence[Any], dtype: DType | None, format: TileOpFormat) -> "Declaration":
+        open = not shape or shape[-1] is ...
+        items = shape[:-1] if open else shape
+        if any(item is ... for item in items):
+            raise AscforgeError("`...` stands for the remaining axes; put it last")
+        axes = tuple(item if isinstance(item, Axis) else int(item) for item in items)
+        if any(isinstance(axis, int) and axis < 0 for axis in axes):
+            raise AscforgeError(
+                f"{list(axes)} is read as a shape, in which no axis can be negative; "
+                "write DYNAMIC for a free axis, or pass floats or a NumPy array for values"
+            )
+        return Declaration(axes, open, dtype, format)
+
+    @property
+    def shape(self) -> Shape | None:
+        """The shape, if it leaves nothing free."""
+        fixed = tuple(axis for axis in self.axes if isinstance(axis, int))
+        return fixed if len(fixed) == len(self.axes) and not self.open else None
+
+    def with_format(self, format: TileOpFormat) -> "Declaration":
+        return replace(self, format=format)
+
+    def axis(self, number: int) -> int | Axis:
+        return self.axes[number] if number < len(self.axes) else STATIC
+
+    def check(self, name: str, type: TensorType, dims: dict[str, int]) -> None:
+        """`dims` collects the lengths of named axes, which must agree between tensors."""
+        fits = type.rank >= len(self.axes) if self.open else type.rank == len(self.axes)
+        pairs = list(zip(self.axes, type.shape, strict=False))
+        fits = fits and all(isinstance(axis, Axis) or axis == extent for axis, extent in pairs)
+        if not fits or self.dtype not in (None, type.dtype):
+            raise AscforgeError(f"{name!r} is declared as {self} but is given {type}; change one of the two")
+        for axis, extent in pairs:
+            if isinstance(axis, Axis) and axis.name and dims.setdefault(axis.name, extent) != extent:
+                raise AscforgeError(
+                    f"axis {axis.name} is {dims[axis.name]} elsewhere but {extent} in {name!r}; "
+                    "make them equal"
+                )
+
+    def __str__(self) -> str:
+        return f"{self.dtype or ''}[{','.join([*map(str, self.axes), *['...'] * self.open])}]"
+
+
+def bind_free_axes(
+    declared: Mapping[str, Declaration],
+    shapes: Mapping[str, Shape],
+    dims: Mapping[str, int],
+    dtypes: Mapping[str, DType],
+) -> dict[str, TensorType]:
+    """A tensor with no shape of its own borrows its free axes, so that an output follows its input."""
+    named = {axis.name for x in declared.values() for axis in x.axes if isinstance(axis, Axis) and axis.name}
+    for what, given, known in (("tensor", shapes, list(declared)), ("named axis", dims, sorted(named))):
+        if unknown := [name for name in given if name not in known]:
+            way_out = f"use one of {', '.join(known)}" if known else "give whole shapes with --shape"
+            raise AscforgeError(f"there is no {what} {unknown[0]!r}; {way_out}")
+    lengths = dict(dims)
+    types: dict[str, TensorType] = {}
+    for name in sorted(declared, key=lambda name: name not in shapes):
+        declaration = declared[name]
+        lenders = [(declared[other], types[other]) for other in types if other in shapes]
+        shape = (
+            tuple(shapes[name]) if name in shapes else _borrowed_shape(name, declaration, lengths, lenders)
+        )
+        dtype = (
+            declaration.dtype
+            or dtypes.get(name)
+            or (lenders[0][1].dtype if lenders and name not in shapes else DType.F32)
+        )
+        types[name] = TensorType(dtype, shape)
+        declaration.check(name, types[name], lengths)
+    return {name: types[name] for name in declared}
+
+
+def _borrowed_shape(
+    name: str,
+    declaration: Declaration,
+    lengths: Mapping[str, int],
+    lenders: list[tuple[Declaration, TensorType]],
+) -> Shape:
+    """An unnamed free axis takes the length on which the same axis of the other tensors agrees."""
+    alike = {type.shape for other, type in lenders if other.open and other.axes == declaration.axes}
+    if declaration.open and len(alike) == 1:
+        return alike.pop()
+    choices = []
+    for number, axis in enumerate(declaration.axes):
+        if isinstance(axis, int) or axis.name in lengths:
+            choices.append({axis if isinstance(axis, int) else lengths[axis.name or ""]})
+        else:
+            choices.append(
+                {x.shape[number] for other, x in lenders if number < x.rank and other.axis(number) == axis}
+            )
+    if declaration.open or any(len(choice) != 1 for choice in choices):
+        example = "x".join(str(axis) if isinstance(axis, int) else "8" for axis in declaration.axes or (8, 8))
+        raise AscforgeError(
+            f"{name!r} is {declaration}, which leaves an axis free; bind it, as in --shape {name}={example}"
+        )
+    return tuple(choice.pop() for choice in choices)

@@ -1,0 +1,103 @@
+"""Which axes of a weight are its inputs and its outputs, and the fans that follow."""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph, Node
+
+Axes: TypeAlias = int | tuple[int, ...] | None
+
+
+class _AxisTypeError(AscforgeError, TypeError):
+    pass
+
+
+class AxisType(enum.Enum):
+    IN_AXIS = "in_axis"
+    OUT_AXIS = "out_axis"
+    BATCH_AXIS = "batch_axis"
+    NONE = None
+
+
+def _canonical(axes: Axes) -> Shape:
+    items = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+    if not all(isinstance(item, int) for item in items):
+        raise _AxisTypeError(f"{axes!r} does not name axes; give an int, a tuple of ints or None")
+    return tuple(sorted(items))
+
+
+@dataclass(frozen=True, init=False)
+class FanAxes:
+    """The axes that are not listed form the receptive field.
+
+    Each field is a sorted tuple from the start, so that `==`, `!=` and `hash` agree.
+    """
+
+    in_axis: Shape
+    out_axis: Shape
+    batch_axis: Shape
+
+    AxisType = AxisType
+
+    def __init__(self, in_axis: Axes, out_axis: Axes, batch_axis: Axes = ()) -> None:
+        object.__setattr__(self, "in_axis", _canonical(in_axis))
+        object.__setattr__(self, "out_axis", _canonical(out_axis))
+        object.__setattr__(self, "batch_axis", _canonical(batch_axis))
+
+    def canonicalize(self) -> "FanAxes":
+        return self
+
+    def prepend_axis(self, *, axis_type: "AxisType") -> "FanAxes":  # type: ignore[valid-type]
+        """For the same weight with a new first axis."""
+        return self._with_axis(0, axis_type)
+
+    def append_axis(self, *, axis_type: "AxisType") -> "FanAxes":  # type: ignore[valid-type]
+        """For the same weight with a new last axis."""
+        return self._with_axis(-1, axis_type)
+
+    def _with_axis(self, new: int, axis_type: enum.Enum) -> "FanAxes":
+        def moved(field: str) -> Shape:
+            old: Shape = getattr(self, field)
+            shifted = (axis + (axis >= 0) if new == 0 else axis - (axis < 0) for axis in old)
+            return (*shifted, *([new] if axis_type.value == field else []))
+
+        return FanAxes(moved("in_axis"), moved("out_axis"), moved("batch_axis"))
+
+
+def maybe_prepend_axis(axes: FanAxes | None, *, axis_type: AxisType) -> FanAxes | None:
+    return None if axes is None else axes.prepend_axis(axis_type=axis_type)
+
+
+def compute_fans(shape: Shape, axes: FanAxes) -> tuple[float, float]:
+    """The fan in and the fan out."""
+    groups = (axes.in_axis, axes.out_axis, axes.batch_axis)
+    if any(not -len(shape) <= axis < len(shape) for group in groups for axis in group):
+        raise AscforgeError(f"{axes} does not suit the shape {list(shape)}; name axes that it has")
+    inputs, outputs, batch = (math.prod(shape[axis] for axis in group) for group in groups)
+    field = math.prod(shape) / max(inputs * outputs * batch, 1)
+    return inputs * field, outputs * field
+
+
+def infer_fan_axes(graph: Graph, weight: Node) -> FanAxes | None:
+    """From the first op that multiplies by the weight, which may see it cast or transposed."""
+    seen = [(weight, tuple(range(weight.type.rank)))]
+    for node, own in seen:
+        for user in graph.users(node):
+            if user.op in ("cast", "stop_gradient"):
+                seen.append((user, own))
+            elif user.op == "transpose":
+                seen.append((user, tuple(own[axis] for axis in user.attrs["perm"])))
+            elif user.op == "matmul":
+                rows, columns = own[-2:]
+                return (
+                    FanAxes(rows, columns, own[:-2])
+                    if user.inputs[1] is node
+                    else FanAxes(columns, rows, own[:-2])
+                )
+            elif user.op in ("conv", "conv_transpose") and user.inputs[1] is node:
+                return FanAxes(own[1], own[0]) if user.op == "conv" else FanAxes(own[0], own[1])
+    return FanAxes(-2, -1) if weight.type.rank >= 2 else None

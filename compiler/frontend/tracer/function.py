@@ -1,0 +1,195 @@
+"""A function to be traced, and the ways in which its tensors get their types."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import is_dataclass
+from functools import cached_property, update_wrapper
+from typing import Any
+
+import numpy as np
+
+from ascforge.compiler.frontend.tracer.declaration import Declaration, bind_free_axes
+from ascforge.compiler.frontend.tracer.dtypes import as_array, default_dtype, is_torch
+from ascforge.compiler.frontend.tracer.state import Trace, current, user_call
+from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.compiler.frontend.tracer.tracing import Slot, Traced, definition, finish, trace_call
+from ascforge.compiler.frontend.tracer.trees import map_tree
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import Array, DType, Shape, TensorType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Node
+
+
+class Call:
+    """A function's arguments, with each tensor taken out and a Slot left in its place."""
+
+    def __init__(self, function: "Function", args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.given: dict[str, Any] = {}
+        """The caller's own objects."""
+        self.arrays: dict[str, Array] = {}
+        self._dims: dict[str, int] = {}
+        try:
+            self.bound = function.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            names = ", ".join(function.signature.parameters)
+            raise AscforgeError(f"{error}; pass ({names}), outputs included") from None
+        for name, value in self.bound.arguments.items():
+            declaration = function.declarations.get(name)
+            self.bound.arguments[name] = (
+                self._take(name, value, declaration) if declaration else map_tree(self._sort, value, name)
+            )
+
+    def _sort(self, name: str, value: Any) -> Any:
+        is_tensor = isinstance(value, np.ndarray | Tensor) or is_torch(value)
+        return self._take(name, value, Declaration()) if is_tensor else value
+
+    def _take(self, name: str, value: Any, declaration: Declaration) -> Slot:
+        if isinstance(value, Tensor):
+            declaration = declaration if declaration.format.value else declaration.with_format(value.format)
+            array = value.numpy() if value._has_value else np.zeros(value._shape, value.dtype.numpy)
+        else:
+            array = as_array(value)
+        # Python numbers have no dtype of their own, and no chip has float64.
+        wanted = declaration.dtype
+        untyped = array.dtype == np.float64 or isinstance(value, list | tuple | int)
+        adopts = wanted is not None and untyped and (wanted.is_float or array.dtype.kind != "f")
+        type = TensorType(wanted if wanted and adopts else default_dtype(array), array.shape)
+        declaration.check(name, type, self._dims)
+        self.given[name], self.arrays[name] = value, array.astype(type.dtype.numpy, copy=False)
+        return Slot(name, type, declaration)
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for calls that trace to the same graph."""
+        objects = []
+
+        def describe(_: str, value: Any) -> str:
+            plain = isinstance(value, Slot | int | float | np.generic) or is_dataclass(value)
+            objects.append(None if plain or not isinstance(value, Hashable) else value)
+            return f"{value.type} {value.declaration.format}" if isinstance(value, Slot) else repr(value)
+
+        return repr(map_tree(describe, dict(self.bound.arguments))), *objects
+
+
+class Function:
+    """Called while another function is traced, it becomes part of that one."""
+
+    def __init__(self, function: Callable[..., Any], notes: Sequence[str] = ()) -> None:
+        if not callable(function):
+            raise AscforgeError(f"a {type(function).__name__} is not a function or a model; pass one")
+        update_wrapper(self, function, updated=())
+        self._function = function
+        self._notes = tuple(notes)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for text in self._notes:
+            current().note(text)
+        return self._function(*args, **kwargs)
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self._function)
+
+    @cached_property
+    def declarations(self) -> dict[str, Declaration]:
+        """Of the parameters that are annotated as tensors."""
+        found = {}
+        for name, parameter in self.signature.parameters.items():
+            annotation = self._evaluated(name, parameter.annotation)
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                if isinstance(annotation, Tensor):
+                    found[name] = annotation._declaration
+                elif annotation is Tensor:
+                    found[name] = Declaration()
+        return found
+
+    def _evaluated(self, name: str, annotation: Any) -> Any:
+        """`from __future__ import annotations` leaves them as text."""
+        if not isinstance(annotation, str) or "tensor" not in annotation.lower():
+            return annotation
+        function = inspect.unwrap(self._function)
+        try:
+            return eval(annotation, function.__globals__, dict(inspect.getclosurevars(function).nonlocals))
+        except NameError as error:
+            raise AscforgeError(
+                f"the annotation of {name!r} cannot be evaluated, as {error}; "
+                "remove `from __future__ import annotations`, or use module-level names",
+                definition(function).where,
+            ) from None
+
+    def trace(self, call: Call) -> Traced:
+        return trace_call(self._function, call.bound, self._notes)
+
+    def trace_example(self, args: Sequence[Any]) -> Traced:
+        with Builder().at(definition(self._function)):
+            call = Call(self, args, {})
+        return self.trace(call)
+
+    def tensors(self) -> dict[str, Declaration]:
+        """The parameters that need a tensor when there is no call to go by, outputs included."""
+        return {
+            name: self.declarations.get(name, Declaration())
+            for name, parameter in self.signature.parameters.items()
+            if parameter.default is parameter.empty
+            and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        }
+
+    def trace_declared(
+        self, shapes: Mapping[str, Shape], dims: Mapping[str, int], dtypes: Mapping[str, DType] | None = None
+    ) -> Traced:
+        """Traces from the annotations. `dtypes` matter only where those leave the dtype open."""
+        optional = {name: self.declarations[name] for name in shapes if name in self.declarations}
+        declared = self.tensors() | optional
+        with Builder().at(definition(self._function)):
+            types = bind_free_axes(declared, shapes, dims, dtypes or {})
+        slots = {name: Slot(name, type, declared[name]) for name, type in types.items()}
+        return trace_call(self._function, inspect.BoundArguments(self.signature, slots), self._notes)  # type: ignore[arg-type]
+
+
+class Block(Function):
+    """What a `with function(...)` block built."""
+
+    def __init__(self, traced: Traced) -> None:
+        self.__name__, self._traced = traced.graph.name, traced
+
+    def tensors(self) -> dict[str, Declaration]:
+        return {
+            name: Declaration(node.shape, False, node.dtype)
+            for name, node in self._traced.graph.inputs.items()
+        }
+
+    def trace_declared(
+        self, shapes: Mapping[str, Shape], dims: Mapping[str, int], dtypes: Mapping[str, DType] | None = None
+    ) -> Traced:
+        bind_free_axes(self.tensors(), shapes, dims, {})
+        return self._traced
+
+
+last_block: ContextVar[Block | None] = ContextVar("last_block", default=None)
+
+
+@contextmanager
+def function(name: str, *args: Tensor) -> Iterator[None]:
+    """PyPTO's older style: builds a function over tensors that were declared beforehand."""
+    tensors: dict[str, Tensor] = {}
+    inputs: dict[str, Node] = {}
+    with user_call("function") as origin:
+        if current().scope or not all(isinstance(tensor, Tensor) for tensor in args):
+            raise AscforgeError("it takes a name and declared tensors, outside any jit function; pass those")
+        builder = Builder()
+        for number, tensor in enumerate(args):
+            label = tensor.name or f"tensor_{number}"
+            with builder.at(origin):
+                tensors[label], inputs[label] = tensor, builder.input(label, tensor._contents.type).node
+            tensor._hold(inputs[label])
+            tensor._was_read = tensor._was_written = False
+    yield
+    with Builder().at(origin):
+        last_block.set(Block(finish(name, tensors, inputs, None, Trace(notes=current().notes))))
+
+
+def get_last_function() -> Function | None:
+    """What the latest `with function(...)` block built, for `compile`."""
+    return last_block.get()

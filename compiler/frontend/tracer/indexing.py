@@ -1,0 +1,160 @@
+"""`tensor[key]` and `tensor[key] = value`, as views and assembles."""
+
+from typing import Any, NamedTuple
+
+from ascforge.compiler.frontend.tracer.blocks import block_of, move, put
+from ascforge.compiler.frontend.tracer.dtypes import is_torch
+from ascforge.compiler.frontend.tracer.operation import apply, as_tensor
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, symbolic
+from ascforge.compiler.frontend.tracer.state import user_call
+from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
+from ascforge.compiler.frontend.tracer.views import expand_clone, gather, index_select, reshape
+from ascforge.ir.dtypes import format_shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Value
+
+
+class _Range(NamedTuple):
+    start: SymbolicScalar
+    extent: SymbolicScalar
+    step: int = 1
+
+    @property
+    def full(self) -> int:
+        """The extent of a whole block."""
+        return int(self.extent.values.max())
+
+
+def _is_array(item: Any) -> bool:
+    return isinstance(item, Tensor | list) or is_torch(item) or getattr(item, "ndim", 0) > 0
+
+
+def _expand(key: Any, tensor: Tensor) -> list[Any]:
+    """One item for each axis, and a None for each new one."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    dots = [place for place, item in enumerate(items) if item is ...]
+    missing = tensor.dim - sum(item is not None and item is not ... for item in items)
+    if missing < 0 or len(dots) > 1:
+        raise AscforgeError(
+            f"there are too many indices for {tensor._contents.type}; give at most {tensor.dim}"
+        )
+    place = dots[0] if dots else len(items)
+    return [*items[:place], *[slice(None)] * missing, *items[place + 1 :]]
+
+
+def _from_end(index: Any, length: int) -> SymbolicScalar:
+    at = symbolic(index)
+    return symbolic(at + (at < 0) * length)
+
+
+def _range(item: Any, length: int) -> _Range:
+    if _is_array(item):
+        return _Range(SymbolicScalar(0), SymbolicScalar(length))
+    if not isinstance(item, slice):
+        at = _from_end(item, length)
+        if at.values.min() < 0 or at.values.max() >= length:
+            raise AscforgeError(f"index {item} is out of range; use {-length} to {length - 1}")
+        return _Range(at, SymbolicScalar(1))
+    step = 1 if item.step is None else as_int(item.step, "a step")
+    if step == 0:
+        raise AscforgeError("a slice has a step of 0; give another")
+    if step < 0:
+        ends = (None if end is None else as_int(end, "an index") for end in (item.start, item.stop))
+        picked = range(length)[slice(*ends, step)]
+        return _Range(
+            SymbolicScalar(picked[-1] if picked else 0),
+            SymbolicScalar(picked[0] + 1 - picked[-1] if picked else 0),
+            step,
+        )
+    start = _from_end(0 if item.start is None else item.start, length).max(0)
+    stop = _from_end(length if item.stop is None else item.stop, length)
+    # A block that a loop index selects keeps its full shape at the tail, as a view does.
+    in_loop = isinstance(item.start, SymbolicScalar) and isinstance(item.stop, SymbolicScalar)
+    return _Range(start, ((stop if in_loop else stop.min(length)) - start).max(0), step)
+
+
+def _ranges(items: list[Any], tensor: Tensor) -> list[_Range]:
+    return list(map(_range, (item for item in items if item is not None), tensor._shape))
+
+
+def _get_item(tensor: Tensor, key: Any) -> Tensor:
+    with user_call("view"):
+        if isinstance(key, slice) and isinstance(key.stop, Tensor) and key.stop.dim:
+            return gather(tensor, key.start or 0, key.stop)
+        items = _expand(key, tensor)
+        if sum(map(_is_array, items)) > 1:
+            raise AscforgeError("indexing by several tensors is not supported; index one axis at a time")
+        ranges = _ranges(items, tensor)
+        block = block_of(
+            tensor, [x.start for x in ranges], [x.extent for x in ranges], tuple(x.full for x in ranges)
+        )
+
+        def arrange(x: Value) -> Value:
+            for axis, (_, _, step) in enumerate(ranges):
+                if step != 1 and x.shape[axis]:
+                    x = x.slice(
+                        axis, 0 if step > 0 else x.shape[axis] - 1, -(-x.shape[axis] // abs(step)), step
+                    )
+            return x
+
+        block = apply(arrange, block, tiled=False)
+        extents = iter(block._shape)
+        lengths = [1 if item is None else next(extents) for item in items]
+        kept = [(item, n) for item, n in zip(items, lengths, strict=True) if _is_kept(item)]
+        block = reshape(block, [n for _, n in kept])
+        for axis, (item, _) in enumerate(kept):
+            if _is_array(item):
+                block = index_select(block, axis, item)
+        return block
+
+
+def _is_kept(item: Any) -> bool:
+    return item is None or isinstance(item, slice) or _is_array(item)
+
+
+def _set_item(tensor: Tensor, key: Any, value: Any) -> None:
+    with user_call("assemble"):
+        source = as_tensor(value, tensor.dtype)
+        everything = all(
+            x is ... or (isinstance(x, slice) and x == slice(None))
+            for x in (key if isinstance(key, tuple) else [key])
+        )
+        if everything and (tensor._storage is None or source._shape == tensor._shape):
+            move(tensor, source)
+            return
+        items = [item for item in _expand(key, tensor) if item is not None]
+        ranges = _ranges(items, tensor)
+        if any(map(_is_array, items)) or any(x.step != 1 for x in ranges):
+            raise AscforgeError(
+                "writing through a step or a tensor of indices is not supported; use plain slices"
+            )
+        source = _with_all_axes(source, items)
+        shape = list(
+            map(_written_extent, items, ranges, source._shape, source._contents.type.shape, tensor._shape)
+        )
+        if None in shape:
+            wanted = format_shape(tuple(x.full for x in ranges))
+            raise AscforgeError(
+                f"{source._contents.type} does not fill a block of {wanted}; slice one to match the other"
+            )
+        put(tensor, [x.start for x in ranges], expand_clone(source, [n or 0 for n in shape]))
+
+
+def _with_all_axes(source: Tensor, items: list[Any]) -> Tensor:
+    """Adds the axes that integer indices and broadcasting leave out."""
+    if source.dim == len(items):
+        return source
+    extents = list(source._shape)
+    shape = [extents.pop() if extents and isinstance(item, slice) else 1 for item in reversed(items)]
+    return reshape(source, shape[::-1])
+
+
+def _written_extent(item: Any, range: _Range, full: int, valid: int, length: int) -> int | None:
+    """In PyPTO `y[top:] = block` only says where the block starts."""
+    is_open = isinstance(item, slice) and item.start is not None and item.stop is None
+    if range.full in (full, valid) or (is_open and (full > 1 or isinstance(item.start, SymbolicScalar))):
+        return full
+    return int(range.extent.min(length - range.start)) if full == 1 else None
+
+
+METHODS.update(_get_item=_get_item, _set_item=_set_item)

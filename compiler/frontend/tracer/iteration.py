@@ -1,0 +1,65 @@
+"""One symbolic iteration, which stands for all those of a loop, and the plan of which loops are rolled.
+
+Rolling is a bet. When it fails, the plan learns why and the function is traced again from the start.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NoReturn
+
+from ascforge.compiler.frontend.tracer.state import Scope
+
+_MAX_CUTS = 4
+
+
+class Retrace(BaseException):
+    """Not an Exception, so that no handler in user code swallows it."""
+
+
+@dataclass
+class LoopPlan:
+    """Loops are known by their place in the code."""
+
+    unrolled: dict[Hashable, str] = field(default_factory=dict)
+    """With the reason."""
+    cuts: defaultdict[tuple[Hashable, range], set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The trips at which a loop is divided into parts that are rolled separately."""
+    attempts: Counter[Hashable] = field(default_factory=Counter)
+    abandoned: "Iteration | None" = None
+    """An iteration that `break` or `return` left."""
+
+    def parts(self, site: Hashable, indices: range) -> list[range]:
+        edges = sorted({0, len(indices), *self.cuts[site, indices]})
+        return [indices[start:stop] for start, stop in pairwise(edges)]
+
+
+@dataclass(eq=False)
+class Iteration(Scope):
+    plan: LoopPlan
+    site: Hashable
+    whole: range
+    indices: range
+    """The part of the loop that this stands for."""
+    depth: int
+
+    @property
+    def trips(self) -> int:
+        return len(self.indices)
+
+    def check_open(self) -> None:
+        if self.closed:
+            self.unroll("a value made in one iteration is used outside it")
+
+    def unroll(self, reason: str) -> NoReturn:
+        self.plan.unrolled.setdefault(self.site, reason)
+        raise Retrace
+
+    def cut(self, trips: Sequence[int], reason: str) -> NoReturn:
+        """Divides the loop before each of these trips, or unrolls it if that is no better."""
+        self.plan.attempts[self.site] += 1
+        if max(len(trips), self.plan.attempts[self.site]) > _MAX_CUTS:
+            self.unroll(reason)
+        self.plan.cuts[self.site, self.whole].update(self.whole.index(self.indices[trip]) for trip in trips)
+        raise Retrace

@@ -1,0 +1,229 @@
+"""Rewrites the body of a loop, traced on one block, into ops on all blocks at once.
+
+`Stretcher` lengthens the axis that the blocks lie along. It allows a short last block, but only ops that
+treat each position of that axis alone. `Batcher` adds a leading axis that counts the trips. It allows any op
+within a block, but only whole blocks.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from ascforge.compiler.frontend.tracer.nodes import upstream
+from ascforge.ir import ops
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.graph import Node, Origin
+from ascforge.ir.value import Value
+
+_Lifted = TypeVar("_Lifted")
+
+
+class CannotLiftError(Exception):
+    """Its message names the op."""
+
+
+def with_entry(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+class _Lifter(Generic[_Lifted]):
+    def __init__(self, builder: Builder, lifted: Mapping[Node, _Lifted]) -> None:
+        self.builder = builder
+        self.lifted = dict(lifted)
+        """The nodes that differ between iterations."""
+
+    def lift(self, root: Node) -> None:
+        for node in upstream([root]):
+            if node not in self.lifted and any(operand in self.lifted for operand in node.inputs):
+                with self.builder.at(self.origin(node)):
+                    self.lifted[node] = self.rule(node) or self._expanded(node)
+
+    def _expanded(self, node: Node) -> _Lifted:
+        expand = ops.lookup(node.op).expand
+        if expand is None:
+            raise CannotLiftError(f"{node.origin.op} at {node.origin.where}")
+        with self.builder.at(node.origin):
+            result = expand(*(Value(self.builder, operand) for operand in node.inputs), **node.attrs).node
+        self.lift(result)
+        return self.lifted[result]
+
+    def origin(self, node: Node) -> Origin:
+        return node.origin
+
+    def rule(self, node: Node) -> _Lifted | None:
+        raise NotImplementedError
+
+
+class Stretched(NamedTuple):
+    value: Value
+    axis: int
+
+
+class Stretcher(_Lifter[Stretched]):
+    def rule(self, node: Node) -> Stretched | None:
+        if ops.lookup(node.op).kind is ops.Kind.ELEMENTWISE or node.op in ("concat", "matmul"):
+            return self._aligned(node)
+        first, *others = node.inputs
+        if node.op == "gather" and first not in self.lifted:
+            indices, axis = self.lifted[others[0]]
+            return Stretched(
+                self._replay(node, [Value(self.builder, first), indices]), node.attrs["axis"] + axis
+            )
+        if any(other in self.lifted for other in others):
+            return None
+        value, axis = self.lifted[first]
+        if node.op == "reshape":
+            return _stretch_reshape(value, axis, first.shape, node.shape)
+        place = _surviving_axis(node, axis)
+        if place is None or node.shape[place] != first.shape[axis]:
+            return None
+        attrs = dict(node.attrs)
+        if "shape" in attrs:
+            attrs["shape"] = with_entry(node.shape, place, value.shape[axis])
+        return Stretched(value.op(node.op, *(Value(self.builder, x) for x in others), **attrs), place)
+
+    def _aligned(self, node: Node) -> Stretched | None:
+        """For ops whose operands line up from the last axis, as in broadcasting."""
+        moving = {x: self.lifted[x] for x in node.inputs if x in self.lifted}
+        spans = {
+            (axis - x.type.rank, x.shape[axis], value.shape[axis]) for x, (value, axis) in moving.items()
+        }
+        if len(spans) > 1:
+            return None
+        ((from_end, block, total),) = spans
+        axis = node.type.rank + from_end
+        if node.shape[axis] != block or (node.op == "concat" and axis == node.attrs["axis"]):
+            return None
+        if node.op == "matmul" and from_end >= -2:  # rows of the left operand, or columns of the right
+            left, right = node.inputs
+            if left is right or set(moving) != {left if from_end == -2 else right}:
+                return None
+            operands = [moving[x].value if x in moving else Value(self.builder, x) for x in node.inputs]
+            return Stretched(self._replay(node, operands), axis)
+        operands = []
+        for x in node.inputs:
+            operand = moving[x].value if x in moving else thin(Value(self.builder, x), from_end)
+            if operand is None:
+                return None
+            operands.append(
+                operand.broadcast(with_entry(x.shape, axis, total)) if node.op == "concat" else operand
+            )
+        return Stretched(self._replay(node, operands), axis)
+
+    def _replay(self, node: Node, operands: list[Value]) -> Value:
+        return self.builder.op(node.op, *operands, **node.attrs)
+
+
+def thin(value: Value, from_end: int) -> Value | None:
+    """The value with length 1 on this axis, if it is the same all along it."""
+    axis = value.rank + from_end
+    if axis < 0 or value.shape[axis] == 1:
+        return value
+    first = value.slice(axis, 0, 1)
+    if value.constant is not None and first.constant is not None:
+        return (
+            first
+            if np.broadcast_to(first.constant, value.shape).tobytes() == value.constant.tobytes()
+            else None
+        )
+    if value.node.op == "broadcast" and (source := thin(value.operands[0], from_end)):
+        return source.broadcast(first.shape)
+    return None
+
+
+def _surviving_axis(node: Node, axis: int) -> int | None:
+    """Where an axis of the first operand is in the result, unless the op works along it."""
+    attrs, growth = node.attrs, node.type.rank - node.inputs[0].type.rank
+    match node.op:
+        case "transpose":
+            return int(attrs["perm"].index(axis))
+        case "broadcast":
+            return axis + growth
+        case "slice":
+            return axis if (attrs["starts"][axis], attrs["steps"][axis]) == (0, 1) else None
+        case "pad":
+            return axis
+        case "gather" if axis != attrs["axis"]:
+            return axis + growth * (axis > attrs["axis"])
+        case "conv" | "conv_transpose" | "max_pool" | "sum_pool":
+            return axis if axis == 0 else None
+    return axis if "axes" in attrs and axis not in attrs["axes"] else None
+
+
+def _stretch_reshape(value: Value, axis: int, old: Shape, new: Shape) -> Stretched | None:
+    """The blocks stay apart if the axes before theirs are only regrouped among themselves."""
+    places = [
+        place
+        for place in range(len(new))
+        if math.prod(new[:place]) == math.prod(old[:axis]) and new[place] % old[axis] == 0
+    ]
+    if not places:
+        return None
+    place = min(places, key=lambda place: new[place] != old[axis])
+    return Stretched(
+        value.reshape(with_entry(new, place, new[place] // old[axis] * value.shape[axis])), place
+    )
+
+
+class Batcher(_Lifter[Value]):
+    def __init__(self, builder: Builder, blocks: Mapping[Node, Stretched], trips: int) -> None:
+        self.trips = trips
+        self._origins: dict[Origin, Origin] = {}
+        lifted = {}
+        for block, (whole, axis) in blocks.items():
+            with builder.at(block.origin):
+                lifted[block] = whole.reshape((*block.shape[:axis], trips, *block.shape[axis:])).move_axis(
+                    axis, 0
+                )
+        super().__init__(builder, lifted)
+
+    def origin(self, node: Node) -> Origin:
+        old = node.origin
+        return old if old.tile is None else self._origins.setdefault(old, replace(old, tile=(1, *old.tile)))
+
+    def every_trip(self, node: Node) -> Value:
+        return self.lifted.get(node) or Value(self.builder, node).broadcast((self.trips, *node.shape))
+
+    def rule(self, node: Node) -> Value | None:
+        attrs, shape = dict(node.attrs), (self.trips, *node.shape)
+        if ops.lookup(node.op).kind is ops.Kind.ELEMENTWISE or node.op == "matmul":
+            return self.builder.op(node.op, *(self._aligned(x, node.type.rank) for x in node.inputs), **attrs)
+        if node.op == "concat":
+            return self.builder.op("concat", *map(self.every_trip, node.inputs), axis=attrs["axis"] + 1)
+        first, *others = node.inputs
+        if node.op == "gather" and first not in self.lifted:
+            gathered = Value(self.builder, first).op("gather", self.lifted[others[0]], **attrs)
+            return gathered.move_axis(attrs["axis"], 0)
+        if any(other in self.lifted for other in others):
+            return None
+        value, rest = self.lifted[first], [Value(self.builder, other) for other in others]
+        match node.op:
+            case "reshape":
+                return value.reshape(shape)
+            case "broadcast":
+                return self._aligned(first, node.type.rank).broadcast(shape)
+            case "transpose":
+                return value.transpose((0, *(axis + 1 for axis in attrs["perm"])))
+            case "slice":
+                return value.op(
+                    "slice", starts=(0, *attrs["starts"]), steps=(1, *attrs["steps"]), shape=shape
+                )
+            case "pad":
+                return value.pad(((0, 0), *attrs["widths"]), attrs["value"])
+            case "gather":
+                return value.op("gather", *rest, axis=attrs["axis"] + 1)
+            case "conv" | "conv_transpose" | "max_pool" | "sum_pool":
+                return value.reshape((-1, *first.shape[1:])).op(node.op, *rest, **attrs).reshape(shape)
+        if "axes" not in attrs:
+            return None
+        return value.op(node.op, *rest, **{**attrs, "axes": tuple(axis + 1 for axis in attrs["axes"])})
+
+    def _aligned(self, node: Node, rank: int) -> Value:
+        """Ready to broadcast against a batch of tensors of this rank."""
+        if node not in self.lifted:
+            return Value(self.builder, node)
+        return self.lifted[node].reshape((self.trips, *(1,) * (rank - node.type.rank), *node.shape))

@@ -1,0 +1,65 @@
+"""Turns the nodes behind some tensors into a graph.
+
+While tracing, a node may also be one of these, none of which reaches a graph:
+`data` (an array), `param` (a parameter), `unwritten` (a declared tensor) and `block` (a loop's read).
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from ascforge.ir.builder import Builder
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.value import Value
+
+Leaf = Callable[[Builder, Node], Value]
+
+
+def upstream(roots: Iterable[Node]) -> list[Node]:
+    """These nodes and all that they are computed from, operands first."""
+    ordered: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            ordered[node] = None
+        elif node not in ordered:
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.inputs))
+    return list(ordered)
+
+
+def same_computation(first: Node, second: Node) -> bool:
+    stack, seen = [(first, second)], set()
+    while stack:
+        a, b = pair = stack.pop()
+        if a is b or pair in seen:
+            continue
+        seen.add(pair)
+        if (a.op, a.type, len(a.inputs)) != (b.op, b.type, len(b.inputs)) or _attrs(a) != _attrs(b):
+            return False
+        stack.extend(zip(a.inputs, b.inputs, strict=True))
+    return True
+
+
+def _attrs(node: Node) -> dict[str, object]:
+    return {key: item.tobytes() if isinstance(item, np.ndarray) else item for key, item in node.attrs.items()}
+
+
+def extract(name: str, inputs: Iterable[Node], outputs: Mapping[str, Node], leaf: Leaf) -> Graph:
+    """`leaf` says what a `data` or `param` node becomes."""
+    builder = Builder(name)
+    new: dict[Node, Value] = {}
+    for node in upstream([*inputs, *outputs.values()]):
+        operands = [new[operand] for operand in node.inputs]
+        with builder.at(node.origin):
+            if node.op == "unwritten":
+                raise AscforgeError(f"{node.type} is read where nothing was written to it; write it first")
+            if node.op in ("data", "param"):
+                new[node] = leaf(builder, node)
+            elif node.op == "copy":  # it only marked the argument of a gradient
+                new[node] = operands[0]
+            else:
+                new[node] = builder.replay(node, operands)
+    return builder.finish({label: new[node] for label, node in outputs.items()})

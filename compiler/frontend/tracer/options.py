@@ -1,0 +1,139 @@
+"""Ambient settings: tile shapes, autocast, and PyPTO's tuning options, which are accepted and noted."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ascforge.compiler.frontend.tracer.dtypes import as_dtype
+from ascforge.compiler.frontend.tracer.scalar import as_ints
+from ascforge.compiler.frontend.tracer.state import current, user_call
+from ascforge.ir.dtypes import DType, Shape
+from ascforge.ir.errors import AscforgeError
+
+
+def ignored_notes(call: str, options: Mapping[str, Any]) -> list[str]:
+    """One note for each option that is set. A group such as `pass_options` is listed by its keys."""
+    names: list[str] = []
+    for name, value in options.items():
+        if isinstance(value, Mapping) and name.endswith("_options"):
+            names += [f"{name}.{key}" for key in value]
+        elif value is not None and value is not False:
+            names.append(name)
+    return [f"{call}: the option {name} is ignored" for name in names]
+
+
+def ignore(call: str, /, **options: Any) -> None:
+    for text in ignored_notes(call, options):
+        current().note(text)
+
+
+def _ignored_setter(call: str) -> Callable[..., None]:
+    def setter(*args: Any, **options: Any) -> None:
+        ignore(call, **options)
+        if args:
+            current().note(f"{call} is ignored")
+
+    setter.__name__ = setter.__qualname__ = call
+    setter.__doc__ = "Accepted and noted as ignored: the compiler makes these choices itself."
+    return setter
+
+
+set_pass_options = _ignored_setter("set_pass_options")
+set_operation_options = _ignored_setter("set_operation_options")
+set_semantic_label = _ignored_setter("set_semantic_label")
+
+OTHER_SETTERS = {
+    name: _ignored_setter(name)
+    for name in (
+        *(f"set_{group}_options" for group in ("host", "codegen", "verify", "debug", "runtime", "print")),
+        *("set_options", "set_global_config", "set_pass_config", "set_pass_default_config", "set_log_level"),
+        *("set_conv_tile_shapes", "set_matrix_size", "reset_options"),
+    )
+}
+
+
+def _tile(entries: Any) -> Shape:
+    tile = as_ints(entries, "the tile")
+    if min(tile, default=1) < 1:
+        raise AscforgeError(f"the tile {list(tile)} has an entry below 1; give positive lengths")
+    return tile
+
+
+def set_vec_tile_shapes(*shapes: Any) -> None:
+    """Sets the tile of the vector ops that follow. With no entries the compiler chooses again."""
+    with user_call("set_vec_tile_shapes"):
+        current().vec_tile = _tile(shapes[0] if len(shapes) == 1 else shapes)
+
+
+def get_vec_tile_shapes() -> list[int]:
+    return list(current().vec_tile)
+
+
+def set_cube_tile_shapes(
+    m: Sequence[int], k: Sequence[int], n: Sequence[int], enable_split_k: bool = False
+) -> None:
+    """Checked and noted as ignored: cube tiles follow from the sizes of L0 and L1."""
+    with user_call("set_cube_tile_shapes"):
+        current().cube_tile = (list(_tile(m)), list(_tile(k)), list(_tile(n)), enable_split_k)
+    current().note("set_cube_tile_shapes is ignored")
+
+
+def get_cube_tile_shapes() -> tuple[list[int], list[int], list[int], bool] | None:
+    return current().cube_tile
+
+
+@contextmanager
+def options(
+    name: str = "",
+    codegen_options: Mapping[str, Any] | None = None,
+    host_options: Mapping[str, Any] | None = None,
+    pass_options: Mapping[str, Any] | None = None,
+    runtime_options: Mapping[str, Any] | None = None,
+    verify_options: Mapping[str, Any] | None = None,
+    operation_options: Mapping[str, Any] | None = None,
+    debug_options: Mapping[str, Any] | None = None,
+    vec_tile_shapes: Sequence[int] | None = None,
+    cube_tile_shapes: Sequence[Sequence[int]] | None = None,
+    conv_tile_shapes: Any = None,
+    matrix_size: Any = None,
+) -> Iterator[None]:
+    """A `with` block or a decorator. Only `vec_tile_shapes` has an effect."""
+    ignore(
+        "options",
+        codegen_options=codegen_options,
+        host_options=host_options,
+        pass_options=pass_options,
+        runtime_options=runtime_options,
+        verify_options=verify_options,
+        operation_options=operation_options,
+        debug_options=debug_options,
+        cube_tile_shapes=cube_tile_shapes,
+        conv_tile_shapes=conv_tile_shapes,
+        matrix_size=matrix_size,
+    )
+    trace = current()
+    outer = trace.vec_tile
+    if vec_tile_shapes is not None:
+        set_vec_tile_shapes(vec_tile_shapes)
+    try:
+        yield
+    finally:
+        trace.vec_tile = outer
+
+
+@contextmanager
+def autocast(dtype: Any = DType.F16) -> Iterator[None]:
+    """A `with` block or a decorator in which each op works in the type that its AMP policy gives.
+
+    `autocast(None)` turns it off for a while.
+    """
+    with user_call("autocast"):
+        narrow = None if dtype is None else as_dtype(dtype)
+        if narrow not in (None, DType.F16, DType.BF16):
+            raise AscforgeError(f"{narrow} is not a 16-bit float; pass DT_FP16 or DT_BF16")
+    trace = current()
+    outer, trace.amp = trace.amp, narrow
+    try:
+        yield
+    finally:
+        trace.amp = outer

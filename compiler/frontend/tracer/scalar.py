@@ -1,0 +1,143 @@
+"""Symbolic integers: loop indices, dynamic sizes and whatever is computed from them."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from ascforge.compiler.frontend.tracer.iteration import Iteration
+from ascforge.compiler.frontend.tracer.state import user_location
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import AscforgeError
+
+_Binary = Callable[["SymbolicScalar", Any], Any]
+
+
+def _binary(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> _Binary:
+    def method(self: "SymbolicScalar", other: Any) -> Any:
+        if isinstance(other, float | np.floating):
+            return function(other, int(self)) if reflected else function(int(self), other)
+        if not isinstance(other, SymbolicScalar | int | np.integer):
+            return NotImplemented
+        left, right = (symbolic(other), self) if reflected else (self, symbolic(other))
+        if function in (operator.floordiv, operator.mod) and not right.values.all():
+            raise AscforgeError("a symbolic scalar is divided by zero; check the divisor", user_location())
+        return SymbolicScalar.varying(function(left.values, right.values), left.loops | right.loops)
+
+    return method
+
+
+class SymbolicScalar:
+    """An integer that may differ from one iteration to the next.
+
+    It holds its value in every iteration, with one array axis for each enclosing loop, innermost first.
+    So its arithmetic is exact, and a question about all iterations is one NumPy call.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, value: SupportsIndex = 0) -> None:
+        self.values: Array = np.asarray(as_int(value, "a symbolic scalar"), np.int64)
+        self.loops: frozenset[Iteration] = frozenset()
+        self.range: range | None = None
+        """The whole loop, if this is its index."""
+
+    @staticmethod
+    def varying(values: Any, loops: frozenset[Iteration]) -> "SymbolicScalar":
+        for loop in loops:
+            loop.check_open()
+        scalar = SymbolicScalar()
+        scalar.values, scalar.loops = np.asarray(values, np.int64), loops
+        return scalar
+
+    def across(self, loop: Iteration) -> Array:
+        """The values, with the trips of `loop` as the first axis. No deeper loop may be involved."""
+        for other in self.loops:
+            other.check_open()
+        values = self.values.reshape((1,) * (loop.depth + 1 - self.values.ndim) + self.values.shape)
+        return np.broadcast_to(values, (loop.trips, *values.shape[1:]))
+
+    def __index__(self) -> int:
+        """The one value. A loop in which there are several is divided where the value changes."""
+        for loop in sorted(self.loops, key=lambda loop: loop.depth):
+            loop.check_open()
+            if self.values.ndim > loop.depth:
+                by_trip = np.moveaxis(self.values, -1 - loop.depth, 0)
+                changes = np.diff(by_trip.reshape(len(by_trip), -1), axis=0).any(axis=1)
+                if changes.any():
+                    reason = f"{user_location()} needs the value of its index"
+                    loop.cut((np.flatnonzero(changes) + 1).tolist(), reason)
+        return int(self.values.flat[0])
+
+    __int__ = concrete = __index__
+
+    def is_concrete(self) -> bool:
+        return not self.loops
+
+    def __bool__(self) -> bool:
+        return bool(int(self != 0))
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __repr__(self) -> str:
+        low, high = self.values.min(), self.values.max()
+        return str(low) if low == high else f"<{low} to {high}>"
+
+    def __neg__(self) -> "SymbolicScalar":
+        return SymbolicScalar.varying(-self.values, self.loops)
+
+    def __pos__(self) -> "SymbolicScalar":
+        return self
+
+    def __abs__(self) -> "SymbolicScalar":
+        return SymbolicScalar.varying(np.abs(self.values), self.loops)
+
+    def __truediv__(self, other: Any) -> Any:
+        return int(self) / other
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / int(self)
+
+    def __pow__(self, other: Any) -> Any:
+        return int(self) ** other
+
+    def __rpow__(self, other: Any) -> Any:
+        return other ** int(self)
+
+    __add__ = __radd__ = _binary(operator.add)
+    __mul__ = __rmul__ = _binary(operator.mul)
+    __and__ = __rand__ = _binary(operator.and_)
+    __or__ = __ror__ = _binary(operator.or_)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, reflected=True)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, reflected=True)
+    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, reflected=True)
+    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
+    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)  # type: ignore[assignment]
+    min, max = _binary(np.minimum), _binary(np.maximum)
+
+
+def as_int(value: Any, what: str) -> int:
+    """A whole float is accepted, since `/` on a symbolic scalar gives one."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, SymbolicScalar | int | np.integer):
+        raise AscforgeError(f"{what} is {value!r}; give an integer that does not depend on tensor data")
+    if abs(int(value)) >= 2**62:
+        raise AscforgeError(f"{what} is {value}, which is too large; give one below 2**62")
+    return int(value)
+
+
+def as_ints(values: Any, what: str) -> tuple[int, ...]:
+    """One integer counts as a list of one."""
+    items = values if isinstance(values, list | tuple | range) else [values]
+    return tuple(as_int(item, f"an entry of {what}") for item in items)
+
+
+def symbolic(value: Any, what: str = "an index") -> SymbolicScalar:
+    return value if isinstance(value, SymbolicScalar) else SymbolicScalar(as_int(value, what))

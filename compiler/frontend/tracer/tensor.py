@@ -1,0 +1,272 @@
+"""The tensor that user code holds."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ascforge.compiler.frontend.tracer import eager
+from ascforge.compiler.frontend.tracer.declaration import Declaration, is_shape
+from ascforge.compiler.frontend.tracer.dtypes import Axis, TileOpFormat, as_array, as_dtype, default_dtype
+from ascforge.compiler.frontend.tracer.nodes import upstream
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
+from ascforge.compiler.frontend.tracer.state import current, user_call, user_location
+from ascforge.compiler.frontend.tracer.storage import Storage
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import Array, DType, Shape, TensorType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Node, Origin
+from ascforge.ir.limits import check_size
+
+METHODS: dict[str, Callable[..., Any]] = {}
+"""The functions that take a tensor first, by name. The modules that define them fill this in."""
+
+_Operator = Callable[..., "Tensor"]
+
+
+class UnsupportedError(AscforgeError, AttributeError):
+    """A name that we lack. Also an AttributeError, so that `hasattr` works."""
+
+
+def _operator(name: str) -> _Operator:
+    return lambda *operands: METHODS[name](*operands)
+
+
+def _reflected(name: str) -> _Operator:
+    return lambda right, left: METHODS[name](left, right)
+
+
+def _in_place(name: str) -> _Operator:
+    def update(self: "Tensor", other: Any) -> "Tensor":
+        with user_call(name):
+            result: Tensor = METHODS[name](self, other)
+            if (result._shape, result.dtype) != (self._shape, self.dtype):
+                return result
+            self.move(result)
+        return self
+
+    return update
+
+
+class Tensor:
+    """A declaration (`Tensor([2, 3], DT_FP32)`), a value (`Tensor([1.0, 2.0])`), or the result of an op.
+
+    Every op that takes a tensor first is also a method.
+    """
+
+    __array_ufunc__ = None  # so that `array + tensor` comes to us
+
+    _declaration = Declaration()
+    _storage: Storage | None = None
+    """The valid elements. A declaration with free axes has none."""
+    _shape: Shape = ()
+    """Larger than the storage's in a tail block."""
+    _was_read = _was_written = _is_argument = False
+    _source: Any = None
+    """The torch tensor that this was made from."""
+
+    def __init__(
+        self,
+        shape: Any = None,
+        dtype: Any = None,
+        name: str = "",
+        format: TileOpFormat | None = None,
+        data_ptr: int | None = None,
+        device: Any = None,
+        ori_shape: Any = None,
+    ) -> None:
+        self.name = name
+        self._scope = current().innermost
+        self._aliases = [self]
+        with user_call("tensor") as origin:
+            if data_ptr is not None:
+                raise AscforgeError("data_ptr is not supported; pass the array in place of the shape")
+            given = None if dtype is None else as_dtype(dtype)
+            format = format or TileOpFormat.TILEOP_ND
+            if shape is None or is_shape(shape):
+                self._declare(
+                    Declaration.of(shape or (), given or (DType.F32 if shape else None), format), origin
+                )
+            else:
+                self._declaration = Declaration(format=format)
+                self._hold(_value_node(shape, given, origin))
+
+    def __class_getitem__(cls, key: Any) -> "Tensor":
+        """`Tensor[[2, 3], DT_FP32]`. The items may come in any order, and any may be left out."""
+        shape: Any = ()
+        dtype, format = None, TileOpFormat.TILEOP_ND
+        with user_call("Tensor") as origin:
+            for item in key if isinstance(key, tuple) else (key,):
+                if is_shape(item):
+                    shape = item
+                elif isinstance(item, TileOpFormat):
+                    format = item
+                elif item is not ...:
+                    dtype = as_dtype(item)
+            tensor = cls()
+            tensor._declare(Declaration.of(shape, dtype, format), origin)
+        return tensor
+
+    @classmethod
+    def _of(cls, node: Node, shape: Shape | None = None) -> "Tensor":
+        tensor = cls.__new__(cls)
+        tensor.name, tensor._scope, tensor._aliases = "", current().innermost, [tensor]
+        tensor._hold(node, shape)
+        return tensor
+
+    def _declare(self, declaration: Declaration, origin: Origin) -> None:
+        self._declaration = declaration
+        if declaration.shape is not None:
+            type = TensorType(declaration.dtype or DType.F32, declaration.shape)
+            check_size(type, "the tensor")
+            self._hold(Node("unwritten", (), type, origin))
+
+    def _hold(self, node: Node, shape: Shape | None = None) -> None:
+        self._storage, self._shape = Storage(node), node.shape if shape is None else shape
+
+    @property
+    def _contents(self) -> Storage:
+        if self._storage is None:
+            raise AscforgeError(
+                f"{self._declaration} only declares a parameter; give it a full shape, or values",
+                user_location(),
+            )
+        return self._storage
+
+    @property
+    def _has_value(self) -> bool:
+        sources = [] if self._scope else upstream([self._contents.read(Builder()).node])
+        return bool(sources) and not any(node.op in ("unwritten", "input") for node in sources)
+
+    @property
+    def shape(self) -> list[Any]:
+        """An entry is a SymbolicScalar where the axis was declared DYNAMIC."""
+        if self._storage is None:
+            return list(self._declaration.axes)
+        axes = map(self._declaration.axis, range(self.dim))
+        return [
+            SymbolicScalar(extent) if isinstance(axis, Axis) and axis.dynamic else extent
+            for axis, extent in zip(axes, self._shape, strict=True)
+        ]
+
+    @property
+    def valid_shape(self) -> list[SymbolicScalar]:
+        extents: list[SymbolicScalar] = METHODS["_valid_shape"](self)
+        return extents
+
+    @property
+    def dim(self) -> int:
+        """The rank."""
+        return len(self._shape if self._storage else self._declaration.axes)
+
+    ndim = dim
+
+    @property
+    def dtype(self) -> DType:
+        return self._storage.type.dtype if self._storage else self._declaration.dtype or DType.F32
+
+    @property
+    def format(self) -> TileOpFormat:
+        return self._declaration.format
+
+    @property
+    def id(self) -> int:
+        return id(self)
+
+    @property
+    def T(self) -> "Tensor":  # noqa: N802
+        result: Tensor = self.permute(range(self.dim)[::-1])
+        return result
+
+    def numpy(self) -> Array:
+        """Compiles and runs what this tensor was computed by."""
+        with user_call("numpy"):
+            if self._scope:
+                self._scope.check_open()
+                raise AscforgeError(
+                    f"{self._contents.type} has no value while its function is traced; "
+                    "choose between values with where(), or return the tensor and use it outside"
+                )
+            if not self._has_value:
+                raise AscforgeError(
+                    f"{self._contents.type} comes from a tensor that was declared but given no values; "
+                    "a flat list of ints is a shape, so pass floats, nested lists or an array"
+                )
+            return eager.evaluate(self._contents.read(Builder()).node)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __float__(self) -> float:
+        return float(self.numpy().item())
+
+    def __int__(self) -> int:
+        return int(self.numpy().item())
+
+    __index__ = __int__
+
+    def __len__(self) -> int:
+        if not self._shape:
+            raise TypeError("a tensor with no axes has no length")
+        return self._shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[row] for row in range(len(self)))
+
+    def __repr__(self) -> str:
+        if self._storage is None:
+            return f"Tensor({self._declaration})"
+        if not self._has_value:
+            return f"Tensor({self._storage.type})"
+        return f"Tensor({np.array2string(self.numpy(), separator=', ', prefix='Tensor(')}, {self.dtype})"
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_") or name not in METHODS:
+            raise UnsupportedError(
+                f"Tensor.{name} is not supported; compose it from other ops", user_location()
+            )
+        return partial(METHODS[name], self)
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        result: Tensor = METHODS["_get_item"](self, key)
+        return result
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        METHODS["_set_item"](self, key, value)
+
+    def __pos__(self) -> "Tensor":
+        return self
+
+    __hash__ = object.__hash__
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("invert")
+    __add__, __radd__, __iadd__ = _operator("add"), _reflected("add"), _in_place("add")
+    __sub__, __rsub__, __isub__ = _operator("sub"), _reflected("sub"), _in_place("sub")
+    __mul__, __rmul__, __imul__ = _operator("mul"), _reflected("mul"), _in_place("mul")
+    __truediv__, __rtruediv__, __itruediv__ = _operator("div"), _reflected("div"), _in_place("div")
+    __floordiv__, __rfloordiv__ = _operator("floor_div"), _reflected("floor_div")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _operator("pow"), _reflected("pow")
+    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
+    __and__, __rand__ = _operator("logical_and"), _reflected("logical_and")
+    __or__, __ror__ = _operator("logical_or"), _reflected("logical_or")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+
+
+def _value_node(value: Any, dtype: DType | None, origin: Origin) -> Node:
+    """Outside a function a value is a run-time input, so that a kernel computes with it."""
+    array = as_array(value)
+    dtype = dtype or default_dtype(array)
+    with np.errstate(all="ignore"):
+        array = array.astype(dtype.numpy, order="C")
+    return Node(
+        "data" if current().scope is None else "const",
+        (),
+        TensorType(dtype, array.shape),
+        origin,
+        {"value": array},
+    )

@@ -1,0 +1,137 @@
+"""Runs a function on symbolic tensors, and makes a graph of what it returns and writes."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from ascforge.compiler.frontend.tracer.access import read
+from ascforge.compiler.frontend.tracer.declaration import Declaration
+from ascforge.compiler.frontend.tracer.iteration import LoopPlan, Retrace
+from ascforge.compiler.frontend.tracer.nodes import extract, upstream
+from ascforge.compiler.frontend.tracer.parameters import Parameters
+from ascforge.compiler.frontend.tracer.state import Scope, Trace, tracing
+from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.compiler.frontend.tracer.trees import map_tree
+from ascforge.compiler.passes.bind import bind_inputs
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import Array, TensorType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph, Node, Origin
+from ascforge.ir.value import Value
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where a tensor stands among a function's arguments or results."""
+
+    name: str
+    type: TensorType
+    declaration: Declaration = Declaration()  # noqa: RUF009
+
+
+@dataclass(frozen=True)
+class Traced:
+    graph: Graph
+    """Its parameters are still inputs, so that they can be differentiated."""
+    parameters: Parameters
+    result: Any = None
+    """What the function returned, with a Slot for each tensor."""
+    written: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def weights(self, given: Mapping[str, Any], seed: int) -> dict[str, Array]:
+        return self.parameters.values(self.graph, given, seed)
+
+    def bound(self, weights: Mapping[str, Any], seed: int) -> Graph:
+        return bind_inputs(self.graph, self.weights(weights, seed))
+
+
+def definition(function: Callable[..., Any]) -> Origin:
+    function = inspect.unwrap(function)
+    name = getattr(function, "__name__", type(function).__name__)
+    code = getattr(function, "__code__", None)
+    return Origin(name, f"{PurePath(code.co_filename).name}:{code.co_firstlineno}" if code else name)
+
+
+def trace_call(
+    function: Callable[..., Any], call: inspect.BoundArguments, notes: Sequence[str] = ()
+) -> Traced:
+    """`call` has a Slot for each tensor. Every failed bet on a loop starts the function again."""
+    plan = LoopPlan()
+    while True:
+        plan.abandoned = None
+        try:
+            with tracing(Trace(Scope(), plan, notes=dict.fromkeys(notes))) as trace:
+                return _attempt(function, call, trace, plan)
+        except Retrace:
+            continue
+
+
+def _attempt(
+    function: Callable[..., Any], call: inspect.BoundArguments, trace: Trace, plan: LoopPlan
+) -> Traced:
+    origin = definition(function)
+    arguments: dict[str, Tensor] = {}
+    inputs: dict[str, Node] = {}
+
+    def enter(_: str, slot: Any) -> Any:
+        if not isinstance(slot, Slot):
+            return slot
+        inputs[slot.name] = trace.builder.input(slot.name, slot.type).node
+        arguments[slot.name] = tensor = Tensor._of(inputs[slot.name])
+        tensor.name, tensor._declaration, tensor._is_argument = slot.name, slot.declaration, True
+        return tensor
+
+    with trace.builder.at(origin):
+        symbolic = inspect.BoundArguments(call.signature, map_tree(enter, dict(call.arguments)))
+    result = function(*symbolic.args, **symbolic.kwargs)
+    if plan.abandoned:
+        plan.abandoned.unroll("it is left early")
+    with trace.builder.at(origin):
+        return finish(origin.op, arguments, inputs, result, trace)
+
+
+def finish(
+    name: str, arguments: Mapping[str, Tensor], inputs: Mapping[str, Node], result: Any, trace: Trace
+) -> Traced:
+    written = tuple(label for label, tensor in arguments.items() if tensor._was_written)
+    unused = [label for label, tensor in arguments.items() if not (tensor._was_written or tensor._was_read)]
+    outputs = {label: read(trace.builder, arguments[label]).node for label in written}
+
+    def leave(label: str, tensor: Any) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        label = label.replace(".", "_") if label.startswith("output") else label
+        while label in outputs or label in inputs:
+            label += "_out"
+        outputs[label] = read(trace.builder, tensor).node
+        return Slot(label, outputs[label].type)
+
+    named = isinstance(result, dict) or hasattr(result, "_fields")
+    result = map_tree(leave, result, "" if named else "output")
+    if len(outputs) == len(written):
+        _check_written(written, unused)
+    # An output is an input too only where its earlier contents matter.
+    live = set(upstream(outputs.values()))
+    needed = [node for label, node in inputs.items() if node in live or label not in written]
+    parameters = Parameters()
+
+    def leaf(builder: Builder, node: Node) -> Value:
+        return parameters.declare(builder, node) if node.op == "param" else builder.const(node.attrs["value"])
+
+    return Traced(extract(name, needed, outputs, leaf), parameters, result, written, tuple(trace.notes))
+
+
+def _check_written(written: Sequence[str], unused: Sequence[str]) -> None:
+    if unused:
+        name = unused[-1]
+        raise AscforgeError(
+            f"{name!r} is never written, nor read; write an output with `{name}[:] = value` or assemble, "
+            f"since `{name} = value` only rebinds the name"
+        )
+    if not written:
+        raise AscforgeError(
+            "no tensor is returned and no output is written; return one, or use `y[:] = value`"
+        )
