@@ -67,7 +67,7 @@ class Batch:
         self._writes: list[Region] = []
         self._commits: list[Callable[[], None]] = []
         self._cause: Cause | None = None
-        self._overtakes = False
+        self._overtakes = self._loads = False
 
     def value(self, expr: Expr) -> int:
         return expr if isinstance(expr, int) else agreed(evaluate(expr, self.env))
@@ -103,6 +103,7 @@ class Batch:
         if window.memory is Memory.GM:
             tensor, starts = self._in_tensor(window, layout, self._reads)
             data, cause = tensor.read(starts, layout, window.dtype)
+            self._loads = True
         else:
             slot, start = self._in_slot(window, layout, align, self._reads)
             data, cause = self.memory.read(slot, start, layout, window.dtype)
@@ -122,6 +123,8 @@ class Batch:
             self._commits.append(partial(tensor.write, store, window.dtype, data))
         else:
             slot, start = self._in_slot(window, layout, align, self._writes)
+            if self._loads and not self._commits:
+                self._commits.append(partial(self.memory.retire, slot, start, layout))
             self._commits.append(
                 partial(self.memory.write, slot, start, layout, window.dtype, data, self._cause)
             )

@@ -46,7 +46,9 @@ class TensorBytes:
         if self.fresh or self.junk is not None:
             junk = _load(self._mask(), start, layout, UNSIGNED[dtype.size])
             if np.count_nonzero(junk):
-                return Data(values, junk), Cause("junk", f"bytes of {self.tensor.name} that hold no data")
+                return Data(values, junk), Cause(
+                    "junk", f"bytes of {self.tensor.name} that were not written for it"
+                )
         return Data(values), None
 
     def write(self, store: Store, dtype: DType, data: Data) -> None:

@@ -91,6 +91,9 @@ class LocalMemory:
         """An interval of each slot that is all its own and defined. Accesses inside it skip the masks."""
         self.written_at = [0] * slots
         self.causes: list[Cause | None] = [None] * slots
+        self.consumed = [False] * slots
+        """Whether each slot has been read since it was last written."""
+        self.loads: dict[tuple[int, int], Layout] = {}
 
     def restrict(self, rows: Array) -> "LocalMemory":
         """The memory of some of the cores, which this object must not be used for again."""
@@ -98,11 +101,13 @@ class LocalMemory:
         part.cores = len(rows)
         part.arenas = {index: arena.restrict(rows) for index, arena in self.arenas.items()}
         part.clean, part.written_at, part.causes = [*self.clean], [*self.written_at], [*self.causes]
+        part.consumed, part.loads = [*self.consumed], dict(self.loads)
         return part
 
     def read(self, slot: Slot, start: int, layout: Layout, dtype: DType) -> tuple[Data, Cause | None]:
         arena = self._arena(slot)
         values = layout.view(arena.data, start, dtype.numpy)
+        self.consumed[slot.number] = True
         low, high = self.clean[slot.number]
         if low <= start and start + layout.reach <= high:
             return Data(values), None
@@ -115,7 +120,9 @@ class LocalMemory:
         if not np.count_nonzero(junk):
             self._note_clean(slot, start, layout)
             return Data(values), None
-        return Data(values, junk), cause or Cause("junk", f"bytes of {slot.buffer.name} that hold no data")
+        return Data(values, junk), cause or Cause(
+            "junk", f"bytes of {slot.buffer.name} that were not written for it"
+        )
 
     def write(
         self, slot: Slot, start: int, layout: Layout, dtype: DType, data: Data, cause: Cause | None
@@ -123,7 +130,7 @@ class LocalMemory:
         arena = self._arena(slot)
         layout.view(arena.data, start, dtype.numpy)[...] = data.values
         self.time += 1
-        self.written_at[slot.number] = self.time
+        self.written_at[slot.number], self.consumed[slot.number] = self.time, False
         low, high = self.clean[slot.number]
         end, unsigned = start + layout.reach, UNSIGNED[dtype.size]
         if data.junk is None:
@@ -145,6 +152,16 @@ class LocalMemory:
             layout.view(arena.owners, start, unsigned)[...] = _repeated(slot.tag, dtype.size)
             for other in slot.overlaps:
                 self.clean[other.number] = _NOTHING
+
+    def retire(self, slot: Slot, start: int, layout: Layout) -> None:
+        """Before a load: whatever the last load to this place brought, and has been used, is now junk.
+
+        Otherwise a tail that is loaded short would be completed by an earlier tile's defined bytes.
+        """
+        last, self.loads[slot.number, start] = self.loads.get((slot.number, start), layout), layout
+        if last != layout and self.consumed[slot.number]:
+            last.as_bytes().view(self._arena(slot).junk, start, UNSIGNED[1])[...] = JUNK_BYTE
+            self.clean[slot.number] = _NOTHING
 
     def _arena(self, slot: Slot) -> _Arena:
         if slot.arena not in self.arenas:

@@ -92,7 +92,7 @@ def test_buffers_may_take_turns_with_the_same_bytes_but_not_share_them():
     assert_array_equal(b.compute(fill_first, use_first, fill_second, use_second), [2] * 8)
     with pytest.raises(KernelError, match=r"overlap: .*first, which was live when second was written"):
         b.compute(fill_first, fill_second, use_first)
-    with pytest.raises(KernelError, match=r"junk: .*bytes of second that hold no data"):
+    with pytest.raises(KernelError, match=r"junk: .*bytes of second that were not written"):
         b.compute(fill_first, use_second)
 
 
