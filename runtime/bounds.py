@@ -75,18 +75,25 @@ def _double(array: Array) -> Array:
 
 
 def _elementwise(node: Node, value: Array, operands: list[Interval]) -> Interval:
-    probes = [_probes(node, operand, operands) for operand in operands]
     if not node.dtype.is_float:
-        return Interval.around(value, _discrete_results(node, probes))
+        return Interval.around(value, _discrete_results(node, value, operands))
     centre = _double(_meaning(node, [_double(operand.value) for operand in operands]))
     results = [centre]
     if len(operands) == 1 and not operands[0].is_exact and node.inputs[0].dtype.is_float:
         results += _tangent_ends(node, centre, operands[0])
-    corners = () if all(operand.is_exact for operand in operands) else itertools.product(*probes)
+    corners = () if all(operand.is_exact for operand in operands) else _corners(node, operands)
     tried = (_meaning(node, [_double(probe) for probe in corner]) for corner in corners)
     low, high, nan = hull(_double(value), itertools.chain(results, tried))
     # A result that the dtype holds exactly, such as that of ceil or maximum, has no rounding to allow for.
     return _rounded(node, value, low, high, nan, where=centre != _double(value))
+
+
+def _corners(node: Node, operands: Sequence[Interval]) -> Iterator[list[Array]]:
+    """Every choice of probes. An operand that stands twice, as in `x != x`, has one value at a time."""
+    distinct = dict(zip(node.inputs, operands, strict=True))
+    for choice in itertools.product(*(_probes(node, x, operands) for x in distinct.values())):
+        chosen = dict(zip(distinct, choice, strict=True))
+        yield [chosen[operand] for operand in node.inputs]
 
 
 def _probes(node: Node, operand: Interval, operands: Sequence[Interval]) -> list[Array]:
@@ -106,15 +113,14 @@ def _probes(node: Node, operand: Interval, operands: Sequence[Interval]) -> list
     return probes
 
 
-def _discrete_results(node: Node, probes: Sequence[Sequence[Array]]) -> Iterator[Array]:
+def _discrete_results(node: Node, value: Array, operands: Sequence[Interval]) -> Iterator[Array]:
     """Between an integer that wraps and one that does not, any value can lie."""
-    for corner in itertools.product(*probes):
-        result = evaluate_node(node, list(corner))
+    for corner in _corners(node, operands):
+        result = evaluate_node(node, corner)
         yield result
         if node.dtype.is_integer and node.inputs[-1].dtype.is_integer:
             unwrapped = _meaning(node, [probe.astype(np.float64) for probe in corner])
-            moved = result != evaluate_node(node, [probe[0] for probe in probes])
-            wrapped = moved & ~np.isclose(result, unwrapped, rtol=1e-9, atol=1)
+            wrapped = (result != value) & ~np.isclose(result, unwrapped, rtol=1e-9, atol=1)
             for extreme in node.dtype.extremes:
                 yield np.where(wrapped, result.dtype.type(extreme), result)
 

@@ -122,6 +122,10 @@ def test_a_step_is_forgiven_only_towards_its_other_side():
     assert not accepts(lambda x: (x * 0.3).op("ceil"), [2], x=F32([10]))
 
 
+def test_a_value_is_never_in_doubt_against_itself():
+    assert not accepts(lambda x: (x * 0.3).op("not_equal", x * 0.3), [True], x=F32([10]))
+
+
 def test_an_index_in_doubt_may_fetch_another_element():
     def lookup(x, table):
         return table.op("gather", (x * 0.3).cast(DType.I32), axis=0)
