@@ -11,6 +11,7 @@ from ascforge.compiler.passes.layout import choose_layouts
 from ascforge.compiler.passes.outputs import separate_outputs
 from ascforge.compiler.passes.partition import partition
 from ascforge.compiler.passes.shapes import infer_shapes
+from ascforge.compiler.passes.tile_rules import check_tiles
 from ascforge.compiler.tiling.plan import Schedule
 from ascforge.compiler.tiling.schedule_text import format_schedule
 from ascforge.compiler.tiling.schedule_verify import verify_schedule
@@ -18,6 +19,7 @@ from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph
 from ascforge.ir.graph_text import format_graph
 from ascforge.ir.graph_verify import verify_graph
+from ascforge.ir.kernel_verify import verify_kernel
 from ascforge.ir.program import LoweredProgram
 from ascforge.ir.target import Target
 
@@ -42,6 +44,7 @@ class Compilation:
 def compile_graph(
     imported: Graph, target: Target, *, fuse: bool = True, amp: DType | None = None
 ) -> Compilation:
+    check_tiles(imported, target)
     model = graph = _checked(infer_shapes(imported))
     graph = _checked(fold_scales(graph))
     if amp is not None:
@@ -55,6 +58,8 @@ def compile_graph(
     verify_schedule(fused)
 
     program = assemble(model, fused, target)
+    for kernel in program.kernels:
+        verify_kernel(kernel, program.tensors, target)
     return Compilation(imported, tiled, fused, program)
 
 

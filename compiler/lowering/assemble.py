@@ -48,6 +48,10 @@ def _declare_tensors(model: Graph, schedule: Schedule) -> tuple[dict[Node, Globa
                 label = graph.names.get(node, f"{node.origin.op} {'out' if data is None else 'weight'}")
                 tensors[node] = GlobalTensor(names.fresh(label), label, node.type, role, data=data)
                 listed.append(tensors[node])
+        for node, type in plan.rings.items():
+            label = f"{node.origin.op} ring"
+            tensors[node] = GlobalTensor(names.fresh(label), label, type, Role.WORKSPACE)
+            listed.append(tensors[node])
     return tensors, listed
 
 
@@ -58,7 +62,7 @@ def _lower_kernel(prefix: str, plan: Plan, tensors: Mapping[Node, GlobalTensor],
         name="_".join([prefix, *ops[:_OPS_IN_A_NAME]]),
         sections=plan.lower(tensors, target),
         reads=tuple(tensors[node].name for node in plan.reads),
-        writes=tuple(tensors[node].name for node in plan.writes),
+        writes=tuple(tensors[node].name for node in (*plan.writes, *plan.rings)),
         reference=_reference(plan, tensors),
         origins=origins,
         space=plan.space,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from itertools import permutations
 
-from ascforge.compiler.tiling.terms import Choose, Guard, Guards, Load, Nest, Reduce, Store, Term
+from ascforge.compiler.tiling.terms import Choose, Guard, Guards, Load, Nest, Reduce, Term
 from ascforge.ir.affine import Affine
 
 
@@ -35,18 +35,12 @@ def _without(nest: Nest, extents: dict[int, int]) -> Nest:
     def guards(old: Guards) -> Guards:
         return tuple(Guard(affine(guard.position), guard.extent) for guard in old)
 
-    new: dict[Term, Term] = {}
-    for term in nest.terms:
-        operands = tuple(new[operand] for operand in term.operands)
+    def change(term: Term) -> Term:
         if isinstance(term, Load):
-            new[term] = replace(
-                term, operands=operands, address=affine(term.address), guards=guards(term.guards)
-            )
-        elif isinstance(term, Choose):
-            new[term] = replace(term, operands=operands, guards=guards(term.guards))
-        elif isinstance(term, Reduce):
-            new[term] = replace(term, operands=operands, over=term.over.intersection(extents))
-        else:
-            new[term] = replace(term, operands=operands)
-    stores = tuple(Store(store.node, new[store.term], affine(store.address)) for store in nest.stores)
-    return Nest(extents, stores, nest.requested)
+            return replace(term, address=affine(term.address), guards=guards(term.guards))
+        if isinstance(term, Choose):
+            return replace(term, guards=guards(term.guards))
+        return replace(term, over=term.over.intersection(extents)) if isinstance(term, Reduce) else term
+
+    stores = tuple(replace(store, address=affine(store.address)) for store in nest.map_terms(change).stores)
+    return Nest(extents, stores, nest.requested, tuple(map(affine, nest.coordinates)))

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ascforge.ir.dtypes import Shape
+from ascforge.ir.dtypes import Shape, TensorType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.kernel import Section
-from ascforge.ir.program import GlobalTensor, Refusal
+from ascforge.ir.program import GlobalTensor, Refusal, Role
 from ascforge.ir.target import Target
 
 
@@ -27,9 +27,27 @@ class Plan(ABC):
     cores: int
     notes: tuple[str, ...]
 
+    @property
+    def rings(self) -> Mapping[Node, TensorType]:
+        """Values that pass through global memory only piece by piece, with the buffer for each."""
+        return {}
+
+    def settle(self, target: Target) -> "Plan":
+        """Its final tile, held against the allocator. Raises PlanError if none fits."""
+        return self
+
     @abstractmethod
     def lower(self, tensors: Mapping[Node, GlobalTensor], target: Target) -> tuple[Section, ...]:
-        """Its instructions, with slots, addresses and flags. `tensors` covers `reads` and `writes`."""
+        """Its instructions, with slots, addresses and flags. `tensors` covers its rings too."""
+
+
+def placeholders(plan: Plan) -> dict[Node, GlobalTensor]:
+    """Stand-ins for a plan's tensors, to lower it before the program has named them."""
+    types = {node: node.type for node in (*plan.reads, *plan.writes)} | dict(plan.rings)
+    return {
+        node: GlobalTensor(f"t{number}", "", type, Role.WORKSPACE)
+        for number, (node, type) in enumerate(types.items())
+    }
 
 
 @dataclass(frozen=True, eq=False)

@@ -31,12 +31,13 @@ def rank_tiles(
 
 def _axis_pairs(nest: Nest) -> list[tuple[int | None, int | None]]:
     """Never empty: a tile with no column axis suits any nest."""
-    near = {axis for address in nest.maps() for axis, stride in address.terms if stride == 1}
+    axes = [axis for axis in reversed(list(nest.extents)) if nest.extents[axis] > 1]
+    near = [axis for axis in axes if any(address.stride(axis) == 1 for address in nest.maps())]
     pairs = [
         (rows, columns)
-        for columns in (*sorted(near, reverse=True), None)
+        for columns in (*near, None)
         if _suits_columns(nest, columns)
-        for rows in (*reversed(list(nest.extents)), None)
+        for rows in (*axes, None)
         if rows is None or rows != columns
         if not any({rows, columns} <= guard.position.axes for guard in nest.guards)
     ]

@@ -3,8 +3,8 @@
 Views have gone by now. They live on only in the affine address of each load and store.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ascforge.ir.affine import Affine
@@ -104,6 +104,17 @@ class Nest:
     stores: tuple[Store, ...]
     requested: Mapping[int, int]
     """The tile that the user set, for the axes that have one."""
+    coordinates: tuple[Affine, ...] = ()
+    """Further functions of the axes, which have to stay affine when axes are merged."""
+    whole: Mapping[int, int] = field(default_factory=dict)
+    """The extents of the nest that this one is a block of, if any."""
+
+    def map_terms(self, change: Callable[[Term], Term]) -> "Nest":
+        """`change` gets each term with its operands already changed."""
+        new: dict[Term, Term] = {}
+        for term in self.terms:
+            new[term] = change(replace(term, operands=tuple(new[operand] for operand in term.operands)))
+        return replace(self, stores=tuple(replace(store, term=new[store.term]) for store in self.stores))
 
     @cached_property
     def terms(self) -> tuple[Term, ...]:
@@ -142,3 +153,4 @@ class Nest:
         yield from (load.address for load in self.loads)
         yield from (store.address for store in self.stores)
         yield from (guard.position for guard in self.guards)
+        yield from self.coordinates

@@ -39,7 +39,7 @@ def _clip(bench: Bench, guards: Guards) -> Box:
         axis = next(iter(bench.tile.spanned(guard.position.axes)), None)
         if guard.position.stride(axis) < 0:
             guard = Guard(guard.position * -1 + (guard.extent - 1), guard.extent)
-        lowest, highest = guard.position.bounds(bench.tile.nest.extents)
+        lowest, highest = guard.position.bounds(bench.tile.nest.whole or bench.tile.nest.extents)
         first = bench.writer.let("at", bench.scope.evaluate(guard.position))
         if axis is None:
             present *= less(-1, first) if lowest < 0 else 1

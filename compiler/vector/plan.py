@@ -7,7 +7,7 @@ from ascforge.compiler.lowering.allocate import CapacityError
 from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.tiling.coalesce import coalesce
 from ascforge.compiler.tiling.inline import inline
-from ascforge.compiler.tiling.plan import Plan, PlanError
+from ascforge.compiler.tiling.plan import Plan, PlanError, placeholders
 from ascforge.compiler.tiling.search import rank_tiles
 from ascforge.compiler.tiling.terms import Nest
 from ascforge.compiler.tiling.tile import Tile
@@ -29,8 +29,30 @@ class VectorPlan(Plan):
     estimate_us: float
 
     def lower(self, tensors: Mapping[Node, GlobalTensor], target: Target) -> tuple[Section, ...]:
-        memory = {node: _window(node, tensors[node].name) for node in (*self.reads, *self.writes)}
-        return (_lower(self.tiling, target, memory, self.names),)
+        nodes = (*self.reads, *self.writes)
+        memory = {node: Window(tensors[node].name, Memory.GM, node.dtype.stored) for node in nodes}
+        section = lower_tile(self.tiling, target.arch, memory, self.names)
+        return (finish_section(section, target, depth=self.tiling.depth),)
+
+    def settle(self, target: Target) -> "VectorPlan":
+        nest = self.tiling.nest
+        tried: dict[Tile, PlanError] = {}
+        for depth in (2, 1):
+            budget = target.ub_bytes * (4 if nest.requested else 3) // 2
+            while budget >= _SMALLEST_BUDGET:
+                time, tile = rank_tiles(nest, target, budget, thorough=True)[0]
+                plan = _with_tile(self, replace(tile, depth=depth), time)
+                if plan.tiling not in tried:
+                    try:
+                        plan.lower(placeholders(plan), target)
+                        return plan
+                    except PlanError as error:
+                        tried[plan.tiling] = error
+                failure = tried[plan.tiling]
+                if not isinstance(failure, CapacityError):
+                    break
+                budget = int(budget * min(max(target.ub_bytes / failure.needed, 0.5), 0.9))
+        raise failure
 
 
 def plan_vector(
@@ -43,37 +65,6 @@ def plan_vector(
     return _with_tile(
         VectorPlan(tuple(nodes), reads, tuple(writes), (), (), 0, (), tile, names, time), tile, time
     )
-
-
-def settle(plan: VectorPlan, target: Target) -> VectorPlan:
-    """The fastest tile that really fits, found by lowering. Raises PlanError if none does."""
-    nest = plan.tiling.nest
-    memory = {node: _window(node, f"t{number}") for number, node in enumerate((*plan.reads, *plan.writes))}
-    tried: dict[Tile, PlanError] = {}
-    for depth in (2, 1):
-        budget = target.ub_bytes * (4 if nest.requested else 3) // 2
-        while budget >= _SMALLEST_BUDGET:
-            time, tile = rank_tiles(nest, target, budget, thorough=True)[0]
-            tile = replace(tile, depth=depth)
-            if tile not in tried:
-                try:
-                    _lower(tile, target, memory, {})
-                    return _with_tile(plan, tile, time)
-                except PlanError as error:
-                    tried[tile] = error
-            failure = tried[tile]
-            if not isinstance(failure, CapacityError):
-                break
-            budget = int(budget * min(max(target.ub_bytes / failure.needed, 0.5), 0.9))
-    raise failure
-
-
-def _window(node: Node, name: str) -> Window:
-    return Window(name, Memory.GM, node.dtype.stored)
-
-
-def _lower(tile: Tile, target: Target, memory: Mapping[Node, Window], names: Mapping[Node, str]) -> Section:
-    return finish_section(lower_tile(tile, target.arch, memory, names), target, depth=tile.depth)
 
 
 def _with_tile(plan: VectorPlan, tile: Tile, time: float) -> VectorPlan:

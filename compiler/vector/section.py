@@ -29,12 +29,15 @@ from ascforge.compiler.vector.guards import Box, guarded_box, keep_box
 from ascforge.compiler.vector.logic import to_bits
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import CORE, Expr, Var, minimum
+from ascforge.ir.expr import CORE, Expr, Var, ceil_div, less, minimum
 from ascforge.ir.graph import Node, Origin
 from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.kernel import Comment, Let, Section
 from ascforge.ir.ops.reductions import identity
 from ascforge.ir.target import Arch, Unit
+
+Ranges = Mapping[int, tuple[Expr, Expr]]
+"""A start and a count for some axes."""
 
 
 def lower_tile(tile: Tile, arch: Arch, memory: Mapping[Node, Window], names: Mapping[Node, str]) -> Section:
@@ -87,19 +90,44 @@ class NestLowering:
                 yield
             bench.emit(*scope.head, *scope.body, *scope.tail)
 
-    def _bind(self, scope: Scope, axes: Axes, number: Expr) -> None:
-        bench, tile = self.bench, self.tile
+    @contextmanager
+    def block(self, ranges: Ranges, lane: Expr) -> Iterator[None]:
+        """The tiles of one block of a larger nest, which two cores take in turn. `lane` is 0 or 1."""
+        bench, writer = self.bench, self.bench.writer
+        looped = self.tile.looped(self.tile.nest.parallel)
+        tiles = self.tile.count(looped)
+        with writer.loop("turn", ceil_div(tiles, 2)) as turn:
+            scope = Scope(bench.root)
+            number = writer.let("piece", lane + turn * 2)
+            self._bind(scope, looped, number, ranges)
+            writer.emit(*scope.head)
+            scope.head.clear()
+            wanted = less(number, tiles) if tiles % 2 else 1
+            for axis, valid in scope.valid.items():
+                wanted *= 1 if isinstance(ranges.get(axis, (0, 0))[1], int) else less(0, valid)
+            with writer.when(wanted):
+                with bench.at(scope):
+                    yield
+                writer.emit(*scope.head, *scope.body, *scope.tail)
+
+    def _bind(self, scope: Scope, axes: Axes, number: Expr, ranges: Ranges | None = None) -> None:
+        """Makes `scope` the place of tile `number` along `axes`, counted from the starts of `ranges`."""
+        bench, tile, ranges = self.bench, self.tile, ranges or {}
         ordered = sorted(axes)
+        indices: dict[int, Expr] = dict.fromkeys(ranges, 0)
+        for position, axis in enumerate(ordered):
+            index = number // tile.count(ordered[position + 1 :])
+            indices[axis] = index % tile.trips[axis] if position else index
         with bench.writer.into([]) as lets:
-            for position, axis in enumerate(ordered):
-                index = number // tile.count(ordered[position + 1 :])
-                index = index % tile.trips[axis] if position else index
+            for axis, index in indices.items():
                 name = {tile.rows: "row", tile.columns: "column"}.get(axis, "outer")
-                size, extent = tile.size(axis), tile.nest.extents[axis]
-                named_size = bench.constant(f"tile_{name}s", size) if size > 1 else 1
-                scope.starts[axis] = start = bench.writer.let(name, index * named_size)
-                if extent % size:
-                    scope.valid[axis] = bench.writer.let(f"{name}s", minimum(named_size, extent - start))
+                first, count = ranges.get(axis, (0, tile.nest.extents[axis]))
+                size = tile.size(axis)
+                named_size = bench.constant(f"tile_{name}s", size) if size > 1 and index != 0 else size
+                scope.starts[axis] = start = bench.writer.let(name, first + index * named_size)
+                if not isinstance(count, int) or count % size:
+                    left = count - (start if first == 0 else index * named_size)
+                    scope.valid[axis] = bench.writer.let(f"{name}s", minimum(named_size, left))
         scope.head += lets
 
     def stores(self) -> None:

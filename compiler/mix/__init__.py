@@ -1,0 +1,1 @@
+"""Cube and vector work in one kernel, handed over tile by tile through rings in global memory."""
