@@ -101,4 +101,30 @@ def random_conv_transpose(seed):
     return random_conv(seed, "conv_transpose")
 
 
-CASES = (random_matmul, random_conv, random_conv_transpose)
+def _random_view(draw, shape):
+    """An array, and views that turn it into `shape`: reordered, spaced out, reversed or broadcast."""
+    order = draw.pick(np.arange(len(shape)), np.arange(len(shape)), draw.rng.permutation(len(shape)))
+    steps = [draw.pick(1, 1, 1, 1, 2, -1, 0) for _ in shape]
+    stored = [(n - 1) * abs(step) + 1 + draw.pick(0, 0, 3) for n, step in zip(shape, steps, strict=True)]
+
+    def view(x):
+        x = x.transpose(np.argsort(order))
+        for axis, (count, step) in enumerate(zip(shape, steps, strict=True)):
+            start = 0 if step < 0 else x.shape[axis] - 1 - (count - 1) * step
+            x = x.slice(axis, count - 1 if step < 0 else start, count if step else 1, step or 1)
+        return x.broadcast(shape)
+
+    return draw.array(*(stored[axis] for axis in order)), view
+
+
+def random_views(seed):
+    draw = Draw(seed)
+    batch, rows, depth = draw.pick(1, 3), draw.pick(1, 5, 40), draw.pick(8, 16, 21)
+    if seed % 2:
+        (x, left), (w, right) = (_random_view(draw, s) for s in ((batch, 2, rows, depth), (2, depth, 32)))
+        return draw.case(lambda x, w: left(x).op("matmul", right(w)), x, w, (32,))
+    (x, left), (w, right) = (_random_view(draw, s) for s in ((batch, 6, rows, depth), (16, depth, 3, 2)))
+    return draw.case(lambda x, w: conv(left(x).move_axis(3, 1), right(w), pads=1), x, w, (16, 1, 1))
+
+
+CASES = (random_matmul, random_conv, random_conv_transpose, random_views)
