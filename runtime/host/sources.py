@@ -13,6 +13,6 @@ def host_files() -> dict[str, bytes]:
     files = {
         f"host/{path.relative_to(ROOT).as_posix()}": path.read_bytes()
         for path in paths
-        if path.suffix in (".h", ".cpp")
+        if path.suffix in (".h", ".cpp", ".txt")
     }
     return dict(sorted(files.items()))

@@ -1,0 +1,35 @@
+// The part of ACL that the generated launcher uses, on the CPU's own memory. Launches are synchronous.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef int aclError;
+typedef void* aclrtStream;
+
+static const aclError ACL_SUCCESS = 0;
+static const aclError ACL_ERROR_INVALID_PARAM = 100000;
+static const aclError ACL_ERROR_REPEAT_INITIALIZE = 100002;
+static const aclError ACL_ERROR_BAD_ALLOC = 200000;
+
+typedef enum aclrtMemMallocPolicy { ACL_MEM_MALLOC_HUGE_FIRST } aclrtMemMallocPolicy;
+typedef enum aclrtMemcpyKind { ACL_MEMCPY_HOST_TO_DEVICE = 1, ACL_MEMCPY_DEVICE_TO_HOST } aclrtMemcpyKind;
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+aclError aclInit(const char* configPath);
+aclError aclFinalize(void);
+aclError aclrtSetDevice(int32_t deviceId);
+aclError aclrtResetDevice(int32_t deviceId);
+aclError aclrtCreateStream(aclrtStream* stream);
+aclError aclrtDestroyStream(aclrtStream stream);
+aclError aclrtSynchronizeStream(aclrtStream stream);
+aclError aclrtMalloc(void** devPtr, size_t size, aclrtMemMallocPolicy policy);
+aclError aclrtFree(void* devPtr);
+aclError aclrtMemcpy(void* dst, size_t destMax, const void* src, size_t count, aclrtMemcpyKind kind);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,38 @@
+// Starting a kernel on the CPU, where there is no <<<...>>>.
+#pragma once
+
+#include <stdint.h>
+
+namespace ascforge {
+
+// The cores of one launch. With both kinds, vector cores 2c and 2c + 1 belong to cube core c.
+struct Cores {
+    int cube;
+    int vector;
+};
+
+using Entry = void (*)(uint8_t* const* arguments);
+
+template <int... kIndices> struct Indices {};
+template <int kCount, int... kIndices> struct UpTo : UpTo<kCount - 1, kCount - 1, kIndices...> {};
+template <int... kIndices> struct UpTo<0, kIndices...> : Indices<kIndices...> {};
+
+template <typename... Pointees, int... kIndices>
+void apply(void (*kernel)(Pointees*...), uint8_t* const* arguments, Indices<kIndices...>) {
+    static_assert(sizeof...(Pointees) == sizeof...(kIndices), "a kernel must keep the parameters that it was given");
+    kernel(reinterpret_cast<Pointees*>(arguments[kIndices])...);
+}
+
+// An `Entry` for a kernel of `kCount` pointers, whatever they point to.
+template <auto kernel, int kCount>
+void entry(uint8_t* const* arguments) { apply(kernel, arguments, UpTo<kCount>()); }
+
+// Runs the kernel to its end on memory from aclrtMalloc. A fault is printed and ends the program.
+void launch(const char* name, Entry kernel, Cores cores, uint8_t* const* arguments);
+
+// Makes a kernel known to the runner behind `ascforge diff --backend host`.
+struct Registration {
+    Registration(const char* name, Entry kernel);
+};
+
+}  // namespace ascforge

@@ -1,0 +1,124 @@
+// Tensors, and the positions that name a core's memories.
+#pragma once
+
+#include "erased.h"
+
+namespace AscendC {
+
+enum class TPosition : uint8_t { GM, A1, A2, B1, B2, C1, C2, CO1, CO2, VECIN, VECOUT, VECCALC, LCM = VECCALC };
+using QuePosition = TPosition;
+
+enum class CacheMode { CACHE_MODE_DISABLE, CACHE_MODE_NORMAL, CACHE_MODE_LAST, CACHE_MODE_PERSISTENT = 4 };
+enum class CacheRwMode { READ = 1, WRITE, RW };
+
+}  // namespace AscendC
+
+namespace ascforge {
+
+View global_view(const void* address, Type type);
+View local_view(AscendC::TPosition position, Type type, int64_t address, int64_t bytes, Site site);
+uint8_t* global_address(const View& tensor);
+void get_value(const View& tensor, int64_t index, void* value, Site site);
+void set_value(const View& tensor, int64_t index, const void* value, Site site);
+
+}  // namespace ascforge
+
+namespace AscendC {
+
+template <typename T>
+class LocalTensor {
+public:
+    using PrimType = T;
+
+    LocalTensor() {}
+    LocalTensor(TPosition pos, uint32_t addr, uint32_t tileSize, ASCFORGE_SITE)
+        : view_(ascforge::local_view(pos, ascforge::kTypeOf<T>, addr, tileSize * kBytes, site)) {}
+    explicit LocalTensor(const ascforge::View& view) : view_(view) { view_.type = ascforge::kTypeOf<T>; }
+
+    LocalTensor operator[](const uint32_t offset) const {
+        LocalTensor rest = *this;
+        rest.view_.start += offset * kBytes;
+        return rest;
+    }
+
+    template <typename U>
+    LocalTensor<U> ReinterpretCast() const { return LocalTensor<U>(view_); }
+
+    T GetValue(const uint32_t index, ASCFORGE_SITE) const {
+        T value;
+        ascforge::get_value(view_, index, &value, site);
+        return value;
+    }
+
+    template <typename S>
+    void SetValue(const uint32_t index, const S value, ASCFORGE_SITE) const {
+        const T element = static_cast<T>(value);
+        ascforge::set_value(view_, index, &element, site);
+    }
+
+    uint32_t GetSize() const { return static_cast<uint32_t>((view_.end - view_.start) / kBytes); }
+    void SetSize(const uint32_t size) { view_.end = view_.start + size * kBytes; }
+
+    ascforge::View view_;
+
+private:
+    static constexpr int64_t kBytes = sizeof(T);
+};
+
+// Accesses are held against the kernel's argument: the device does not enforce `bufferSize` either.
+template <typename T>
+class GlobalTensor {
+public:
+    using PrimType = T;
+
+    GlobalTensor() {}
+
+    void SetGlobalBuffer(__gm__ T* buffer, uint64_t bufferSize) {
+        view_ = ascforge::global_view(buffer, ascforge::kTypeOf<T>);
+        size_ = bufferSize;
+    }
+    void SetGlobalBuffer(__gm__ T* buffer) { SetGlobalBuffer(buffer, 0); }
+
+    GlobalTensor operator[](const uint64_t offset) const {
+        GlobalTensor rest = *this;
+        rest.view_.start = static_cast<int64_t>(static_cast<uint64_t>(view_.start) + offset * sizeof(T));
+        rest.size_ = size_ > offset ? size_ - offset : 0;
+        return rest;
+    }
+
+#if __NPU_ARCH__ == 3510
+    template <typename U>
+    GlobalTensor<U> ReinterpretCast() const {
+        GlobalTensor<U> other;
+        other.view_ = view_;
+        other.view_.type = ascforge::kTypeOf<U>;
+        other.size_ = size_ * sizeof(T) / sizeof(U);
+        return other;
+    }
+#endif
+
+    const __gm__ T* GetPhyAddr() const { return GetPhyAddr(0); }
+    __gm__ T* GetPhyAddr(const uint64_t offset) const {
+        return reinterpret_cast<T*>(ascforge::global_address((*this)[offset].view_));
+    }
+
+    T GetValue(const uint64_t offset, ASCFORGE_SITE) const {
+        T value;
+        ascforge::get_value((*this)[offset].view_, 0, &value, site);
+        return value;
+    }
+
+    void SetValue(const uint64_t offset, T value, ASCFORGE_SITE) {
+        ascforge::set_value((*this)[offset].view_, 0, &value, site);
+    }
+
+    uint64_t GetSize() const { return size_; }
+
+    template <CacheRwMode rwMode = CacheRwMode::RW>
+    void SetL2CacheHint(CacheMode) {}
+
+    ascforge::View view_;
+    uint64_t size_ = 0;
+};
+
+}  // namespace AscendC

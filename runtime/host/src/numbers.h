@@ -1,0 +1,33 @@
+// Elements as the three kinds of lane that the library computes in: float, int64_t and uint64_t.
+#pragma once
+
+#include "core.h"
+
+namespace ascforge {
+
+constexpr int64_t kMostLanes = 256;
+
+constexpr bool is_float(Type type) { return type & (kFloats | kBf16); }
+constexpr bool is_unsigned(Type type) { return type & (kU8 | kU16 | kU32 | kU64); }
+
+// Storing rounds a float to the nearest even, and wraps an integer.
+void load(Type type, const uint8_t* elements, int64_t count, float* lanes);
+void load(Type type, const uint8_t* elements, int64_t count, int64_t* lanes);
+void store(Type type, uint8_t* elements, int64_t count, const float* lanes);
+void store(Type type, uint8_t* elements, int64_t count, const int64_t* lanes);
+
+inline void load(Type type, const uint8_t* elements, int64_t count, uint64_t* lanes) {
+    load(type, elements, count, reinterpret_cast<int64_t*>(lanes));
+}
+
+inline void store(Type type, uint8_t* elements, int64_t count, const uint64_t* lanes) {
+    store(type, elements, count, reinterpret_cast<const int64_t*>(lanes));
+}
+
+// `Cast` for at most kMostLanes elements.
+void convert(Type to, uint8_t* dst, Type from, const uint8_t* src, int64_t count, AscendC::RoundMode mode);
+
+// `op` on at most kMostLanes elements. A source that it does not use may be null.
+void compute(Op op, Type type, uint8_t* dst, const uint8_t* a, const uint8_t* b, int64_t count);
+
+}  // namespace ascforge
