@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def compile(
     model: object,
-    target: str = DEFAULT_TARGET,
+    target: str | None = None,
     *,
     shapes: Mapping[str, Sequence[int] | str] | None = None,
     dims: Mapping[str, int] | None = None,
@@ -35,6 +35,7 @@ def compile(
     a `jit` function, or a torch module with its `example_inputs`. `shapes` and `dims` bind free axes, by
     input and by the axis's name. `cores` and `ub_bytes` withhold part of the chip. `amp` is "f16" or
     "bf16", and `grad` adds the backward pass. Parameters that `weights` lacks are drawn from `seed`.
+    The target is a2, unless a `jit` function names another.
     """
     options = Options.parse(
         shapes,
@@ -48,8 +49,8 @@ def compile(
         weights=weights,
         seed=seed,
     )
-    graph = load_model(model, options, example_inputs=example_inputs).graph
-    return Program(lower(graph, options).program, options)
+    loaded = load_model(model, options, example_inputs=example_inputs)
+    return Program(lower(loaded.graph, loaded.options).program, loaded.options)
 
 
 def compile_traced(

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ascforge._backends import Progress, silent
 from ascforge._inputs import ArraySource, fit_expected, fit_inputs, open_arrays
-from ascforge._onnxruntime import run_onnxruntime
 from ascforge._options import Options
 from ascforge._runner import Runner, prepare
 from ascforge.codegen.manifest import describe_program
@@ -110,7 +109,7 @@ def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Out
     if data is None:
         inputs, case = draw_inputs(graph, job.options.seed, kind), f"{kind} inputs, seed {job.options.seed}"
     else:
-        inputs, case = fit_inputs(graph, data, notes), data.where or "given inputs"
+        inputs, case = fit_inputs(graph, data, notes), Path(data.where or "given inputs").name
     expected = _witness(job, runner, inputs)
     if runner.program is not None:
         report = diff(runner.program, runner.launches(inputs, progress), inputs, expected)
@@ -125,8 +124,12 @@ def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Out
 
 
 def _witness(job: DiffJob, runner: Runner, inputs: Mapping[str, Array]) -> Mapping[str, Array] | None:
+    if job.against == "onnxruntime":
+        from ascforge._onnxruntime import run_onnxruntime
+
+        return run_onnxruntime(runner.model, inputs)
     if job.expected is None:
-        return run_onnxruntime(runner.model, inputs) if job.against == "onnxruntime" else None
+        return None
     if job.inputs is None and inputs:
         raise AscforgeError("expected outputs belong to particular inputs; give those with --inputs")
     return fit_expected(runner.model.graph, open_arrays(job.expected, "output"))

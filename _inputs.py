@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ascforge._arrays import Arrays, native, read_arrays
+from ascforge.compiler.frontend.tracer.dtypes import as_array
 from ascforge.ir.dtypes import Array, DType, TensorType, format_shape, widen
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph
@@ -16,22 +17,10 @@ ArraySource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """A file or folder of arrays, or the arrays themselves by name."""
 
 
-def as_array(value: Any) -> Array:
-    """Anything that NumPy takes, and CPU torch tensors."""
-    if type(value).__module__.startswith("torch"):
-        value = value.detach().cpu()
-        if str(value.dtype) == "torch.bfloat16":
-            return np.asarray(value.float().numpy()).astype(DType.BF16.numpy)
-    try:
-        return native(np.asarray(value))
-    except (TypeError, ValueError) as error:
-        raise AscforgeError(f"a {type(value).__name__} is not an array ({error}); pass one") from error
-
-
 def as_arrays(values: Mapping[str, Any], what: str) -> dict[str, Array]:
     if not isinstance(values, Mapping):
         raise AscforgeError(f"the {what} are a {type(values).__name__}; pass a dict of arrays by name")
-    return {name: as_array(value) for name, value in values.items()}
+    return {name: native(as_array(value)) for name, value in values.items()}
 
 
 def open_arrays(source: ArraySource, role: str) -> Arrays:

@@ -15,7 +15,7 @@ from ascforge.ir.kernel_text import format_kernel, format_program
 def inspect_model(model: str, options: Options, kernel: str | None = None) -> dict[str, Any]:
     """The summary of the whole program, or of one kernel with its source `text`."""
     loaded = load_model(model, options)
-    program = lower(loaded.graph, options).program
+    program = lower(loaded.graph, loaded.options).program
     summary = {**summarise(program), "notes": loaded.notes}
     if kernel is None:
         return summary
@@ -32,11 +32,11 @@ def inspect_model(model: str, options: Options, kernel: str | None = None) -> di
 def stage_text(model: str, options: Options, stage: str, kernel: str | None = None) -> dict[str, Any]:
     if kernel is not None and stage not in ("kernel", "source"):
         raise AscforgeError(f"there are no kernels yet at the stage {stage}; drop --kernel")
-    graph = load_model(model, options).graph
+    loaded = load_model(model, options)
     if stage in ("graph", "shapes"):
         # These stages are wanted most for a model that cannot be lowered.
-        return {"stage": stage, "text": format_graph(graph, types=stage == "shapes")}
-    compilation = lower(graph, options)
+        return {"stage": stage, "text": format_graph(loaded.graph, types=stage == "shapes")}
+    compilation = lower(loaded.graph, loaded.options)
     program = compilation.program
     chosen = program.kernels if kernel is None else (program.kernels[find_kernel(program, kernel)],)
     if stage == "source":

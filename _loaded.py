@@ -2,30 +2,28 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ascforge._arrays import Arrays
-from ascforge._inputs import by_name, check_names
 from ascforge._options import Options
 from ascforge.ir.dtypes import Array, Shape
 from ascforge.ir.graph import Graph
 
 if TYPE_CHECKING:
-    import onnx
+    from ascforge.compiler.frontend.onnx.loading import Model as OnnxModel
 
 
 @dataclass(frozen=True)
 class Model:
     graph: Graph
     options: Options
-    """Those that it was loaded with, less any shapes and dims that were meant for other models."""
+    """Those to compile it with: a jit function adds its own, and other models' shapes are gone."""
     data: Arrays | None = None
     """The given inputs, less any that became constants."""
     notes: tuple[str, ...] = ()
-    onnx: "Path | onnx.ModelProto | None" = None
+    onnx: "OnnxModel | None" = None
     constants: Mapping[str, Array] = field(default_factory=dict)
-    """What onnxruntime can run in its place, and the inputs of that which the graph holds as constants."""
+    """What onnxruntime can run in its place, and the values that the user gave to its inputs and initializers."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +41,14 @@ class Hints:
         shapes = {name: shape for name, shape in options.shapes.items() if name in inputs}
         return replace(options, shapes=shapes, dims={k: n for k, n in options.dims.items() if k in axes})
 
-    def named_data(self, inputs: Mapping[str, object]) -> dict[str, Array]:
-        """`inputs` describes each input of the model, for the message about a missing one."""
-        if self.data is None:
-            return {}
-        given = by_name(self.data, list(inputs))
-        check_names(given, inputs, "input", self.data.where, spare=given)
-        return given
-
-    def input_shapes(self, inputs: Mapping[str, object]) -> dict[str, Shape]:
-        shapes = {**self.shapes, **{name: array.shape for name, array in self.named_data(inputs).items()}}
+    def input_shapes(self, inputs: Collection[str], arrays: Mapping[str, Array]) -> dict[str, Shape]:
+        shapes = {**self.shapes, **{name: array.shape for name, array in arrays.items()}}
         return {name: shape for name, shape in shapes.items() if name in inputs}
+
+
+def with_backward(graph: Graph, parameters: Mapping[str, Array]) -> Graph:
+    """The parameters are inputs until they have their gradients, and constants from then on."""
+    from ascforge.compiler.passes.autodiff import differentiate
+    from ascforge.compiler.passes.bind import bind_inputs
+
+    return bind_inputs(differentiate(graph), parameters)

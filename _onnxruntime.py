@@ -1,9 +1,9 @@
 """Runs an ONNX model in onnxruntime, as a witness that shares no code with us."""
 
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
+import onnx
 
 from ascforge._loaded import Model
 from ascforge.ir.dtypes import Array
@@ -26,10 +26,22 @@ def run_onnxruntime(model: Model, inputs: Mapping[str, Array]) -> dict[str, Arra
     options.log_severity_level = _FATAL_ONLY
     # Its rewrites may change values, and a witness should run the model as it is written.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    source = str(model.onnx) if isinstance(model.onnx, Path) else model.onnx.SerializeToString()
+    proto, path = model.onnx.proto, model.onnx.path
+    types = {info.name: info.type.tensor_type.elem_type for info in proto.graph.input}
+    initializers = {tensor.name: tensor.data_type for tensor in proto.graph.initializer}
+    given = {
+        name: array.astype(onnx.helper.tensor_dtype_to_np_dtype((types | initializers)[name]))
+        for name, array in model.constants.items()
+    }
     try:
+        replaced = {
+            n: onnxruntime.OrtValue.ortvalue_from_numpy(given.pop(n)) for n in initializers if n in given
+        }
+        for name, value in replaced.items():
+            options.add_initializer(name, value)
+        source = str(path) if path else proto.SerializeToString()
         session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        results = session.run(list(model.graph.outputs), {**model.constants, **inputs})
+        results = session.run(list(model.graph.outputs), {**given, **inputs})
     except Exception as error:  # its errors share no base class
         reason = " ".join(str(error).split())
         raise AscforgeError(

@@ -60,7 +60,7 @@ def prepare(
     loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, shared_options))
     if backend == "reference" and options.amp:
         raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")
-    program = None if backend == "reference" else lower(loaded.graph, options).program
+    program = None if backend == "reference" else lower(loaded.graph, loaded.options).program
     return _checked(Runner(loaded, program, backend, build), saved)
 
 

@@ -91,7 +91,7 @@ def _parse(folder: Path, manifest: Any) -> SavedBuild:
             raise AscforgeError(f"the option {key} cannot be {value!r}; {_AGAIN}")
     options = Options(str(manifest["target"]), **{**recorded, "amp": parse_amp(recorded["amp"])})
     options.chip()
-    shapes = {tensor["name"]: parse_shape(tensor["shape"]) for tensor in manifest["inputs"]}
+    shapes = {t["name"]: parse_shape(t["shape"]) for t in (*manifest["outputs"], *manifest["inputs"])}
     return SavedBuild(folder, options, shapes, _interface(manifest), manifest["files"][WEIGHTS])
 
 

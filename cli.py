@@ -46,8 +46,8 @@ def compile_command(
 
     with progress_bar():
         loaded = load_model(model, options)
-        program = lower(loaded.graph, options).program
-        files = build_files(program, options.recorded())
+        program = lower(loaded.graph, loaded.options).program
+        files = build_files(program, loaded.options.recorded())
     if check:
         return _report_stale(output, stale_files(output, files), as_json)
     save_folder(output, files, force=force)

@@ -70,7 +70,7 @@ def list_targets() -> list[dict[str, Any]]:
             "l1_bytes": target.capacity(Memory.L1),
             "l0c_bytes": target.capacity(Memory.L0C),
         }
-        for part, target in PARTS.items()
+        for part, target in sorted(PARTS.items(), key=lambda item: item[0] not in families)
     ]
 
 

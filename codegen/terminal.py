@@ -159,7 +159,8 @@ def _refusal_lines(refusals: Sequence[Record]) -> list[str]:
 
     edges = defaultdict(list)
     for refusal in refusals:
-        edges[refusal["reason"]].append(f"  {end(refusal['producer'])} -> {end(refusal['consumer'])}")
+        first, second = end(refusal["producer"]), end(refusal["consumer"])
+        edges[refusal["reason"]].append(f"  within {first}" if first == second else f"  {first} -> {second}")
     return [line for reason, lines in edges.items() for line in (f"{reason}:", *dict.fromkeys(lines))]
 
 
@@ -191,7 +192,9 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         )
     for row in rows:
         table.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
-    _console().print(table)
+    with (console := _console()).capture() as drawn:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
 def _line(text: str, style: str = "") -> None:

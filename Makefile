@@ -1,0 +1,38 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+EXAMPLE := examples/prelu_block.py
+
+.PHONY: demo test lint clean
+
+# Compiles an example, shows its fused kernel and checks it.
+demo: $(VENV)/.package
+	$(BIN)/ascforge compile $(EXAMPLE) -o build/demo --force
+	$(BIN)/ascforge inspect $(EXAMPLE) --kernel 0
+	$(BIN)/ascforge diff $(EXAMPLE)
+
+# Each worker has a core to itself, so more BLAS threads would only fight over it.
+test: $(VENV)/.extra-test
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto $(ARGS)
+
+# mypy knows a package by its folder's name, so the sources are linked under one named ascforge.
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf .mypy_root && mkdir -p .mypy_root/ascforge
+	ln -s $(addprefix ../../,$(wildcard *.py) py.typed codegen compiler ir runtime) .mypy_root/ascforge
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv .mypy_root build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.package: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/.extra-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@

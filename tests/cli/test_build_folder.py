@@ -1,0 +1,163 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from cli_tools import SLOPE, cli, cli_json, contents, refused, save_block
+
+import ascforge as af
+
+OUT = Path("out")
+COMPILE = ("compile", "block.onnx", "--dim", "N=2", "-o", OUT)
+
+
+@pytest.fixture
+def kernel():
+    return OUT / cli_json(*COMPILE)["kernels"][0]["source"]
+
+
+def test_the_manifest_describes_the_folder(kernel, workdir):
+    manifest = json.loads((OUT / "manifest.json").read_text())
+    assert (manifest["format_version"], manifest["target"], manifest["workspace_bytes"]) == (1, "a2", 0)
+    assert manifest["inputs"] == [{"name": "x", "dtype": "f32", "shape": [2, 3, 8]}]
+    assert {*manifest["files"], "manifest.json"} == set(contents(OUT))
+    (weight,) = (a for a in manifest["kernels"][0]["arguments"] if a["role"] == "weight")
+    assert (OUT / "weights.bin").read_bytes()[weight["offset"] :][:12] == SLOPE.tobytes()
+    assert not any(str(workdir).encode() in content for content in contents(OUT).values())
+
+
+def test_the_same_input_gives_the_same_bytes(data, workdir):
+    model = data / "cases" / "fusion_conv_bn_shared_weight" / "model.onnx"
+    af.compile(model).save("api")
+    for seed in ("1", "2"):
+        command = [sys.executable, "-m", "ascforge", "compile", model.name, "-o", workdir / seed]
+        subprocess.run(command, cwd=model.parent, env={**os.environ, "PYTHONHASHSEED": seed}, check=True)
+    assert contents(Path("1")) == contents(Path("2")) == contents(Path("api"))
+
+
+def test_recompiling_removes_only_what_it_wrote(kernel):
+    (OUT / "kernels" / "mine.cpp").write_text("// mine")
+    manifest = cli_json(*COMPILE, "--no-fuse")
+    assert set(contents(OUT)) == {*manifest["files"], "manifest.json", "kernels/mine.cpp"}
+    assert not kernel.exists()
+
+
+@pytest.mark.parametrize("options", [(), ("--no-fuse",)], ids=["overwritten", "removed"])
+def test_a_hand_edit_needs_force(kernel, options):
+    kernel.write_text(kernel.read_text() + "// tuned\n")
+    before = contents(OUT)
+    message = refused(*COMPILE, *options)
+    assert kernel.name in message and "--force" in message and contents(OUT) == before
+    cli(*COMPILE, *options, "--force")
+    cli(*COMPILE, *options, "--check")
+
+
+@pytest.mark.parametrize(("name", "text"), [("CMakeLists.txt", "mine"), ("manifest.json", '{"files": {}}')])
+def test_a_users_file_of_the_same_name_is_kept(name, text):
+    OUT.mkdir()
+    (OUT / name).write_text(text)
+    assert name in refused(*COMPILE)
+    assert contents(OUT) == {name: text.encode()}
+
+
+def test_a_manifest_cannot_have_files_elsewhere_removed(kernel, workdir):
+    manifest = json.loads((OUT / "manifest.json").read_text())
+    (OUT / "link").symlink_to(workdir)
+    manifest["files"] |= dict.fromkeys(["../in.npz", str(workdir / "in.npz"), "link/in.npz"], "0")
+    (OUT / "manifest.json").write_text(json.dumps(manifest))
+    cli(*COMPILE, "--force")
+    assert Path("in.npz").exists()
+
+
+@pytest.mark.parametrize("method", ["write_bytes", "replace"])
+@pytest.mark.parametrize("successes", [0, 1, 3])
+def test_a_failed_write_leaves_the_earlier_build_whole(kernel, monkeypatch, method, successes):
+    before, real, calls = contents(OUT), getattr(Path, method), iter(range(1000))
+
+    def failing(*arguments):
+        if next(calls) == successes:
+            raise OSError(28, "No space left on device")
+        return real(*arguments)
+
+    monkeypatch.setattr(Path, method, failing)
+    assert "no space left" in refused(*COMPILE, "--no-fuse")
+    assert contents(OUT) == before
+
+
+def compile_until_signal(method, number):
+    """Recompiles in a process that sends itself the signal on its third call of the `Path` method."""
+    script = f"""
+import pathlib, signal, sys
+from ascforge.cli import main
+real, calls = pathlib.Path.{method}, iter(range(1000))
+def signalling(*arguments):
+    if next(calls) == 2:
+        signal.raise_signal({int(number)})
+    return real(*arguments)
+pathlib.Path.{method} = signalling
+main(sys.argv[1:])
+"""
+    assert subprocess.run([sys.executable, "-c", script, *COMPILE, "--no-fuse"]).returncode == -number
+
+
+def test_a_killed_compile_leaves_the_earlier_build_whole(kernel):
+    compile_until_signal("write_bytes", signal.SIGKILL)
+    cli(*COMPILE, "--check")
+
+
+def test_a_request_to_stop_waits_for_the_renames(kernel):
+    compile_until_signal("replace", signal.SIGTERM)
+    cli(*COMPILE, "--no-fuse", "--check")
+
+
+def test_a_kill_between_renames_is_mended_without_force(kernel):
+    before = contents(OUT)
+    compile_until_signal("replace", signal.SIGKILL)
+    cli(*COMPILE)
+    assert contents(OUT) == before
+
+
+def test_check_shows_what_is_stale_and_writes_nothing(kernel):
+    kernel.write_bytes(kernel.read_bytes().replace(b"\n", b"\r\n"))
+    (OUT / "weights.bin").unlink()
+    cli(*COMPILE, "--check")
+    kernel.write_text(kernel.read_text().replace(" Add(", " Sub("))
+    before = contents(OUT)
+    lines = cli(*COMPILE, "--check", status=1).stdout.splitlines()
+    assert lines[:2] == [f"--- a/kernels/{kernel.name}", f"+++ b/kernels/{kernel.name}"]
+    assert [line.split("(")[0].split() for line in lines[2:] if line[0] in "+-"] == [
+        ["-", "Sub"],
+        ["+", "Add"],
+    ]
+    assert contents(OUT) == before
+
+
+def test_check_sees_new_weights_and_a_missing_folder(kernel):
+    save_block("block.onnx", slope=SLOPE * 2)
+    assert list(cli_json(*COMPILE, "--check", status=1)["stale"]) == ["weights.bin", "manifest.json"]
+    cli(*COMPILE[:-1], "absent", "--check", status=1)
+    assert not Path("absent").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "message"),
+    [
+        ({"x": "image"}, ["--dim", "N=2"], "its inputs are 'x' f32[2, 3, 8], not 'image'"),
+        ({"last": "Mul"}, [], "its kernels are k0_prelu_add, not k0_prelu_mul"),
+        ({"slope": SLOPE * 2}, [], "other weights"),
+        ({}, ["--shape", "x=5x3x8"], "not 'x' f32[5, 3, 8]"),
+        ({}, ["--dim", "N=5"], "N"),
+        ({}, ["--target", "950pr"], "compiled for a2"),
+        ({}, ["--cores", "3"], "cores=None"),
+    ],
+)
+def test_a_build_that_does_not_fit_is_refused(kernel, model, words, message):
+    save_block("other.onnx", **model)
+    assert message in refused("diff", "other.onnx", "--build", OUT, *words)
+
+
+def test_a_folder_that_is_no_build_is_refused():
+    assert "no manifest.json" in refused("diff", "block.onnx", "--build", ".")

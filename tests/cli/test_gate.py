@@ -1,0 +1,145 @@
+"""`diff` and `assert_matches` as a CI gate."""
+
+import shlex
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from cli_tools import block, cli, cli_json, refused, sample, save_block
+
+import ascforge as af
+from ascforge import _runner
+from ascforge.ir.isa.vector import Elementwise
+from ascforge.ir.kernel import If, Loop
+from ascforge.runtime.random_inputs import KINDS
+from ascforge.testing import assert_matches
+
+X = sample()
+BLOCK = ("block.onnx", "--dim", "N=2")
+
+
+@pytest.fixture
+def miscompiled(monkeypatch):
+    """Makes the compiler turn every Add into a Sub."""
+
+    def spoil(statement):
+        if isinstance(statement, Loop | If):
+            return replace(statement, body=tuple(map(spoil, statement.body)))
+        adds = isinstance(statement, Elementwise) and statement.name == "Add"
+        return replace(statement, name="Sub") if adds else statement
+
+    def lower(graph, options, honest=_runner.lower):
+        compilation = honest(graph, options)
+        kernels = tuple(
+            replace(
+                kernel, sections=tuple(replace(s, body=tuple(map(spoil, s.body))) for s in kernel.sections)
+            )
+            for kernel in compilation.program.kernels
+        )
+        return replace(compilation, program=replace(compilation.program, kernels=kernels))
+
+    monkeypatch.setattr(_runner, "lower", lower)
+
+
+def test_a_failure_names_the_kernel_and_a_command_that_repeats_it(miscompiled):
+    model = shutil.copy("block.onnx", "my block.onnx")
+    options = ("--shape", "x=[2, 3, 8]", "--seed", 5, "--cores", 2, "--no-fuse", "--target", "a3")
+    zeros, nan = cli_json("diff", model, *options, "--input-set", "zeros", "--input-set", "nan", status=1)[
+        "results"
+    ]
+    assert zeros["status"] == "passed" and "add" in nan["failure"]["kernel"]
+    assert cli_json(*shlex.split(nan["repeat"])[1:], status=1)["results"] == [nan]
+    assert "repeat: ascforge diff 'my block.onnx'" in cli("diff", model, *options, status=1).stdout
+
+
+def test_every_input_set_is_run():
+    results = cli_json("diff", *BLOCK, "--input-set", "all")["results"]
+    assert [result["case"] for result in results] == [f"{kind} inputs, seed 0" for kind in KINDS]
+    assert all(kind in cli("diff", "--help").stdout for kind in KINDS)
+
+
+@pytest.mark.parametrize("backend", ["sim", "reference"])
+def test_expected_outputs(backend):
+    wanted = block(X)
+    np.savez("right.npz", y=wanted)
+    cli("diff", "block.onnx", "--inputs", "in.npz", "--expected", "right.npz", "--backend", backend)
+    wanted[1, 2, 3] += 0.01
+    np.save("wrong.npy", wanted)
+    failed = cli(
+        "diff", "block.onnx", "--inputs", "in.npz", "--expected", "wrong.npy", "--backend", backend, status=1
+    )
+    assert "y[1,2,3]" in failed.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--expected", "in.npz"], "--inputs"),
+        (["--inputs", "in.npz", "--expected", "in.npz"], "no value for 'y'"),
+        (["--expected", "in.npz", "--against", "onnxruntime"], "drop one"),
+        (["--inputs", "in.npz", "--input-set", "nan"], "drop one"),
+        (["--grad", "--against", "onnxruntime"], "forward pass"),
+        (["--build", ".", "--backend", "sim"], "drop --backend sim"),
+    ],
+)
+def test_options_that_contradict_each_other(words, message):
+    assert message in refused("diff", *BLOCK, *words)
+
+
+def test_the_kernel_budget_catches_a_lost_fusion():
+    cli("diff", *BLOCK, "--max-kernels", 1)
+    assert (
+        "2 kernels, over the budget of 1"
+        in cli("diff", *BLOCK, "--max-kernels", 1, "--no-fuse", status=1).stdout
+    )
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_a_folder_is_checked_to_its_end(data, jobs):
+    Path("models/sub").mkdir(parents=True)
+    Path("models/a broken.onnx").write_bytes(b"\xff" * 40)
+    Path("models/helper.py").write_text("raise SystemExit\n")
+    save_block("models/sub/fine.ONNX")
+    shutil.copytree(data / "cases" / "prelu_common_slope_shapes", "models/case")
+    hostile = "</script><b>\x01]]>"
+    save_block("models/odd.onnx", y=hostile)
+    report = cli_json("diff", "models", "--dim", "N=2", "--jobs", jobs, "--junit", "out/junit.xml", status=2)
+    assert [(Path(result["model"]).name, result["status"]) for result in report["results"]] == [
+        ("a broken.onnx", "refused"),
+        ("model.onnx", "passed"),
+        ("odd.onnx", "passed"),
+        ("fine.ONNX", "passed"),
+    ]
+    assert "--expected" in report["results"][1]["repeat"] and "--dim" not in report["results"][1]["repeat"]
+    suite = ElementTree.parse("out/junit.xml").find("testsuite")
+    assert (suite.get("tests"), suite.get("failures"), suite.get("errors")) == ("4", "0", "1")
+
+
+def test_a_name_stays_text_in_junit(miscompiled):
+    save_block("odd.onnx", y="</script><b>\x01]]>")
+    cli("diff", "odd.onnx", "--dim", "N=2", "--junit", "junit.xml", status=1)
+    (failure,) = ElementTree.parse("junit.xml").iter("failure")
+    assert "</script><b>\\x01]]>" in failure.text and "repeat: ascforge diff" in failure.text
+
+
+def test_an_empty_folder_is_not_a_pass():
+    Path("empty").mkdir()
+    assert "holds no" in refused("diff", "empty")
+
+
+def test_assert_matches():
+    program = af.compile("block.onnx", dims={"N": 2})
+    assert_matches(program, {"x": X}, {"y": block(X)}, max_kernels=1)
+    assert_matches("block.onnx", dims={"N": 3}, input_sets="all", against="onnxruntime")
+    with pytest.raises(AssertionError, match="departs from the expected values"):
+        assert_matches(program, {"x": X}, {"y": -X})
+    with pytest.raises(af.AscforgeError, match="compiled already"):
+        assert_matches(program, target="a3")
+
+
+def test_assert_matches_catches_a_wrong_kernel(miscompiled):
+    with pytest.raises(AssertionError, match=r"(?s)departs from its reference.*repeat: ascforge diff"):
+        assert_matches("block.onnx", dims={"N": 2})
