@@ -3,9 +3,11 @@
     python tests/fuzz.py 0 1000 [--backend host] [--grad] [--amp]
 
 checks seeds 0 to 999, prints one shrunk graph for each cause of failure, and exits 1 if there is any.
+Ctrl-C ends it early, with the tally so far.
 """
 
 import argparse
+import contextlib
 import random
 import re
 import sys
@@ -149,16 +151,18 @@ def main():
     parser.add_argument("--amp", action="store_true", help="cast each graph to mixed precision first")
     options = vars(parser.parse_args())
     seeds = range(options.pop("first"), options.pop("end"))
-    causes = defaultdict(list)
-    for seed in seeds:
-        if found := first_fault(random_case(seed, **options)):
-            cause = found[1].partition("\n")[0]
-            if cause not in causes:
-                print(*shrink(*found), sep="\n", end="\n\n", flush=True)
-            causes[cause].append(seed)
+    causes, done = defaultdict(list), 0
+    with contextlib.suppress(KeyboardInterrupt):
+        for seed in seeds:
+            if found := first_fault(random_case(seed, **options)):
+                cause = found[1].partition("\n")[0]
+                if cause not in causes:
+                    print(*shrink(*found), sep="\n", end="\n\n", flush=True)
+                causes[cause].append(seed)
+            done += 1
     for cause, failed in causes.items():
         print(f"{cause}: seeds {' '.join(map(str, failed))}")
-    print(f"{sum(map(len, causes.values()))} of {len(seeds)} graphs failed")
+    print(f"{sum(map(len, causes.values()))} of {done} graphs failed")
     return bool(causes)
 
 
