@@ -1,7 +1,7 @@
 """What every instruction has: windows onto memory, a pipe, a spelling, its rules and its meaning."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from ascforge.ir.dtypes import Array, DType, Shape
@@ -24,10 +24,10 @@ class Window:
     offset: Expr = 0
 
     def __getitem__(self, elements: Expr) -> "Window":
-        return replace(self, offset=self.offset + elements)
+        return Window(self.name, self.memory, self.dtype, self.offset + elements)
 
     def as_type(self, dtype: DType) -> "Window":
-        return replace(self, dtype=dtype, offset=self.offset * self.dtype.size // dtype.size)
+        return Window(self.name, self.memory, dtype, self.offset * self.dtype.size // dtype.size)
 
 
 @dataclass(frozen=True)

@@ -133,7 +133,7 @@ class _Thread:
         elif isinstance(statement, Comment):
             self.comment = statement.text
         elif isinstance(statement, If):
-            if _holds(evaluate(statement.condition, frame.env) != 0):
+            if agreed(evaluate(statement.condition, frame.env) != 0):
                 self.frames.append(_Frame(statement.body, dict(frame.env), frame.loops))
         elif isinstance(statement, Loop):
             if trip := _trip(statement, 0, frame):
@@ -191,13 +191,9 @@ class _Thread:
 _SYNCHRONISING = {SetFlag, WaitFlag, PipeBarrier, CrossCoreSetFlag, CrossCoreWaitFlag}
 
 
-def _holds(truth: "bool | Array") -> bool:
-    return bool(agreed(truth))
-
-
 def _trip(loop: Loop, index: int, outer: _Frame) -> _Frame | None:
     """Cores whose counts differ stay together for the trips that they share."""
-    if not _holds(index < evaluate(loop.count, outer.env)):
+    if not agreed(index < evaluate(loop.count, outer.env)):
         return None
     name = loop.var.name
     return _Frame(loop.body, {**outer.env, name: index}, (*outer.loops, (name, index)), loop)
