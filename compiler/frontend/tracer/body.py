@@ -150,10 +150,10 @@ class Body(Iteration):
 
     def _stretch(self, builder: Builder) -> list[Value]:
         stretcher = Stretcher(builder, self._blocks)
-        for node, axis, total in self._claims:
+        for node, claimed, total in self._claims:
             stretcher.lift(node)
             found = stretcher.lifted.get(node)
-            if not found or found.axis != axis or found.value.shape[axis] != total:
+            if not found or found.axis != claimed or found.value.shape[claimed] != total:
                 raise CannotLiftError
         values = []
         for write in self.writes:

@@ -145,7 +145,7 @@ class Function:
         with Builder().at(definition(self._function)):
             types = bind_free_axes(declared, shapes, dims, dtypes or {})
         slots = {name: Slot(name, type, declared[name]) for name, type in types.items()}
-        return trace_call(self._function, inspect.BoundArguments(self.signature, slots), self._notes)  # type: ignore[arg-type]
+        return trace_call(self._function, inspect.BoundArguments(self.signature, slots), self._notes)
 
 
 class Block(Function):

@@ -59,8 +59,7 @@ def _range(item: Any, length: int) -> _Range:
     if step == 0:
         raise AscforgeError("a slice has a step of 0; give another")
     if step < 0:
-        ends = (None if end is None else as_int(end, "an index") for end in (item.start, item.stop))
-        picked = range(length)[slice(*ends, step)]
+        picked = range(length)[item]
         return _Range(
             SymbolicScalar(picked[-1] if picked else 0),
             SymbolicScalar(picked[0] + 1 - picked[-1] if picked else 0),

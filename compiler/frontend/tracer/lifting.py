@@ -148,7 +148,7 @@ def _surviving_axis(node: Node, axis: int) -> int | None:
         case "pad":
             return axis
         case "gather" if axis != attrs["axis"]:
-            return axis + growth * (axis > attrs["axis"])
+            return axis + growth if axis > attrs["axis"] else axis
         case "conv" | "conv_transpose" | "max_pool" | "sum_pool":
             return axis if axis == 0 else None
     return axis if "axes" in attrs and axis not in attrs["axes"] else None

@@ -132,14 +132,14 @@ def _first(x: Value, best: Value, axis: int, free: Value | None = None) -> Value
 @method
 def argmax(input: TensorLike, dim: int = -1, keepdim: bool = False) -> Tensor:
     return _reduce(
-        lambda x, axes: _first(x, x.reduce("max", axes), *axes), input, as_int(dim, "dim"), keepdim
+        lambda x, axes: _first(x, x.reduce("max", axes), axes[0]), input, as_int(dim, "dim"), keepdim
     )
 
 
 @method
 def argmin(input: TensorLike, dim: int = -1, keepdim: bool = False) -> Tensor:
     return _reduce(
-        lambda x, axes: _first(x, x.reduce("min", axes), *axes), input, as_int(dim, "dim"), keepdim
+        lambda x, axes: _first(x, x.reduce("min", axes), axes[0]), input, as_int(dim, "dim"), keepdim
     )
 
 

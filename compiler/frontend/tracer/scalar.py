@@ -118,7 +118,7 @@ class SymbolicScalar:
     __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, reflected=True)
     __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
     __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
-    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)  # type: ignore[assignment]
+    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
     min, max = _binary(np.minimum), _binary(np.maximum)
 
 
