@@ -11,6 +11,7 @@ from ascforge.compiler.passes.layout import choose_layouts
 from ascforge.compiler.passes.outputs import separate_outputs
 from ascforge.compiler.passes.partition import partition
 from ascforge.compiler.passes.shapes import infer_shapes
+from ascforge.compiler.passes.split_reductions import split_reductions
 from ascforge.compiler.passes.tile_rules import check_tiles
 from ascforge.compiler.tiling.plan import Schedule
 from ascforge.compiler.tiling.schedule_text import format_schedule
@@ -49,8 +50,10 @@ def compile_graph(
     graph = _checked(fold_scales(graph))
     if amp is not None:
         graph = _checked(autocast(graph, amp))
-    for rewrite in (decompose, choose_layouts, separate_outputs):
-        graph = _checked(rewrite(graph))
+    graph = _checked(decompose(graph))
+    graph = _checked(choose_layouts(graph))
+    graph = _checked(split_reductions(graph, target))
+    graph = _checked(separate_outputs(graph))
 
     tiled = partition(graph, target)
     verify_schedule(tiled)

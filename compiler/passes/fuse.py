@@ -89,9 +89,13 @@ class _Fuser:
         return sorted(edges, key=lambda edge: -self.merger.position[edge[0]])
 
     def merge_readers(self) -> None:
-        """Plans that read the same tensor can share its loads."""
+        """Plans that read the same tensor can share its loads, and those that follow one kernel a launch."""
+        groups: dict[Node | Plan, list[Node]] = {}
         for read, nodes in self.merger.readers.items():
-            for pair in pairwise(filter(self.both_vector, nodes) if read.constant is None else ()):
+            if read.constant is None:
+                groups.setdefault(self.owner.get(read, read), []).extend(filter(self.both_vector, nodes))
+        for source, nodes in groups.items():
+            for pair in pairwise([node for node in nodes if self.owner[node] is not source]):
                 if self.owner[pair[0]] is not self.owner[pair[1]]:
                     self._try(pair)
 
@@ -107,7 +111,8 @@ class _Fuser:
         return False
 
     def _merged(self, first: Plan, second: Plan) -> Plan:
-        if self._has_detour(first, second) or self._has_detour(second, first):
+        feeds = self.dag.has_edge(first, second)
+        if self._has_detour(first, second) or (not feeds and self._has_detour(second, first)):
             raise PlanError(_CYCLE)
         merged = self.merger.plan(dict.fromkeys((*self.members[first], *self.members[second])))
         together, apart = self.merger.estimate_us(merged), sum(map(self.merger.estimate_us, (first, second)))

@@ -1,7 +1,9 @@
 """Proposes tiles for a nest: which two axes, and how much of each."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from ascforge.compiler.tiling.estimate import bytes_per_element, estimate_us
 from ascforge.compiler.tiling.terms import Nest
@@ -19,7 +21,21 @@ def rank_tiles(
     nest: Nest, target: Target, ub_bytes: int, *, thorough: bool = False
 ) -> list[tuple[float, Tile]]:
     """Tiles that should fit `ub_bytes`, each with its estimated time, the fastest first."""
-    step = lanes(nest)
+    ranked = _rank(_Outlined(nest.outline, nest), target, ub_bytes, thorough)
+    return [(time, replace(tile, nest=nest)) for time, tile in ranked[: None if thorough else 1]]
+
+
+@dataclass(frozen=True)
+class _Outlined:
+    """A nest that is equal to those of the same outline, as a network's repeated layers are."""
+
+    outline: Hashable
+    nest: Nest = field(compare=False)
+
+
+@lru_cache(maxsize=512)
+def _rank(key: _Outlined, target: Target, ub_bytes: int, thorough: bool) -> list[tuple[float, Tile]]:
+    nest, step = key.nest, lanes(key.nest)
     tiles: dict[Tile, None] = {}
     for rows, columns in _axis_pairs(nest):
         room = max(ub_bytes // bytes_per_element(nest, rows, columns), step)

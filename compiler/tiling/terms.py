@@ -3,7 +3,7 @@
 Views have gone by now. They live on only in the affine address of each load and store.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -148,6 +148,23 @@ class Nest:
     @cached_property
     def guards(self) -> Guards:
         return tuple(guard for term in self.terms if isinstance(term, Load | Choose) for guard in term.guards)
+
+    @cached_property
+    def outline(self) -> Hashable:
+        """Equal for nests that tile alike: they differ at most in their tensors, constants and offsets."""
+        number = {term: position for position, term in enumerate(self.terms)}
+        return (
+            tuple(self.extents.items()),
+            tuple(self.requested.items()),
+            tuple(affine.terms for affine in self.maps()),
+            tuple(term.over for term in self.reductions),
+            tuple(len(term.guards) for term in self.terms if isinstance(term, Load | Choose)),
+            tuple((number[store.term], store.node.dtype) for store in self.stores),
+            tuple(
+                (type(term), term.dtype, term.operands and term.node.op, *map(number.get, term.operands))
+                for term in self.terms
+            ),
+        )
 
     def maps(self) -> Iterator[Affine]:
         yield from (load.address for load in self.loads)
