@@ -1,0 +1,159 @@
+"""Every number of the time model, with where it comes from.
+
+- fitted: by `benchmarks/calibration --fit`, on the odd published rows alone.
+- documented: the cube performance appendix or the best-practice pages of asc-devkit.
+- profile: PyPTO's platform files.
+- pto-isa: that repository's cost model of A2.
+- read off: from the per-pipe times of the named published row.
+- assumed: nothing published gives it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ascforge.ir.target import Arch, Target
+
+MIB = 2**20
+
+LAUNCH_US = 5.0
+"""Assumed, and the same as in the limit. Published task and core times differ by 0.5 to 12 us."""
+
+# Scalar cycles to issue one statement. Read off add-a2-case2 and matmul-basic-a2-s1.
+CALL_ISSUE = 6
+FLAG_ISSUE = 2
+SCALAR_STATEMENT = 2
+
+HAND_OVER = 200
+"""Assumed: cycles for a flag to cross between a cube core and a vector core."""
+
+MMAD_FIXED = 6  # pto-isa
+L0_LOAD_FIXED = 30  # read off matmul-api-a2-case1 and matmul-api-950pr-case8
+L0A_RATE = 256  # documented, in bytes a cycle like the next two
+BIAS_RATE = 32
+L0C_RATE = 128
+PARTIAL_REPEAT = 16
+"""pto-isa: extra cycles of a two-source call whose count is not whole repeats."""
+
+
+class VectorCost(NamedTuple):
+    slope: float
+    """Cycles for each repeat, without bank conflicts."""
+    fixed: float
+    """Cycles to fill the pipeline. Only the first of a run of independent calls pays them."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    """Shared rates are in bytes a microsecond, a core's own in bytes a cycle, and the rest in cycles."""
+
+    hbm_rate: float
+    l2_rate: float
+    l2_bytes: int
+    write_back_cost: float
+    """How many bytes HBM could have read in the time that it takes to accept one."""
+    same_address_cost: float
+    """How much slower HBM is when all cores ask it for the same bytes at once."""
+    load_rate: float
+    store_rate: float
+    load_latency: float
+    store_latency: float
+    least_copy: float
+    row_cycles: float
+    bypass_row_cycles: float
+    """What each row of a copy costs beside its bytes, through L2 and past it."""
+    line_bytes: int
+    straddle_bytes: float
+    """What a row pays for each line more than it would touch if it were aligned."""
+    l0b_rate: float
+    f32_depth: int
+    """The terms of each f32 sum that the cube adds in a cycle. 16-bit types add 16."""
+    scalar_element: float
+    vector: Mapping[str, VectorCost]
+    simple_call: VectorCost
+
+
+def _composite(calls: int, slow_cycles: float, fixed: float) -> VectorCost:
+    """A high-level call is a chain of dependent basic ones. Their number is assumed."""
+    return VectorCost(calls + slow_cycles, calls * fixed)
+
+
+def _vector_costs(slow: float, fixed: float) -> dict[str, VectorCost]:
+    """`slow` is the slope of `Exp`. Basic calls are from pto-isa, and 950 is assumed to match A2."""
+    return {
+        "Div": VectorCost(4, 31),
+        "Exp": VectorCost(slow, 31),
+        "Ln": VectorCost(slow, 33),
+        "Sqrt": VectorCost(slow, 39),
+        "Select": VectorCost(2, 27),
+        "Brcb": VectorCost(1, 18),
+        "WholeReduce": VectorCost(7, 46),
+        "Gather": VectorCost(8, 31),  # assumed: a block's worth of lanes in each cycle
+        "CreateVecIndex": VectorCost(1, 4 * fixed),  # assumed: it doubles a scalar-written seed
+        "Tanh": _composite(7, 2 + slow, fixed),
+        "Erf": _composite(25, 3, fixed),
+        "Sin": _composite(30, 0, fixed),
+        "Cos": _composite(30, 0, fixed),
+        "Power": _composite(30, 2 * slow, fixed),
+    }
+
+
+_A2 = Chip(
+    hbm_rate=1.49e6,  # fitted
+    l2_rate=5.5e6,  # fitted
+    l2_bytes=192 * MIB,  # profile
+    write_back_cost=1.6,  # fitted
+    same_address_cost=2.2,  # fitted, on 950: no odd row shows it on A2
+    load_rate=110,  # profile
+    store_rate=64,  # profile
+    load_latency=420,  # fitted
+    store_latency=220,  # read off add-a2-case1
+    least_copy=21,  # read off copy-ub-a2a3-s1
+    row_cycles=1.2,  # fitted
+    bypass_row_cycles=4.0,  # fitted
+    line_bytes=512,  # documented
+    straddle_bytes=512,  # fitted
+    l0b_rate=128,  # documented
+    f32_depth=4,  # documented
+    scalar_element=34,  # read off add-a2-case0
+    vector=_vector_costs(slow=2, fixed=24),
+    simple_call=VectorCost(1, 24),  # pto-isa, and read off add-ub-bank-s4
+)
+
+_950 = Chip(
+    hbm_rate=1.63e6,  # fitted
+    l2_rate=5.4e6,  # fitted
+    l2_bytes=128 * MIB,  # profile
+    write_back_cost=_A2.write_back_cost,
+    same_address_cost=_A2.same_address_cost,
+    load_rate=100,  # profile
+    store_rate=128,  # profile
+    load_latency=560,  # fitted
+    store_latency=_A2.store_latency,  # assumed
+    least_copy=39,  # read off copy-ub-950-s1
+    row_cycles=0.5,  # fitted
+    bypass_row_cycles=0.5,  # fitted
+    line_bytes=128,  # documented
+    straddle_bytes=40,  # fitted
+    l0b_rate=256,  # documented
+    f32_depth=1,  # documented
+    scalar_element=30,  # read off add-950-case0
+    vector=_vector_costs(slow=4, fixed=31),  # documented: Exp takes 64 bytes a cycle
+    simple_call=VectorCost(1, 31),  # read off add-950-case1
+)
+
+CHIPS = {Arch.A2: _A2, Arch.A950: _950}
+
+HBM_SCALES = {
+    "Ascend910B4": 0.5,  # pto-isa
+    "Ascend950PR_9579": 1.43 / 1.64,  # profile, like the rest: TB/s against the measured part's
+    "Ascend950DT_9572": 3.7 / 1.64,
+    "Ascend950DT_9582": 3.2 / 1.64,
+    "Ascend950DT_9581": 4.2 / 1.64,
+}
+
+
+def chip_of(target: Target) -> Chip:
+    chip = CHIPS[target.arch]
+    scale = HBM_SCALES.get(target.part)
+    return replace(chip, hbm_rate=chip.hbm_rate * scale) if scale else chip

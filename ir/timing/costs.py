@@ -1,0 +1,180 @@
+"""What one instruction costs its pipe, given the values of its size arguments."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ascforge.ir.errors import VerifyError
+from ascforge.ir.expr import CORE, Expr, ceil_div, round_up
+from ascforge.ir.isa.arrange import Brcb, Copy, CreateVecIndex, Duplicate, Gather, WholeReduce
+from ascforge.ir.isa.base import Instruction, Window
+from ascforge.ir.isa.cache import SetL2CacheHint
+from ascforge.ir.isa.copies import DataCopy, Transfer
+from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, Fixpipe, Mmad, block_elements
+from ascforge.ir.isa.cube_loads import Load2D, Load2DV2, Load3D, Nd2Nz
+from ascforge.ir.isa.operands import Repeats
+from ascforge.ir.isa.scalar import ReadScalar, ScalarLoop
+from ascforge.ir.isa.vector import Cast, Compare, Elementwise, HighLevel, Select, VectorInstruction
+from ascforge.ir.kernel import Buffer
+from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Arch, Memory
+from ascforge.ir.timing import constants
+from ascforge.ir.timing.accesses import Access, divisor, evaluate_all, inline, rows_of
+from ascforge.ir.timing.banks import Stream, repeat_cycles
+from ascforge.ir.timing.constants import Chip, VectorCost
+
+
+class Price(NamedTuple):
+    sizes: tuple[Expr, ...]
+    cycles: Callable[..., tuple[float, float]]
+    """From the sizes' values: how long the pipe is held, and how much later the result lands."""
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """Prices the instructions of one section."""
+
+    arch: Arch
+    chip: Chip
+    buffers: Mapping[str, Buffer]
+    shared: Mapping[int, tuple[Access, float]]
+    """By `id` of a global copy: the cycles that each of its bytes takes while the other cores copy too."""
+
+    def price(self, instruction: Instruction) -> Price:
+        """Leaves out a vector call's fixed part, which depends on the calls before it."""
+        if found := self.shared.get(id(instruction)):
+            return self._global_copy(*found)
+        match instruction:
+            case VectorInstruction():
+                return self._vector(instruction)
+            case Mmad():
+                return self._mmad(instruction)
+            case Transfer():
+                return self._local_copy(instruction)
+            case ScalarLoop():
+                return _linear(instruction.count, self.chip.scalar_element)
+            case ReadScalar():
+                return _linear(1, self.chip.scalar_element / 3)  # an element is two reads and a write
+            case SetL2CacheHint():
+                return _linear(0, 0)
+        raise _unknown(instruction)
+
+    def vector_cost(self, call: VectorInstruction) -> VectorCost:
+        name = call.name if isinstance(call, Elementwise | HighLevel) else type(call).__name__
+        return self.chip.vector.get(name, self.chip.simple_call)
+
+    def _global_copy(self, access: Access, shared: float) -> Price:
+        chip, copy = self.chip, access.instruction
+        own = 1 / (chip.store_rate if access.stores else chip.load_rate)
+        latency = chip.store_latency if access.stores else chip.load_latency
+        if isinstance(copy, Fixpipe):
+            own = max(own, copy.src.dtype.size / copy.dst.dtype.size / constants.L0C_RATE)
+        per_row = chip.bypass_row_cycles if access.bypasses else chip.row_cycles
+        alignment = math.gcd(divisor(access.offset), chip.line_bytes)
+        rearranges = isinstance(copy, Nd2Nz | Fixpipe)
+
+        def cycles(rows: int, length: int, pitch: int) -> tuple[float, float]:
+            if rows <= 0 or length <= 0:
+                return 0, 0
+            if rows == 1 or pitch == length:
+                straddled = _extra_lines(rows * length, alignment, chip.line_bytes)
+            else:
+                straddled = rows * _extra_lines(length, math.gcd(alignment, pitch), chip.line_bytes)
+            nbytes = rows * length + straddled * chip.straddle_bytes
+            one_burst = pitch == length and length % BLOCK_BYTES == 0 and not rearranges
+            # Time spent queueing behind other cores hides the latency.
+            queued = nbytes * max(shared - own, 0)
+            held = nbytes * own + queued + per_row * (1 if one_burst else rows)
+            return max(held, chip.least_copy), max(latency - queued, 0)
+
+        return Price(rows_of(copy), cycles)
+
+    def _local_copy(self, copy: Transfer) -> Price:
+        rates = {Memory.L0B: self.chip.l0b_rate, Memory.BT: constants.BIAS_RATE}
+        rate, size = rates.get(copy.dst.memory, constants.L0A_RATE), copy.src.dtype.size
+        match copy:
+            case Load2D():
+                nbytes = copy.fractals * FRACTAL_BYTES
+            case Load2DV2():
+                nbytes = copy.row_fractals * copy.strips * FRACTAL_BYTES
+            case Load3D():
+                nbytes = (copy.rows + (FRACTAL_ROWS - 1)) // FRACTAL_ROWS * copy.columns * FRACTAL_ROWS * size
+            case DataCopy():
+                nbytes = copy.count * size
+            case _:
+                raise _unknown(copy)
+        return _linear(nbytes, 1 / rate, constants.L0_LOAD_FIXED)
+
+    def _mmad(self, mmad: Mmad) -> Price:
+        block = block_elements(mmad.a.dtype)
+        depth = self.chip.f32_depth if mmad.a.dtype.size == 4 else block
+
+        def cycles(m: int, n: int, k: int) -> tuple[float, float]:
+            fractals = ceil_div(m, FRACTAL_ROWS) * ceil_div(n, FRACTAL_ROWS)
+            return constants.MMAD_FIXED + max(fractals * round_up(k, block) / depth, 0), 0
+
+        return Price((mmad.m, mmad.n, mmad.k), cycles)
+
+    def _vector(self, call: VectorInstruction) -> Price:
+        slope = self.vector_cost(call).slope
+        match call:
+            case Elementwise(extent=Repeats() as repeats) | Copy(repeats=repeats):
+                return self._strided(call, repeats, slope)
+            case Brcb() | WholeReduce():
+                return _linear(call.times, slope)
+            case Elementwise(extent=count) | Compare(count=count):
+                assert not isinstance(count, Repeats)
+                slope = max(slope, self._bank_cycles(call, ((1, 8),) * 3, 8))
+            case Cast() | Select() | Gather() | Duplicate() | CreateVecIndex() | HighLevel():
+                count = call.count
+            case _:
+                raise _unknown(call)
+        lanes = REPEAT_BYTES // max(operand.dtype.size for operand in (call.dst, *call.sources))
+        partial = constants.PARTIAL_REPEAT if len(call.reads) == 2 else 0
+        return Price((count,), lambda n: (max(ceil_div(n, lanes), 0) * slope + partial * (n % lanes > 0), 0))
+
+    def _strided(self, call: VectorInstruction, repeats: Repeats, slope: float) -> Price:
+        strides = tuple(zip(repeats.block_strides, repeats.repeat_strides, strict=True))
+
+        def cycles(mask: int, times: int) -> tuple[float, float]:
+            blocks = max(ceil_div(mask * call.dst.dtype.size, BLOCK_BYTES), 1)
+            return max(times, 0) * max(slope, self._bank_cycles(call, strides, blocks)), 0
+
+        return Price((repeats.mask, repeats.times), cycles)
+
+    def _bank_cycles(
+        self, call: VectorInstruction, strides: tuple[tuple[int, int], ...], blocks: int
+    ) -> float:
+        """At the addresses of the first trip, as a mean over the slots."""
+        windows = (call.dst, *call.reads)
+        buffers = [self.buffers[window.name] for window in windows]
+        starts = [(b.address or 0) + _first_offset(w) for b, w in zip(buffers, windows, strict=True)]
+        slots = max(buffer.slots for buffer in buffers)
+        total = 0.0
+        for slot in range(slots):
+            dst, *sources = (
+                Stream(start + slot % buffer.slots * buffer.slot_bytes, *stride)
+                for start, buffer, stride in zip(starts, buffers, strides, strict=False)
+            )
+            total += repeat_cycles(self.arch, None if isinstance(call, Compare) else dst, sources, blocks)
+        return total / slots
+
+
+def _first_offset(window: Window) -> int:
+    offset = window.offset
+    elements: int = offset if isinstance(offset, int) else evaluate_all(inline(offset, {CORE.name: 0}), {})
+    return elements * window.dtype.size
+
+
+def _linear(size: Expr, slope: float, fixed: float = 0) -> Price:
+    return Price((size,), lambda n: (fixed + max(n, 0) * slope, 0))
+
+
+def _extra_lines(length: int, alignment: int, line: int) -> float:
+    """The mean number of lines that a run touches, over the starts that it may have, less the fewest."""
+    touched = (round_up(length, alignment) - alignment) / line + 1
+    return max(touched - ceil_div(length, line), 0)
+
+
+def _unknown(instruction: Instruction) -> VerifyError:
+    return VerifyError(f"the cost of {type(instruction).__name__} is not known")

@@ -1,0 +1,84 @@
+"""How much of what a kernel reads again is still in L2, when its tensors do not all fit.
+
+The cores are taken to run in step and the cache to drop what was used longest ago. The unit is a
+panel: all that one copy fetches while its inner loops walk steadily forward.
+"""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ascforge.ir.dtypes import Array
+from ascforge.ir.expr import CORE, Binary, Expr, variables
+from ascforge.ir.timing.accesses import Access, evaluate_all
+
+_MOST_TOUCHES = 8192
+"""Of one copy. Only the start of a longer kernel is replayed."""
+_PANELS_IN_CACHE = 16
+
+
+class _Touch(NamedTuple):
+    when: float
+    """As a share of the kernel's run."""
+    tensor: str
+    offset: int
+    nbytes: float
+
+
+def miss_ratios(accesses: Sequence[Access], capacity: int) -> dict[str, float]:
+    """For each tensor, the share of its copied bytes that L2 does not hold."""
+    traced = [_touches(access, capacity) for access in accesses if access.moved.any()]
+    horizon = min(reach for _, reach in traced)
+    cache: OrderedDict[tuple[str, int], float] = OrderedDict()
+    touched, missed = Counter[str](), Counter[str]()
+    held = 0.0
+    for _, tensor, offset, nbytes in sorted(t for touches, _ in traced for t in touches if t.when < horizon):
+        touched[tensor] += round(nbytes)
+        if (tensor, offset) in cache:
+            cache.move_to_end((tensor, offset))
+            continue
+        missed[tensor] += round(nbytes)
+        cache[tensor, offset] = nbytes
+        held += nbytes
+        while held > capacity:
+            held -= cache.popitem(last=False)[1]
+    return {tensor: missed[tensor] / total for tensor, total in touched.items() if total}
+
+
+def _touches(access: Access, capacity: int) -> tuple[list[_Touch], float]:
+    """The copy's panels, and the share of the run that they cover."""
+    loops = [level for level in access.nest if level.name]
+    busiest = {CORE.name: int(access.moved.argmax())} | {level.name: 0 for level in loops}
+    counts = [max(int(evaluate_all(level.trips, busiest)), 1) for level in loops]
+    panel = float(access.moved.max()) / math.prod(counts)
+    while len(loops) > 1 and _advances(access.offset, loops[-1].name):
+        if panel * counts[-1] > capacity / _PANELS_IN_CACHE:
+            break
+        loops.pop()
+        panel *= counts.pop()
+    cores, trips = len(access.moved), math.prod(counts)
+    number = np.arange(min(trips, _MOST_TOUCHES // cores))[:, None]
+    env: dict[str, Array | int] = {**busiest, CORE.name: np.arange(cores)}
+    runs = np.ones((len(number), cores), np.bool_)
+    for depth, level in enumerate(loops):
+        env[level.name] = number // math.prod(counts[depth + 1 :]) % counts[depth]
+        runs &= env[level.name] < evaluate_all(level.trips, env)
+    times, offsets = (
+        np.broadcast_to(values, runs.shape)[runs].tolist()
+        for values in (number / trips, evaluate_all(access.offset, env))
+    )
+    touches = [_Touch(when, access.tensor, at, panel) for when, at in zip(times, offsets, strict=True)]
+    return touches, len(number) / trips
+
+
+def _advances(offset: Expr, name: str) -> bool:
+    """Whether each trip of this loop reads new bytes. A quotient or a remainder comes back to old ones."""
+    if name not in variables(offset):
+        return False
+    if not isinstance(offset, Binary):
+        return True
+    sides = (side for side in (offset.left, offset.right) if name in variables(side))
+    return offset.op not in "/%" and all(_advances(side, name) for side in sides)
