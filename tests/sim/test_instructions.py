@@ -149,6 +149,18 @@ def test_padding_bits_do_not_spoil_the_real_ones_beside_them():
         select(4)
 
 
+@pytest.mark.parametrize(("name", "settles", "yields"), [("And", 0, 0xFFFF), ("Or", 0xFFFF, 0)])
+def test_a_defined_bit_can_settle_a_junk_one(name, settles, yields):
+    def combine(known):
+        b = Bench()
+        operands = b.given(np.array([known], np.uint16)), b.buffer("unset", U16, 1)
+        return b.compute(Elementwise(b.wanted(U16, 1), operands, name, 1))
+
+    assert combine(settles) == [settles]
+    with pytest.raises(KernelError, match="junk"):
+        combine(yields)
+
+
 def test_select_is_as_defined_as_the_side_that_each_core_takes():
     def select(masks):
         b = Bench()

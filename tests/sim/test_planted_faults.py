@@ -12,7 +12,7 @@ from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import KernelError
 from ascforge.ir.expr import Var, chunks, equal, less
 from ascforge.ir.isa.copies import DataCopy, DataCopyPad
-from ascforge.ir.isa.sync import Flag, PipeBarrier, SetFlag, WaitFlag
+from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Flag, PipeBarrier, SetFlag, WaitFlag
 from ascforge.ir.isa.vector import Elementwise, Repeats
 from ascforge.ir.kernel import If, Let, Loop, instructions, walk
 from ascforge.ir.target import Memory, Pipe, find_target
@@ -25,6 +25,7 @@ MODELS = {
     "rows": (lambda x: x.op("softmax", axes=(1,)), {"x": normal(301, 37)}),
     "scalar": (lambda x: x.op("div", 7), {"x": (normal(9001) * 100).astype(np.int32)}),
     "cube": (lambda x: x.op("matmul", x.builder.const(normal(700, 32))), {"x": normal(2100, 700)}),
+    "mix": (lambda x: x.op("matmul", x.builder.const(normal(32, 64))).op("exp"), {"x": normal(300, 32) / 8}),
     "small cube": (lambda x: x.op("matmul", x.builder.const(normal(4000, 16))), {"x": normal(16, 4000)}),
 }
 EVENTS = {
@@ -39,12 +40,13 @@ TILE = Var("tile")
 @cache
 def lowered(model):
     function, inputs = MODELS[model]
-    return compile_graph(graph_of(function, **inputs), find_target("a2").limited(2, 16384)).program
+    # Few cores and little UB make loops. Whether a cube op takes an epilogue depends on its modelled time.
+    target = find_target("a2") if model == "mix" else find_target("a2").limited(2, 16384)
+    return compile_graph(graph_of(function, **inputs), target).program
 
 
 def section_of(model):
-    (kernel,) = lowered(model).kernels
-    (section,) = kernel.sections
+    (section,) = lowered(model).kernels[0].sections
     return section
 
 
@@ -55,10 +57,11 @@ def rewritten(block, rule):
 
 
 def fault(model, rule=lambda statement: statement, **changes):
-    program, section = lowered(model), section_of(model)
-    planted = replace(section, body=rewritten(section.body, rule), **changes)
-    assert planted != section
-    kernel = replace(program.kernels[0], sections=(planted,))
+    program = lowered(model)
+    (kernel,) = program.kernels
+    planted = tuple(replace(s, body=rewritten(s.body, rule), **changes) for s in kernel.sections)
+    assert planted != kernel.sections
+    kernel = replace(kernel, sections=planted)
     with pytest.raises(KernelError) as error:
         list(run_sim(replace(program, kernels=(kernel,)), MODELS[model][1]))
     assert f"kernel {kernel.name}" in str(error.value)
@@ -103,6 +106,18 @@ def test_half_of_a_flag_dropped(model, event):
     assert without_wait.kind in ("double set", "unpaired flag")
     assert event in without_set.message
     assert event in without_wait.message
+
+
+@pytest.mark.parametrize(
+    ("dropped", "kind"),
+    [
+        (CrossCoreSetFlag, "deadlock"),
+        (CrossCoreWaitFlag, "unpaired flag"),
+        (CrossCoreSetFlag | CrossCoreWaitFlag, "race"),
+    ],
+)
+def test_cross_core_flags_dropped(dropped, kind):
+    assert fault("mix", editing(dropped, lambda flag: None)).kind == kind
 
 
 def test_the_barrier_between_small_mmads_dropped():
