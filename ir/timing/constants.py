@@ -1,6 +1,6 @@
 """Every number of the time model, with where it comes from.
 
-- fitted: by `benchmarks/calibration --fit`, on the odd published rows alone.
+- fitted: by `benchmarks/calibration_table.py --fit`, on the odd published rows alone.
 - documented: the cube performance appendix or the best-practice pages of asc-devkit.
 - profile: PyPTO's platform files.
 - pto-isa: that repository's cost model of A2.
@@ -26,6 +26,9 @@ SCALAR_STATEMENT = 2
 
 HAND_OVER = 200
 """Assumed: cycles for a flag to cross between a cube core and a vector core."""
+
+LEAST_ROW = 1
+"""Assumed: a copy starts at most one row in a cycle. No published row is under 128 bytes."""
 
 MMAD_FIXED = 6  # pto-isa
 L0_LOAD_FIXED = 30  # read off matmul-api-a2-case1 and matmul-api-950pr-case8
@@ -99,20 +102,20 @@ def _vector_costs(slow: float, fixed: float) -> dict[str, VectorCost]:
 
 
 _A2 = Chip(
-    hbm_rate=1.49e6,  # fitted
-    l2_rate=5.5e6,  # fitted
+    hbm_rate=1.48e6,  # fitted
+    l2_rate=5.36e6,  # fitted
     l2_bytes=192 * MIB,  # profile
-    write_back_cost=1.6,  # fitted
-    same_address_cost=2.2,  # fitted, on 950: no odd row shows it on A2
+    write_back_cost=1.66,  # fitted
+    same_address_cost=2.19,  # fitted, on 950: no odd row shows it on A2
     load_rate=110,  # profile
     store_rate=64,  # profile
-    load_latency=420,  # fitted
+    load_latency=267,  # fitted
     store_latency=220,  # read off add-a2-case1
     least_copy=21,  # read off copy-ub-a2a3-s1
-    row_cycles=1.2,  # fitted
-    bypass_row_cycles=4.0,  # fitted
+    row_cycles=1.87,  # fitted
+    bypass_row_cycles=4.38,  # fitted
     line_bytes=512,  # documented
-    straddle_bytes=512,  # fitted
+    straddle_bytes=537,  # fitted
     l0b_rate=128,  # documented
     f32_depth=4,  # documented
     scalar_element=34,  # read off add-a2-case0
@@ -122,19 +125,19 @@ _A2 = Chip(
 
 _950 = Chip(
     hbm_rate=1.63e6,  # fitted
-    l2_rate=5.4e6,  # fitted
+    l2_rate=5.62e6,  # fitted
     l2_bytes=128 * MIB,  # profile
     write_back_cost=_A2.write_back_cost,
     same_address_cost=_A2.same_address_cost,
     load_rate=100,  # profile
     store_rate=128,  # profile
-    load_latency=560,  # fitted
+    load_latency=596,  # fitted
     store_latency=_A2.store_latency,  # assumed
     least_copy=39,  # read off copy-ub-950-s1
-    row_cycles=0.5,  # fitted
-    bypass_row_cycles=0.5,  # fitted
+    row_cycles=0.21,  # fitted
+    bypass_row_cycles=0.08,  # fitted
     line_bytes=128,  # documented
-    straddle_bytes=40,  # fitted
+    straddle_bytes=21,  # fitted
     l0b_rate=256,  # documented
     f32_depth=1,  # documented
     scalar_element=30,  # read off add-950-case0

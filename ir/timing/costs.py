@@ -77,15 +77,14 @@ class Tariff:
             if rows <= 0 or length <= 0:
                 return 0, 0
             if rows == 1 or pitch == length:
-                straddled = _extra_lines(rows * length, alignment, chip.line_bytes)
+                nbytes = _run_bytes(rows * length, alignment, chip)
             else:
-                straddled = rows * _extra_lines(length, math.gcd(alignment, pitch), chip.line_bytes)
-            nbytes = rows * length + straddled * chip.straddle_bytes
-            one_burst = pitch == length and length % BLOCK_BYTES == 0 and not rearranges
+                nbytes = rows * _run_bytes(length, math.gcd(alignment, pitch), chip)
+            bursts = 1 if pitch == length and length % BLOCK_BYTES == 0 and not rearranges else rows
             # Time spent queueing behind other cores hides the latency.
             queued = nbytes * max(shared - own, 0)
-            held = nbytes * own + queued + per_row * (1 if one_burst else rows)
-            return max(held, chip.least_copy), max(latency - queued, 0)
+            held = nbytes * own + queued + per_row * bursts
+            return max(held, bursts * constants.LEAST_ROW, chip.least_copy), max(latency - queued, 0)
 
         return Price(rows_of(copy), cycles)
 
@@ -170,10 +169,11 @@ def _linear(size: Expr, slope: float, fixed: float = 0) -> Price:
     return Price((size,), lambda n: (fixed + max(n, 0) * slope, 0))
 
 
-def _extra_lines(length: int, alignment: int, line: int) -> float:
-    """The mean number of lines that a run touches, over the starts that it may have, less the fewest."""
-    touched = (round_up(length, alignment) - alignment) / line + 1
-    return max(touched - ceil_div(length, line), 0)
+def _run_bytes(length: int, alignment: int, chip: Chip) -> float:
+    """What a contiguous run is charged: whole blocks, and the lines that its start makes it straddle."""
+    mean_lines = (round_up(length, alignment) - alignment) / chip.line_bytes + 1
+    straddled = max(mean_lines - ceil_div(length, chip.line_bytes), 0)
+    return round_up(length, BLOCK_BYTES) + straddled * chip.straddle_bytes
 
 
 def _unknown(instruction: Instruction) -> VerifyError:

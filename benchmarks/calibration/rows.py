@@ -1,0 +1,64 @@
+"""The published rows that the IR can express, and the builder that each names."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ascforge.ir.target import find_target
+from ascforge.ir.timing.constants import LAUNCH_US, Chip
+
+from . import copies, cube, vector
+from .rebuilt import Rebuilt
+
+BUILDERS: dict[str, Callable[..., Rebuilt]] = {
+    builder.__name__: builder
+    for builder in (
+        vector.add,
+        vector.add_in_ub,
+        vector.gelu,
+        copies.copy,
+        copies.to_strips,
+        cube.matmul,
+        cube.conv,
+    )
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    id: str
+    source: str
+    """`repository:path:line`."""
+    target: str
+    time_us: float
+    builder: str
+    setup: Mapping[str, Any]
+    use: str
+    """ "fit" for the odd rows by id and "check" for the even ones, but for those that "supply" a constant."""
+    in_kernel: bool = False
+    """Whether the time was taken inside the kernel, and so leaves out the launch."""
+
+    def modelled_us(self, rebuilt: Rebuilt, chip: Chip | None = None) -> float:
+        return rebuilt.time(chip).estimated_us - (LAUNCH_US if self.in_kernel else 0)
+
+
+_SUPPLYING = ("add-a2-case1", "copy-ub-a2a3-s1", "copy-ub-950-s1")
+"""Even rows that a constant was read off. They cannot vouch for the model."""
+
+
+def load_rows() -> list[Row]:
+    entries = json.loads(Path(__file__).with_name("published.json").read_text(encoding="utf-8"))
+    return [
+        Row(**entry, use="fit" if place % 2 else "supply" if entry["id"] in _SUPPLYING else "check")
+        for place, entry in enumerate(sorted(entries, key=lambda entry: entry["id"]), start=1)
+    ]
+
+
+def find_row(id: str) -> Row:
+    return {row.id: row for row in load_rows()}[id]
+
+
+def rebuild(row: Row) -> Rebuilt:
+    return BUILDERS[row.builder](find_target(row.target), **row.setup)
