@@ -11,8 +11,8 @@ from ascforge._backends import Progress, silent
 from ascforge._inputs import ArraySource, fit_expected, fit_inputs, open_arrays
 from ascforge._options import Options
 from ascforge._runner import Runner, prepare
-from ascforge.codegen.manifest import describe_program
 from ascforge.codegen.outcome import Outcome, Status, counted
+from ascforge.codegen.summary import summarise
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.runtime.diff import diff, diff_outputs
@@ -150,17 +150,16 @@ def _agreement(job: DiffJob, runner: Runner, report: DiffReport) -> str:
 
 def _check_budgets(job: DiffJob, runner: Runner) -> Outcome:
     assert runner.program is not None
-    times = [kernel["estimated_us"] for kernel in describe_program(runner.program)["kernels"]]
+    count = len(runner.program.kernels)
     budgets: list[tuple[str, float, float]] = []
     if job.max_kernels is not None:
-        budgets.append((counted(len(times), "kernel"), len(times), job.max_kernels))
+        budgets.append((counted(count, "kernel"), count, job.max_kernels))
     if job.max_us is not None:
-        if None in times:
-            raise AscforgeError("these kernels have no modelled time; use --max-kernels", job.label)
-        budgets.append((f"{sum(times):.2f} us modelled", sum(times), job.max_us))
-    over = any(used > budget for _, used, budget in budgets)
+        total = summarise(runner.program)["estimated_us"]
+        budgets.append((f"{total:g} us modelled", total, job.max_us))
+    over = not all(used <= budget for _, used, budget in budgets)
     lines = [
-        f"{text}, {'over' if used > most else 'within'} the budget of {most:g}"
+        f"{text}, {'within' if used <= most else 'over'} the budget of {most:g}"
         for text, used, most in budgets
     ]
     notes = ("`ascforge inspect` lists the kernels, and says why ops did not fuse",) if over else ()

@@ -1,8 +1,8 @@
 """Whole-file reads and writes whose failures are messages."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ascforge.ir.errors import AscforgeError
@@ -25,6 +25,14 @@ def read_bytes(path: Path) -> bytes:
     if content.startswith(_LFS_POINTER):
         raise AscforgeError("this is a Git LFS pointer, not the file itself; run 'git lfs pull'", str(path))
     return content
+
+
+def check_spared(output: Path, sources: Iterable[object]) -> None:
+    """A slip of the hand must not put the result in place of what it was made from."""
+    for source in sources:
+        with suppress(OSError):
+            if isinstance(source, str | Path) and output.samefile(source):
+                raise AscforgeError("this command reads that file; write to another", str(output))
 
 
 def write_whole(path: Path, content: bytes) -> None:

@@ -23,7 +23,7 @@ class Model:
     notes: tuple[str, ...] = ()
     onnx: "OnnxModel | None" = None
     constants: Mapping[str, Array] = field(default_factory=dict)
-    """What onnxruntime can run in its place, and the values that the user gave to its inputs and initializers."""
+    """What onnxruntime can run in its place, and the values given to its inputs and initializers."""
 
 
 @dataclass(frozen=True)

@@ -30,9 +30,9 @@ class Program:
     @cached_property
     def kernels(self) -> "tuple[KernelInfo, ...]":
         """In launch order, each with its AscendC `source` and the figures of the manifest."""
-        from ascforge.codegen.manifest import describe_kernel
+        from ascforge.codegen.manifest import describe_kernels
 
-        return tuple(describe_kernel(kernel, self._lowered) for kernel in self._lowered.kernels)
+        return describe_kernels(self._lowered)
 
     def run(self, inputs: Mapping[str, Any], backend: str = "sim") -> dict[str, Array]:
         """The outputs, under the model's names and in its order. `backend` is sim, host or reference."""

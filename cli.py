@@ -1,4 +1,4 @@
-"""The command line. Each command imports only what it needs, so that all of them start quickly."""
+"""The command line. It parses arguments and prints; what only one command needs is imported there."""
 
 import io
 import sys
@@ -7,12 +7,23 @@ from typing import Any
 
 import click
 
+from ascforge._arrays import write_arrays
+from ascforge._build_folder import build_files, save_folder, stale_files
 from ascforge._cli_support import PATH, choice, compile_options, reported, run_options, say
+from ascforge._compile import lower
+from ascforge._files import check_spared, write_whole
+from ascforge._inspect import inspect_model, stage_text
+from ascforge._models import load_model
 from ascforge._options import Options
+from ascforge._runner import run_model
+from ascforge.codegen import terminal
+from ascforge.codegen.manifest import MANIFEST, format_json
 from ascforge.codegen.outcome import Status, counted, printable
+from ascforge.codegen.summary import list_ops, list_targets
+from ascforge.ir.dtypes import DType, format_shape
+from ascforge.runtime.random_inputs import KINDS
 
 _STAGES = ("graph", "shapes", "tiles", "fused", "kernel", "source")
-_INPUT_SETS = ("normal", "zeros", "signed-zeros", "extremes", "infinities", "nan", "all")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -38,13 +49,7 @@ def compile_command(
     model: str, output: Path, check: bool, force: bool, options: Options, as_json: bool
 ) -> Status:
     """Write the kernels, their manifest, the weights and a host project."""
-    from ascforge._build_folder import build_files, save_folder, stale_files
-    from ascforge._compile import lower
-    from ascforge._models import load_model
-    from ascforge.codegen.manifest import MANIFEST
-    from ascforge.codegen.terminal import progress_bar
-
-    with progress_bar():
+    with terminal.progress_bar():
         loaded = load_model(model, options)
         program = lower(loaded.graph, loaded.options).program
         files = build_files(program, loaded.options.recorded())
@@ -59,12 +64,10 @@ def compile_command(
 
 
 def _report_stale(folder: Path, stale: dict[str, str], as_json: bool) -> Status:
-    from ascforge.codegen.terminal import show_code
-
     if as_json:
         _print_json({"passed": not stale, "stale": stale})
     elif stale:
-        show_code("".join(stale.values()), "diff")
+        terminal.show_code("".join(stale.values()), "diff")
         say("stale", f"{counted(len(stale), 'file')} in {folder}; compile again without --check")
     else:
         click.echo(printable(f"{folder} is up to date"))
@@ -81,9 +84,6 @@ def inspect_command(
     model: str, stage: str | None, kernel: str | None, options: Options, as_json: bool
 ) -> None:
     """Show the kernels, and why ops did not fuse."""
-    from ascforge._inspect import inspect_model, stage_text
-    from ascforge.codegen import terminal
-
     with terminal.progress_bar():
         report = stage_text(model, options, stage, kernel) if stage else inspect_model(model, options, kernel)
     if as_json:
@@ -104,12 +104,8 @@ def inspect_command(
 @compile_options
 def run_command(model: str, output: Path, as_json: bool, **arguments: Any) -> None:
     """Run a model on your inputs, and save its outputs."""
-    from ascforge._arrays import write_arrays
-    from ascforge._runner import run_model
-    from ascforge.codegen.terminal import progress_bar
-    from ascforge.ir.dtypes import DType, format_shape
-
-    with progress_bar() as progress:
+    check_spared(output, [model, arguments["inputs"], arguments["options"].weights])
+    with terminal.progress_bar() as progress:
         outputs, notes = run_model(model, progress=progress, **arguments)
     write_arrays(output, outputs)
     for note in notes:
@@ -126,7 +122,7 @@ def run_command(model: str, output: Path, as_json: bool, **arguments: Any) -> No
 @click.argument("models", nargs=-1, required=True, metavar="MODEL|FOLDER...")
 @click.option("--against", type=choice("reference", "onnxruntime"), help="The witness; reference by default.")
 @click.option("--expected", type=PATH, help="Outputs to compare with, such as those saved from a device.")
-@click.option("--input-set", "input_sets", type=choice(*_INPUT_SETS), multiple=True, help="Inputs to draw.")
+@click.option("--input-set", "input_sets", type=choice(*KINDS, "all"), multiple=True, help="Inputs to draw.")
 @click.option("--max-kernels", type=click.IntRange(min=0), metavar="N", help="Fail above N kernels.")
 @click.option(
     "--max-us", type=click.FloatRange(min=0), metavar="T", help="Fail above T modelled microseconds."
@@ -142,11 +138,11 @@ def diff_command(
     """Run the kernels and compare them with a reference."""
     from ascforge._diff import DiffJob
     from ascforge._diff_many import find_jobs, run_jobs
-    from ascforge._files import write_whole
-    from ascforge.codegen import terminal
     from ascforge.codegen.junit import format_junit
 
     found, outcomes = find_jobs(models, DiffJob(None, **arguments)), []
+    if junit:
+        check_spared(junit, [path for job in found for path in (job.model, job.inputs, job.expected)])
     with terminal.progress_bar() as progress:
         for outcome in run_jobs(found, jobs, progress):
             outcomes.append(outcome)
@@ -168,30 +164,23 @@ def diff_command(
 @reported
 def ops_command(as_json: bool) -> None:
     """List the ops, and the ONNX ops that can be imported."""
-    from ascforge.codegen.summary import list_ops
-    from ascforge.codegen.terminal import show_ops
     from ascforge.compiler.frontend.onnx import supported_ops
 
     if as_json:
         _print_json({"ops": list_ops(), "onnx": supported_ops()})
     else:
-        show_ops(list_ops(), supported_ops())
+        terminal.show_ops(list_ops(), supported_ops())
 
 
 @main.command("targets")
 @reported
 def targets_command(as_json: bool) -> None:
     """List the chips."""
-    from ascforge.codegen.summary import list_targets
-    from ascforge.codegen.terminal import show_targets
-
     if as_json:
         _print_json({"targets": list_targets()})
     else:
-        show_targets(list_targets())
+        terminal.show_targets(list_targets())
 
 
 def _print_json(document: object) -> None:
-    from ascforge.codegen.manifest import format_json
-
     click.echo(format_json(document))

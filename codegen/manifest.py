@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from ascforge.ir.dtypes import Shape
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.ir.target import Memory
+from ascforge.ir.timing import KernelTime, time_program
 from ascforge.ir.traffic import footprint_bytes, moved_bytes
 
 FORMAT_VERSION = 1
@@ -32,12 +33,17 @@ class KernelInfo:
     ub_bytes: int
     footprint_bytes: int
     moved_bytes: int
-    estimated_us: float | None
+    estimated_us: float
+    bound: str
+    """The pipe that limits the modelled time, or "memory" or "launch"."""
     notes: tuple[str, ...]
 
 
-def describe_kernel(kernel: Kernel, program: LoweredProgram) -> KernelInfo:
-    return KernelInfo(source=emit_kernel(kernel, program), notes=kernel.notes, **_figures(kernel, program))
+def describe_kernels(program: LoweredProgram) -> tuple[KernelInfo, ...]:
+    return tuple(
+        KernelInfo(kernel.name, emit_kernel(kernel, program), notes=kernel.notes, **figures)
+        for kernel, figures in _with_figures(program)
+    )
 
 
 def describe_program(program: LoweredProgram) -> dict[str, Any]:
@@ -51,7 +57,7 @@ def describe_program(program: LoweredProgram) -> dict[str, Any]:
         "outputs": [_tensor(tensor) for tensor in program.with_role(Role.OUTPUT)],
         "weight_bytes": program.arena_bytes(Role.WEIGHT),
         "workspace_bytes": program.arena_bytes(Role.WORKSPACE),
-        "kernels": [_launch(kernel, program) for kernel in program.kernels],
+        "kernels": [_launch(kernel, figures, program) for kernel, figures in _with_figures(program)],
     }
 
 
@@ -80,9 +86,13 @@ def digest(path: str, content: bytes) -> str:
     return hashlib.sha256(content if path == WEIGHTS else content.replace(b"\r\n", b"\n")).hexdigest()
 
 
-def _figures(kernel: Kernel, program: LoweredProgram) -> dict[str, Any]:
+def _with_figures(program: LoweredProgram) -> Iterator[tuple[Kernel, dict[str, Any]]]:
+    for kernel, time in zip(program.kernels, time_program(program), strict=True):
+        yield kernel, _figures(kernel, time, program)
+
+
+def _figures(kernel: Kernel, time: KernelTime, program: LoweredProgram) -> dict[str, Any]:
     return {
-        "name": kernel.name,
         "unit": kernel.unit,
         "ops": tuple(origin.op for origin in kernel.origins),
         "cores": kernel.blocks,
@@ -90,13 +100,14 @@ def _figures(kernel: Kernel, program: LoweredProgram) -> dict[str, Any]:
         "ub_bytes": max(section.used_bytes(Memory.UB) for section in kernel.sections),
         "footprint_bytes": footprint_bytes(kernel, program.tensors),
         "moved_bytes": moved_bytes(kernel),
-        "estimated_us": None,
+        # Rounded, so that the last bits of a sum cannot make two machines disagree.
+        "estimated_us": round(float(time.estimated_us), 3),
+        "bound": time.bound,
     }
 
 
-def _launch(kernel: Kernel, program: LoweredProgram) -> dict[str, Any]:
+def _launch(kernel: Kernel, figures: Mapping[str, Any], program: LoweredProgram) -> dict[str, Any]:
     arguments = [_argument(program.tensors[name]) for name in kernel.params]
-    figures = _figures(kernel, program)
     return {"name": kernel.name, "source": source_path(kernel), **figures, "arguments": arguments}
 
 

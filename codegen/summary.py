@@ -26,8 +26,7 @@ def summarise(program: LoweredProgram) -> dict[str, Any]:
         entry["notes"] = kernel.notes
     summary["ub_capacity"] = program.target.ub_bytes
     for figure in ("footprint_bytes", "moved_bytes", "estimated_us"):
-        parts = [entry[figure] for entry in summary["kernels"]]
-        summary[figure] = None if None in parts else sum(parts)
+        summary[figure] = round(sum(entry[figure] for entry in summary["kernels"]), 3)
     summary["refusals"] = _refusals(program)
     return summary
 

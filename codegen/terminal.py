@@ -31,17 +31,18 @@ def show_summary(summary: Record) -> None:
             _line(f"  {role:6} {tensor['name']!r} {tensor['dtype']}{format_shape(tensor['shape'])}")
     _line(f"  weights {_size(summary['weight_bytes'])}, workspace {_size(summary['workspace_bytes'])}\n")
     _kernel_table(summary)
+    _line("Times are modelled; nothing here has run on an NPU.", "dim")
     _paragraph(
         "Notes", [*summary["notes"], *(note for kernel in summary["kernels"] for note in _notes(kernel))]
     )
     _paragraph("Not fused", _refusal_lines(summary["refusals"]))
-    if summary["estimated_us"] is not None:
-        _line("\nTimes are modelled; nothing here has run on an NPU.", "dim")
 
 
 def show_kernel(kernel: Record) -> None:
     tile = f"tile {format_shape(kernel['tile'])} of {format_shape(kernel['space'])}"
     _line(f"{kernel['name']}: {kernel['unit']} kernel on {counted(kernel['cores'], 'core')}, {tile}", "bold")
+    traffic = f"footprint {_size(kernel['footprint_bytes'])}, moved {_size(kernel['moved_bytes'])}"
+    _line(f"{traffic}, {kernel['estimated_us']:.2f} us modelled, bound by {kernel['bound']}")
     for origin in kernel["origins"]:
         _line(f"  {origin['op']}  {origin['where']}")
     for memory in kernel["memories"]:
@@ -122,11 +123,8 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
 
 
 def _kernel_table(summary: Record) -> None:
-    timed = summary["estimated_us"] is not None
-
     def figures(entry: Record) -> list[str]:
-        sizes = [_size(entry["footprint_bytes"]), _size(entry["moved_bytes"])]
-        return [*sizes, f"{entry['estimated_us']:.2f}"] if timed else sizes
+        return [_size(entry["footprint_bytes"]), _size(entry["moved_bytes"]), f"{entry['estimated_us']:.2f}"]
 
     rows = [
         (
@@ -136,12 +134,13 @@ def _kernel_table(summary: Record) -> None:
             kernel["cores"],
             f"{kernel['ub_bytes'] / summary['ub_capacity']:.0%}" if kernel["ub_bytes"] else "-",
             *figures(kernel),
+            kernel["bound"],
         )
         for kernel in summary["kernels"]
     ]
     total = [("total", "", "", "", "", "", *figures(summary))] if len(rows) > 1 else []
-    headers = ("kernel", "unit", "*ops", "tile", ">cores", ">UB", ">footprint", ">moved")
-    _table((*headers, ">us") if timed else headers, rows + total)
+    headers = ("kernel", "unit", "*ops", "tile", ">cores", ">UB", ">footprint", ">moved", ">us", "bound")
+    _table(headers, rows + total)
 
 
 def _notes(kernel: Record) -> list[str]:

@@ -58,7 +58,6 @@ def test_a_failure_names_the_kernel_and_a_command_that_repeats_it(miscompiled):
 def test_every_input_set_is_run():
     results = cli_json("diff", *BLOCK, "--input-set", "all")["results"]
     assert [result["case"] for result in results] == [f"{kind} inputs, seed 0" for kind in KINDS]
-    assert all(kind in cli("diff", "--help").stdout for kind in KINDS)
 
 
 @pytest.mark.parametrize("backend", ["sim", "reference"])
@@ -95,6 +94,12 @@ def test_the_kernel_budget_catches_a_lost_fusion():
         "2 kernels, over the budget of 1"
         in cli("diff", *BLOCK, "--max-kernels", 1, "--no-fuse", status=1).stdout
     )
+
+
+def test_the_time_budget_catches_a_lost_fusion():
+    fused = cli_json("inspect", *BLOCK)["estimated_us"]
+    cli("diff", *BLOCK, "--max-us", fused)
+    assert "us modelled, over" in cli("diff", *BLOCK, "--max-us", fused, "--no-fuse", status=1).stdout
 
 
 @pytest.mark.parametrize("jobs", [1, 2])

@@ -83,6 +83,14 @@ def test_wrong_data_is_refused(arrays, words):
     assert not Path("out.npz").exists()
 
 
+@pytest.mark.parametrize("name", ["in.npz", "block.onnx"])
+def test_an_output_does_not_replace_what_was_read(name):
+    before = Path(name).read_bytes()
+    assert "write to another" in refused("run", "block.onnx", "--inputs", "in.npz", "-o", f"./{name}")
+    assert "write to another" in refused("diff", "block.onnx", "--inputs", "in.npz", "--junit", name)
+    assert Path(name).read_bytes() == before
+
+
 def test_a_header_cannot_claim_memory():
     with zipfile.ZipFile("huge.npz", "w") as archive, archive.open("x.npy", "w") as file:
         np.lib.format.write_array_header_1_0(

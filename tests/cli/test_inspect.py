@@ -1,3 +1,9 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
 import numpy as np
 import onnx
 import pytest
@@ -64,6 +70,22 @@ def test_names_are_neither_markup_nor_escape_codes():
     save_block("odd.onnx", x="[/bold]:smile:", y="\x1b[2J")
     shown = cli("inspect", "odd.onnx", "--dim", "N=1").stdout
     assert "[/bold]:smile:" in shown and "\x1b" not in shown
+
+
+def test_a_terminal_gets_a_progress_bar_and_json_stays_clean():
+    ours, theirs = pytest.importorskip("pty").openpty()
+    command = [sys.executable, "-m", "ascforge", "diff", *BLOCK, "--json"]
+    environment = {**os.environ, "TERM": "xterm", "TTY_COMPATIBLE": "1"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # how Linux says that the other end has closed
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+        assert json.load(process.stdout)["passed"]
+    os.close(ours)
+    assert b"Running on sim" in shown
+    assert cli("diff", *BLOCK).stderr == ""
 
 
 def test_ops_and_targets():
