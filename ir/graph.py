@@ -1,7 +1,7 @@
 """The graph IR: a networkx DAG of single-result nodes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import networkx as nx
@@ -19,6 +19,17 @@ class Origin:
     """`model.py:12` or `model.onnx: node 'conv1'`."""
     tile: Shape | None = None
     """The vector tile that the user asked for, one entry for each axis of the result."""
+    covers: tuple["Origin", ...] = ()
+    """If other ops were folded into this one: all of them, in the model's order."""
+
+    @property
+    def parts(self) -> tuple["Origin", ...]:
+        return self.covers or (self,)
+
+    def absorbing(self, before: Iterable["Origin"] = (), after: Iterable["Origin"] = ()) -> "Origin":
+        """This op, now doing the work of its neighbours too."""
+        parts = tuple(dict.fromkeys(part for origin in (*before, self, *after) for part in origin.parts))
+        return self if parts == self.parts else replace(self, covers=parts)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -36,6 +36,10 @@ class Blocking:
     def rows(self) -> int:
         return self.height * self.width
 
+    def shape(self, product: Product) -> tuple[int, int, int]:
+        """M, N and K of one `Mmad`."""
+        return self.rows, self.columns, min(self.step, product.depth(product.channels))
+
     def grid(self, product: Product) -> tuple[int, int, int]:
         """The tiles of one image and group, along its height, width and columns."""
         return (
@@ -92,7 +96,7 @@ def candidates(product: Product, target: Target) -> Iterator[Blocking]:
         ]
         tiles = (_tile(product.height, product.width, most) for most in sorted(sizes, reverse=True))
         for height, width in dict.fromkeys(tiles):
-            if blocking := _fill(product, height, width, columns, target):
+            if blocking := fill_tile(product, height, width, columns, target):
                 yield blocking
 
 
@@ -119,12 +123,17 @@ def _sum_bytes(rows: int, columns: int) -> int:
     return round_up(rows, FRACTAL_ROWS) * columns * DType.F32.size
 
 
-def _fill(product: Product, height: int, width: int, columns: int, target: Target) -> Blocking | None:
-    """The deepest step and chunk that suit a tile."""
-    if height * width == 1 and not product.is_gemv:
+def fill_tile(product: Product, height: int, width: int, columns: int, target: Target) -> Blocking | None:
+    """The deepest step and chunk that suit a tile, if it fits and leaves no tail of a single pixel."""
+    last = ((product.height - 1) % height + 1) * ((product.width - 1) % width + 1)
+    if (last == 1 and not product.is_gemv) or _sum_bytes(height * width, columns) > target.capacity(
+        Memory.L0C
+    ):
         return None
     widest = max(round_up(height * width, FRACTAL_ROWS), columns)
     step = target.capacity(Memory.L0A) // (SLOTS * widest * product.dtype.size) // FRACTAL_ROWS * FRACTAL_ROWS
+    if not step:
+        return None
     unit = FRACTAL_ROWS if isinstance(product.a, Matrix) else block_elements(product.dtype)
     whole = round_up(product.channels, unit)
     if weights_stay(product, columns, whole) and _fits_l1(product, height, width, columns, whole, target):

@@ -1,11 +1,12 @@
 """The plan of a kernel that runs one product on the cube cores."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ascforge.compiler.cube.blocking import Blocking
 from ascforge.compiler.cube.product import Product, describe
-from ascforge.compiler.cube.ranking import choose_blocking
+from ascforge.compiler.cube.ranking import rank_blockings
 from ascforge.compiler.cube.strided import view_chain
 from ascforge.compiler.cube.tiles import TileWriter, global_window
 from ascforge.compiler.lowering.finish import finish_section
@@ -18,10 +19,18 @@ from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import Target, Unit
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class CubePlan(Plan):
     product: Product
     blocking: Blocking
+
+    @property
+    def layout(self) -> Blocking:
+        return self.blocking
+
+    def variants(self, target: Target, ub_bytes: int) -> list["CubePlan"]:
+        ranked = rank_blockings(self.product, target)
+        return [replace(self, **_describe(self.product, blocking, time, target)) for time, blocking in ranked]
 
     def lower(self, tensors: Mapping[Node, GlobalTensor], target: Target) -> tuple[Section, ...]:
         node, writer = self.product.node, SectionWriter(Unit.CUBE, self.cores)
@@ -40,7 +49,7 @@ class CubePlan(Plan):
 def plan_cube(graph: Graph, node: Node, target: Target) -> CubePlan:
     """Plans a `cube_matmul` or `cube_conv` together with the views that lead to its operands."""
     product = describe(node)
-    blocking = choose_blocking(product, target)
+    time, blocking = rank_blockings(product, target)[0]
     chains = [view_chain(operand) for operand in node.inputs]
     pixels = product.images * product.height * product.width
     return CubePlan(
@@ -48,9 +57,16 @@ def plan_cube(graph: Graph, node: Node, target: Target) -> CubePlan:
         reads=tuple(dict.fromkeys(chain[0] for chain in chains)),
         writes=(node,),
         space=(pixels, node.shape[-1], product.depth(product.channels)),
-        tile=(blocking.rows, blocking.columns, min(blocking.step, product.depth(product.channels))),
-        cores=min(blocking.tiles(product), target.cube_cores),
-        notes=(),
         product=product,
-        blocking=blocking,
+        **_describe(product, blocking, time, target),
     )
+
+
+def _describe(product: Product, blocking: Blocking, time: float, target: Target) -> dict[str, Any]:
+    """The fields of a plan that follow from its blocking."""
+    return {
+        "tile": blocking.shape(product),
+        "cores": min(blocking.tiles(product), target.cube_cores),
+        "estimate_us": time,
+        "blocking": blocking,
+    }

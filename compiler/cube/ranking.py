@@ -1,4 +1,4 @@
-"""Picks a blocking by a rough count of cycles."""
+"""Ranks blockings by a rough count of cycles."""
 
 from ascforge.compiler.cube.blocking import Blocking, candidates, left_elements, weights_stay
 from ascforge.compiler.cube.product import Product
@@ -7,6 +7,7 @@ from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.isa.cube import FRACTAL_ROWS
 from ascforge.ir.target import Arch, Target
+from ascforge.ir.timing.constants import LAUNCH_US
 
 # From the vendor's figures for one core. Rates are bytes in a cycle, and reads are taken to hit in L2.
 _GM_RATE = 100
@@ -21,14 +22,15 @@ _CALL_CYCLES = 30
 _TILE_CYCLES = 100
 
 
-def choose_blocking(product: Product, target: Target) -> Blocking:
-    best = min(candidates(product, target), key=lambda b: estimate_cycles(product, b, target), default=None)
-    if best is None:
+def rank_blockings(product: Product, target: Target) -> list[tuple[float, Blocking]]:
+    """Each with its estimated time, the fastest first."""
+    timed = [(LAUNCH_US + running_us(product, b, target), b) for b in candidates(product, target)]
+    if not timed:
         raise PlanError("no tile of this product fits the cube's buffers")
-    return best
+    return sorted(timed, key=lambda pair: pair[0])
 
 
-def estimate_cycles(product: Product, blocking: Blocking, target: Target) -> float:
+def running_us(product: Product, blocking: Blocking, target: Target) -> float:
     """For ranking only: the busiest pipe of the busiest core, plus what nothing can overlap."""
     size, depth = product.dtype.size, product.depth(product.channels)
     rows, columns = round_up(blocking.rows, FRACTAL_ROWS), blocking.columns
@@ -50,7 +52,7 @@ def estimate_cycles(product: Product, blocking: Blocking, target: Target) -> flo
     trip = max(busy, store) if blocking.overlaps_stores(target) else busy + store
     trips = ceil_div(blocking.tiles(product), target.cube_cores)
     first_operands = (left + right) / chunks + feed / steps
-    return first_operands + (trips - 1) * trip + busy + store
+    return (first_operands + (trips - 1) * trip + busy + store) / target.clock_mhz
 
 
 def _row_efficiency(taken: int, pitch: int, dtype: DType, arch: Arch) -> float:

@@ -1,11 +1,17 @@
 """Places buffers by liveness."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import permutations
 
 from ascforge.compiler.lowering.uses import Use, find_uses
 from ascforge.compiler.tiling.plan import PlanError
-from ascforge.ir.kernel import Buffer, Section
-from ascforge.ir.target import Memory, Target
+from ascforge.ir.expr import round_up
+from ascforge.ir.kernel import Buffer, Section, instructions
+from ascforge.ir.target import REPEAT_BYTES, Memory, Target
+
+_BANK_CYCLE = 512
+"""UB's banks come round again after this many bytes, on both architectures."""
 
 
 class CapacityError(PlanError):
@@ -13,38 +19,86 @@ class CapacityError(PlanError):
         super().__init__(
             f"its buffers need {needed:,} bytes of {memory.value}, over the {capacity:,} allowed"
         )
+        self.memory = memory
         self.needed = needed
 
 
 def allocate(section: Section, target: Target) -> Section:
-    """First fit, largest first. Buffers that nothing touches are dropped."""
+    """First fit, largest first. Buffers that nothing touches are dropped.
+
+    Keeping operands off each other's UB banks leaves gaps, so it is given up if space is short.
+    """
     uses = find_uses(section)
     wanted = [buffer for buffer in section.buffers.values() if buffer.name in uses]
-    addresses: dict[str, int] = {}
-    placed: list[Buffer] = []
+    try:
+        return _place(section, [_whole_bank_cycles(b) for b in wanted], uses, _read_together(section), target)
+    except CapacityError:
+        return _place(section, wanted, uses, {}, target)
+
+
+def _place(
+    section: Section,
+    wanted: list[Buffer],
+    uses: Mapping[str, Use],
+    rivals: Mapping[str, list[str]],
+    target: Target,
+) -> Section:
+    placed: dict[str, Buffer] = {}
     for buffer in sorted(wanted, key=lambda buffer: (not uses[buffer.name].crosses_pipes, -buffer.nbytes)):
         taken = sorted(
-            (addresses[other.name], other.nbytes)
-            for other in placed
+            (other.address or 0, other.nbytes)
+            for other in placed.values()
             if other.memory is buffer.memory and _conflict(uses[buffer.name], uses[other.name])
         )
-        addresses[buffer.name] = first_fit(taken, buffer.nbytes)
-        placed.append(buffer)
-    result = replace(section, buffers={b.name: replace(b, address=addresses[b.name]) for b in wanted})
+        start, step = 0, 1
+        if buffer.name in rivals:
+            start, step = _other_half([placed[name] for name in rivals[buffer.name] if name in placed])
+        placed[buffer.name] = replace(buffer, address=first_fit(taken, buffer.nbytes, start, step))
+    result = replace(section, buffers={buffer.name: placed[buffer.name] for buffer in wanted})
     for memory in dict.fromkeys(buffer.memory for buffer in wanted):
         if result.used_bytes(memory) > target.capacity(memory):
             raise CapacityError(memory, result.used_bytes(memory), target.capacity(memory))
     return result
 
 
-def first_fit(taken: list[tuple[int, int]], size: int) -> int:
-    """The lowest address with `size` free bytes, given sorted (address, size) pairs."""
-    address = 0
-    for start, length in taken:
-        if address + size <= start:
+def first_fit(taken: list[tuple[int, int]], size: int, start: int = 0, step: int = 1) -> int:
+    """The lowest `start + n * step` with `size` free bytes, given sorted (address, size) pairs."""
+    address = start
+    for other, length in taken:
+        if address + size <= other:
             break
-        address = max(address, start + length)
+        address = max(address, start + round_up(other + length - start, step))
     return address
+
+
+def _is_streamed(buffer: Buffer) -> bool:
+    return buffer.memory is Memory.UB and buffer.slot_bytes >= 2 * _BANK_CYCLE
+
+
+def _whole_bank_cycles(buffer: Buffer) -> Buffer:
+    """So that every slot starts on the same banks."""
+    pad = _is_streamed(buffer) and buffer.slots > 1
+    return replace(buffer, slot_bytes=round_up(buffer.slot_bytes, _BANK_CYCLE)) if pad else buffer
+
+
+def _read_together(section: Section) -> dict[str, list[str]]:
+    """For each large UB buffer, those that some vector call reads beside it."""
+    rivals: dict[str, list[str]] = {
+        name: [] for name, buffer in section.buffers.items() if _is_streamed(buffer)
+    }
+    for instruction in instructions(section.body):
+        names = dict.fromkeys(window.name for window in instruction.reads if window.name in rivals)
+        for first, second in permutations(names, 2):
+            rivals[first].append(second)
+    return rivals
+
+
+def _other_half(rivals: list[Buffer]) -> tuple[int, int]:
+    """A start and a step. Two sources share no bank when they lie one repeat apart in the cycle."""
+    if not rivals:
+        return 0, REPEAT_BYTES
+    in_first_half = sum((rival.address or 0) % _BANK_CYCLE < REPEAT_BYTES for rival in rivals)
+    return REPEAT_BYTES if 2 * in_first_half > len(rivals) else 0, _BANK_CYCLE
 
 
 def _conflict(a: Use, b: Use) -> bool:

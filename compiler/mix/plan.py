@@ -1,15 +1,15 @@
 """The plan of a mix kernel: one product, with the vector work before it and after it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ascforge.compiler.cube.plan import CubePlan
-from ascforge.compiler.lowering.allocate import CapacityError
 from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.mix.search import rank_designs
 from ascforge.compiler.mix.sections import Design, lower_cube_side, lower_vector_side
 from ascforge.compiler.tiling.inline import inline
-from ascforge.compiler.tiling.plan import Plan, PlanError, placeholders
+from ascforge.compiler.tiling.plan import Plan
 from ascforge.compiler.tiling.terms import Nest
 from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Node
@@ -17,18 +17,13 @@ from ascforge.ir.kernel import Section
 from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import Target
 
-_SMALLEST_BUDGET = 512
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class MixPlan(Plan):
-    cube: CubePlan
     prologue: Nest | None
     epilogue: Nest | None
     design: Design
-    depth: int
     names: Mapping[Node, str]
-    estimate_us: float
 
     @property
     def rings(self) -> dict[Node, TensorType]:
@@ -45,23 +40,14 @@ class MixPlan(Plan):
         cube = lower_cube_side(self.design, own, target)
         return finish_section(cube, target, depth=1), vector
 
-    def settle(self, target: Target) -> "MixPlan":
-        for depth in (2, 1):
-            budget = target.ub_bytes
-            while budget >= _SMALLEST_BUDGET:
-                time, design = rank_designs(self.cube.product, self.prologue, self.epilogue, target, budget)[
-                    0
-                ]
-                plan = replace(_with_design(self, time, design), depth=depth)
-                try:
-                    plan.lower(placeholders(plan), target)
-                    return plan
-                except PlanError as error:
-                    failure = error
-                if not isinstance(failure, CapacityError):
-                    break
-                budget = int(budget * min(target.ub_bytes / failure.needed, 0.75))
-        raise failure
+    @property
+    def layout(self) -> Hashable:
+        tiles = (half.tile for half in self.design.halves)
+        return self.design.blocking, *((tile.rows, tile.columns, tile.height, tile.width) for tile in tiles)
+
+    def variants(self, target: Target, ub_bytes: int) -> list["MixPlan"]:
+        ranked = rank_designs(self.design.product, self.prologue, self.epilogue, target, ub_bytes)
+        return [replace(self, **_describe(design, time)) for time, design in ranked]
 
 
 def plan_mix(
@@ -81,13 +67,19 @@ def plan_mix(
     handed = {half.node for half in design.halves}
     reads = tuple(node for node in dict.fromkeys((*loaded[0], *cube.reads, *loaded[1])) if node not in handed)
     nodes = tuple(dict.fromkeys((*before, *cube.nodes, *after)))
-    plan = MixPlan(
-        nodes, reads, tuple(writes), cube.space, (), 0, (), cube, prologue, epilogue, design, 2, names, time
+    return MixPlan(
+        nodes=nodes,
+        reads=reads,
+        writes=tuple(writes),
+        space=cube.space,
+        prologue=prologue,
+        epilogue=epilogue,
+        names=names,
+        **_describe(design, time),
     )
-    return _with_design(plan, time, design)
 
 
-def _with_design(plan: MixPlan, time: float, design: Design) -> MixPlan:
-    blocking = design.blocking
-    tile = (blocking.rows, blocking.columns, min(blocking.step, plan.space[-1]))
-    return replace(plan, tile=tile, cores=design.cores, design=design, estimate_us=time)
+def _describe(design: Design, time: float) -> dict[str, Any]:
+    """The fields of a plan that follow from its design."""
+    tile = design.blocking.shape(design.product)
+    return {"tile": tile, "cores": design.cores, "estimate_us": time, "design": design}

@@ -3,27 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ascforge.compiler.cube.blocking import Blocking, _fill, candidates
+from ascforge.compiler.cube.blocking import Blocking, candidates, fill_tile
 from ascforge.compiler.cube.product import Image, Product
-from ascforge.compiler.cube.ranking import estimate_cycles
+from ascforge.compiler.cube.ranking import running_us
 from ascforge.compiler.mix.handover import operand_blocks, result_blocks
 from ascforge.compiler.mix.sections import Design, Half
 from ascforge.compiler.mix.stage import narrow, row_strides
-from ascforge.compiler.tiling.estimate import LAUNCH_US
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.compiler.tiling.search import rank_tiles
 from ascforge.compiler.tiling.terms import Nest
-from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
-from ascforge.ir.isa.cube import FRACTAL_ROWS
-from ascforge.ir.target import Memory, Target
+from ascforge.ir.target import Target
+from ascforge.ir.timing.constants import LAUNCH_US
 
 _WEIGHED = 6
 """How many of the blockings that the cube likes best are weighed together with their vector work."""
-
-
-def cube_us(product: Product, blocking: Blocking, target: Target) -> float:
-    return estimate_cycles(product, blocking, target) / target.clock_mhz
 
 
 def rank_designs(
@@ -42,20 +36,18 @@ def rank_designs(
     for alone, blocking in _blockings(product, prologue, epilogue, target):
         try:
             stages = [
-                (node, nest and narrow(nest, node, blocks(product, blocking))) for node, nest, blocks in work
+                narrow(nest, node, blocks(product, blocking)) if nest else None for node, nest, blocks in work
             ]
         except PlanError as error:
             failure = error
             continue
-        halves: list[Half | None] = []
+        halves: list[Half | None] = [None, None]
         vector = 0.0
-        for node, stage in stages:
-            if stage is None:
-                halves.append(None)
-                continue
-            time, tile = rank_tiles(stage.nest, pair, budget)[0]
-            halves.append(Half(node, stage, tile))
-            vector += time - LAUNCH_US
+        for side, stage in enumerate(stages):
+            if stage:
+                time, tile = rank_tiles(stage.nest, pair, budget)[0]
+                halves[side] = Half(work[side][0], stage, tile)
+                vector += time - LAUNCH_US
         design = Design(product, blocking, min(cores, blocking.tiles(product)), *halves)
         # Whichever unit is the slower runs all the time, and waits for one tile of the other.
         totals = sorted((alone, vector * design.steps))
@@ -85,8 +77,8 @@ def _blockings(
         for rows in _agreeing(height * width, sorted(strides)):
             size = (rows // product.width, product.width) if rows >= product.width else (1, rows)
             shapes.update(dict.fromkeys([(*size, columns), (*size, product.columns)]))
-    found = (_fill(product, *shape, target) for shape in shapes if _is_legal(product, *shape, target))
-    timed = [(cube_us(product, blocking, target), blocking) for blocking in found if blocking]
+    found = (fill_tile(product, *shape, target) for shape in shapes if shape[0] <= product.height)
+    timed = [(running_us(product, blocking, target), blocking) for blocking in found if blocking]
     # A prologue is repeated for each strip of columns, and vector work is shared out by the tile.
     return sorted(timed, key=lambda pair: pair[0] * _waste(product, pair[1], bool(prologue), target))
 
@@ -104,16 +96,3 @@ def _agreeing(rows: int, strides: list[int]) -> Iterator[int]:
             yield ceil_div(rows, stride) * stride
         else:
             yield next(count for count in range(rows, 0, -1) if stride % count == 0)
-
-
-def _is_legal(product: Product, height: int, width: int, columns: int, target: Target) -> bool:
-    """It fits L0C, and no tail is the single row that would switch `Mmad` to GEMV mode."""
-    sums = round_up(height * width, FRACTAL_ROWS) * columns * DType.F32.size
-    last = ((product.height - 1) % height + 1) * ((product.width - 1) % width + 1)
-    deep_enough = 2 * FRACTAL_ROWS * max(round_up(height * width, FRACTAL_ROWS), columns) * product.dtype.size
-    return (
-        height <= product.height
-        and sums <= target.capacity(Memory.L0C)
-        and deep_enough <= target.capacity(Memory.L0A)
-        and (last > 1 or product.is_gemv)
-    )

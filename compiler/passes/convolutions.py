@@ -59,13 +59,17 @@ def lower_conv(
     return _convolve(conv).move_axis(x.rank - 1, 1)
 
 
-def _absorb_padding(x: Value, pads: Widths) -> tuple[Value, Widths]:
+def is_zero_border(x: Value) -> bool:
     """Models converted from TensorFlow spell a convolution's zeros as a pad of their own."""
     if x.node.op != "pad" or x.node.attrs["value"] != 0 or x.operands[0].type.size == 0:
+        return False
+    return not any(map(any, x.node.attrs["widths"][:2]))
+
+
+def _absorb_padding(x: Value, pads: Widths) -> tuple[Value, Widths]:
+    if not is_zero_border(x):
         return x, pads
     widths = x.node.attrs["widths"]
-    if any(widths[0] + widths[1]):
-        return x, pads
     return x.operands[0], tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, widths[2:], strict=True))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ascforge.compiler.passes.convolutions import lower_conv, lower_conv_transpose, takes_bias
+from ascforge.compiler.passes.convolutions import is_zero_border, lower_conv, lower_conv_transpose, takes_bias
 from ascforge.compiler.passes.matmuls import lower_matmul, multiplies_on_cube
 from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
 from ascforge.ir import ops
@@ -64,7 +64,12 @@ def _lower_products(graph: Graph) -> Graph:
         if any(operand.type.size == 0 for operand in node.inputs):
             return builder.const(0, node.dtype).broadcast(node.shape)
         add, bias = _find_bias(graph, node, builder)
-        result = _LOWERINGS[node.op](operands[0], operands[1], bias, **node.attrs)
+        padded = node.op == "conv" and is_zero_border(operands[0])
+        origin = node.origin.absorbing(
+            [operands[0].node.origin] if padded else [], [add.origin] if add else []
+        )
+        with builder.at(origin):
+            result = _LOWERINGS[node.op](operands[0], operands[1], bias, **node.attrs)
         if add:
             absorbed[add] = result
         _name_product(result, graph.names.get(node))

@@ -7,7 +7,7 @@ import numpy as np
 from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import FLOATS, Array, DType
-from ascforge.ir.graph import Graph, Node
+from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.value import Value
 
 
@@ -18,7 +18,7 @@ class _Chain:
     product: Node
     scale: Array
     shift: Array
-    steps: int = 0
+    steps: tuple[Origin, ...] = ()
 
 
 def fold_scales(graph: Graph) -> Graph:
@@ -50,7 +50,7 @@ def _find_chains(graph: Graph) -> dict[Node, _Chain]:
             if longer is None or not _stays_finite(longer):
                 break
             last, chain = users[0], longer
-        if chain.steps > 1 or (chain.scale != 1).any():
+        if len(chain.steps) > 1 or (chain.scale != 1).any():
             chains[last] = chain
     return chains
 
@@ -75,7 +75,7 @@ def _extend(chain: _Chain, value: Node, user: Node, axis: int) -> _Chain | None:
         else:
             factor = numbers if user.op == "mul" else 1 / numbers
             scale, shift = chain.scale * factor, chain.shift * factor
-    return _Chain(chain.product, scale, shift, chain.steps + 1)
+    return _Chain(chain.product, scale, shift, (*chain.steps, user.origin))
 
 
 def _scaled_weights(chain: _Chain) -> Array:
@@ -111,7 +111,7 @@ def _stays_finite(chain: _Chain) -> bool:
 
 def _rebuild(builder: Builder, chain: _Chain, data: Value) -> Value:
     product = chain.product
-    with builder.at(product.origin):
+    with builder.at(product.origin.absorbing(after=chain.steps)):
         result = data.op(product.op, builder.const(_scaled_weights(chain)), **product.attrs)
     if not chain.shift.any():
         return result

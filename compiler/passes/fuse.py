@@ -1,13 +1,14 @@
 """Fusion: merges two plans whenever the tiler can plan them as one, and faster."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import pairwise
 
 import networkx as nx
 
 from ascforge.compiler.passes.merge import Merger
 from ascforge.compiler.passes.partition import too_large
+from ascforge.compiler.passes.tune import Trial, tune
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
 from ascforge.compiler.vector.plan import VectorPlan
 from ascforge.ir.graph import Node
@@ -41,7 +42,7 @@ def fuse(schedule: Schedule, target: Target, *, across_ops: bool = True) -> Sche
         fuser.merge_readers()
     else:
         fuser.merge_producers(same_op)
-    plans = tuple(fitted for plan in fuser.in_order() for fitted in fuser.fit(plan))
+    plans = tuple(trial.plan for plan in fuser.in_order() for trial in fuser.settle(plan))
     return Schedule(schedule.graph, plans, fuser.explain(plans, across_ops))
 
 
@@ -115,7 +116,7 @@ class _Fuser:
         if self._has_detour(first, second) or (not feeds and self._has_detour(second, first)):
             raise PlanError(_CYCLE)
         merged = self.merger.plan(dict.fromkeys((*self.members[first], *self.members[second])))
-        together, apart = self.merger.estimate_us(merged), sum(map(self.merger.estimate_us, (first, second)))
+        together, apart = merged.estimate_us, first.estimate_us + second.estimate_us
         if together >= apart:
             raise PlanError(f"one kernel is estimated at {together:.1f} us, and the two at {apart:.1f} us")
         return merged
@@ -155,22 +156,32 @@ class _Fuser:
         position = self.merger.position
         return list(nx.lexicographical_topological_sort(self.dag, lambda plan: position[plan.writes[-1]]))
 
-    def fit(self, plan: Plan) -> Iterator[Plan]:
-        """Settles a plan's tile, undoing merges for as long as the allocator refuses it."""
+    def settle(self, plan: Plan) -> list[Trial]:
+        """Tunes a plan. Its last merge is undone if the allocator refuses it, or the pipeline model does."""
         try:
-            yield plan.settle(self.merger.target)
+            whole = tune(plan, self.merger.target, self.merger.read_only_by(self.members[plan], plan))
         except PlanError as error:
             if plan not in self.parts:
                 raise too_large(plan.writes[0], error) from None
-            first, second = self.parts[plan]
-            if not set(second.writes).isdisjoint(first.reads):
-                first, second = second, first
-            for node in self.members[second]:
-                self.reasons.update(
-                    ((read, node), f"as one kernel, {error}") for read in self.singles[node].reads
+            self._blame(plan, f"as one kernel, {error}")
+            return [trial for part in self._halves(plan) for trial in self.settle(part)]
+        if plan in self.parts and whole.us > sum(part.estimate_us for part in self.parts[plan]):
+            apart = [trial for part in self._halves(plan) for trial in self.settle(part)]
+            if (total := sum(trial.us for trial in apart)) < whole.us:
+                self._blame(
+                    plan, f"one kernel is modelled at {whole.us:.1f} us, and apart they take {total:.1f} us"
                 )
-            yield from self.fit(first)
-            yield from self.fit(second)
+                return apart
+        return [whole]
+
+    def _halves(self, plan: Plan) -> tuple[Plan, Plan]:
+        first, second = self.parts[plan]
+        return (first, second) if set(second.writes).isdisjoint(first.reads) else (second, first)
+
+    def _blame(self, plan: Plan, reason: str) -> None:
+        first, second = self._halves(plan)
+        edges = ((read, node) for node in self.members[second] for read in self.singles[node].reads)
+        self.reasons.update((edge, reason) for edge in edges if edge[0] in first.writes)
 
     def explain(self, plans: tuple[Plan, ...], across_ops: bool) -> tuple[Refusal, ...]:
         """A reason for each value that one kernel hands to another."""

@@ -3,11 +3,9 @@
 from collections.abc import Collection, Iterable
 
 from ascforge.compiler.cube.plan import CubePlan
-from ascforge.compiler.mix.plan import MixPlan, plan_mix
-from ascforge.compiler.mix.search import cube_us
-from ascforge.compiler.tiling.estimate import LAUNCH_US
+from ascforge.compiler.mix.plan import plan_mix
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
-from ascforge.compiler.vector.plan import VectorPlan, plan_vector
+from ascforge.compiler.vector.plan import plan_vector
 from ascforge.ir.graph import Node
 from ascforge.ir.target import Target
 
@@ -48,11 +46,9 @@ class Merger:
             cubes[0], self._nodes(before), self._nodes(after), writes, self.graph.names, self.target
         )
 
-    def estimate_us(self, plan: Plan) -> float:
-        if isinstance(plan, CubePlan):
-            return LAUNCH_US + cube_us(plan.product, plan.blocking, self.target)
-        assert isinstance(plan, VectorPlan | MixPlan)
-        return plan.estimate_us
+    def read_only_by(self, members: Collection[Node], plan: Plan) -> frozenset[Node]:
+        """The model's inputs and weights that nothing else reads."""
+        return frozenset(node for node in plan.reads if not node.inputs and not self._escapes(node, members))
 
     def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self.position.__getitem__)

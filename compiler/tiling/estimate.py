@@ -8,9 +8,9 @@ from ascforge.compiler.tiling.terms import Apply, Axes, Choose, Load, Nest, Redu
 from ascforge.compiler.tiling.tile import Tile
 from ascforge.ir.dtypes import DType
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Target
+from ascforge.ir.timing.constants import LAUNCH_US
 
 # Round figures from the vendor's measurements, in cycles or bytes a cycle.
-LAUNCH_US = 5.0
 _MEMORY_BYTES_PER_US = 1.5e6
 _CORE_BYTES = 60
 _COPY_LATENCY = 700
@@ -76,8 +76,8 @@ def estimate_us(tile: Tile, target: Target) -> float:
     shared = work.moved_bytes * tile.count(tile.nest.parallel) / tile.steps / _MEMORY_BYTES_PER_US
     copying = max(work.copy_cycles, shared * target.clock_mhz)
     # Only the first and last trips fail to overlap copying with computing.
-    exposed = min(copying, work.vector_cycles) / (work.most_trips if tile.depth > 1 else 1)
-    waiting = _COPY_LATENCY * work.most_trips / tile.depth
+    exposed = min(copying, work.vector_cycles) / work.most_trips
+    waiting = _COPY_LATENCY * work.most_trips / 2  # with two slots, two loads are under way
     cycles = max(copying, work.vector_cycles, waiting) + exposed + _COPY_LATENCY
     return LAUNCH_US + cycles / target.clock_mhz
 

@@ -1,13 +1,13 @@
 """What the rest of the compiler needs from the plan of one kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ascforge.ir.dtypes import Shape, TensorType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.kernel import Section
-from ascforge.ir.program import GlobalTensor, Refusal, Role
+from ascforge.ir.program import GlobalTensor, Refusal
 from ascforge.ir.target import Target
 
 
@@ -15,7 +15,7 @@ class PlanError(Exception):
     """These nodes cannot be one kernel in this way. The message is the reason that `inspect` shows."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Plan(ABC):
     nodes: tuple[Node, ...]
     """What it computes, operands first. A view may stand in several plans."""
@@ -25,29 +25,31 @@ class Plan(ABC):
     space: Shape
     tile: Shape
     cores: int
-    notes: tuple[str, ...]
+    estimate_us: float
+    """A quick estimate, for choosing what to try. The pipeline model times the lowered kernel."""
+    notes: tuple[str, ...] = ()
+    depth: int = 2
+    """The slots of each buffer that a vector core copies in a loop."""
+    uncached: frozenset[Node] = frozenset()
+    """What it reads past L2."""
 
     @property
     def rings(self) -> Mapping[Node, TensorType]:
         """Values that pass through global memory only piece by piece, with the buffer for each."""
         return {}
 
-    def settle(self, target: Target) -> "Plan":
-        """Its final tile, held against the allocator. Raises PlanError if none fits."""
-        return self
+    @property
+    @abstractmethod
+    def layout(self) -> Hashable:
+        """Equal for variants that lower alike."""
+
+    @abstractmethod
+    def variants(self, target: Target, ub_bytes: int) -> Sequence["Plan"]:
+        """The same work in tiles that should fit `ub_bytes`, the likeliest to be fastest first."""
 
     @abstractmethod
     def lower(self, tensors: Mapping[Node, GlobalTensor], target: Target) -> tuple[Section, ...]:
-        """Its instructions, with slots, addresses and flags. `tensors` covers its rings too."""
-
-
-def placeholders(plan: Plan) -> dict[Node, GlobalTensor]:
-    """Stand-ins for a plan's tensors, to lower it before the program has named them."""
-    types = {node: node.type for node in (*plan.reads, *plan.writes)} | dict(plan.rings)
-    return {
-        node: GlobalTensor(f"t{number}", "", type, Role.WORKSPACE)
-        for number, (node, type) in enumerate(types.items())
-    }
+        """Its instructions, with slots, addresses and flags. Raises PlanError if they do not fit."""
 
 
 @dataclass(frozen=True, eq=False)

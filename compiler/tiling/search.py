@@ -1,7 +1,7 @@
 """Proposes tiles for a nest: which two axes, and how much of each."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
@@ -29,7 +29,7 @@ def rank_tiles(
 class _Outlined:
     """A nest that is equal to those of the same outline, as a network's repeated layers are."""
 
-    outline: Hashable
+    outline: tuple[object, ...]
     nest: Nest = field(compare=False)
 
 

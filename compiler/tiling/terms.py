@@ -3,7 +3,7 @@
 Views have gone by now. They live on only in the affine address of each load and store.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -150,7 +150,7 @@ class Nest:
         return tuple(guard for term in self.terms if isinstance(term, Load | Choose) for guard in term.guards)
 
     @cached_property
-    def outline(self) -> Hashable:
+    def outline(self) -> tuple[object, ...]:
         """Equal for nests that tile alike: they differ at most in their tensors, constants and offsets."""
         number = {term: position for position, term in enumerate(self.terms)}
         return (

@@ -33,7 +33,6 @@ class Tile:
     width: int
     lanes: int
     max_cores: int
-    depth: int = 2
 
     @property
     def pitch(self) -> int:

@@ -35,11 +35,11 @@ BLOCKS = {
 }
 
 
-@pytest.mark.parametrize(("target", "cores"), [("a2", None), ("a2", 2), ("950pr", 4)])
+@pytest.mark.parametrize(("target", "cores"), [("a2", None), ("a2", 6), ("950pr", 6)])
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F16])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_is_one_mix_kernel(name, dtype, target, cores):
-    program = checked(BLOCKS[name], target, cores, x=normal(3, 11, 13, 24, dtype=dtype))
+    program = checked(BLOCKS[name], target, cores, x=normal(3, 3, 13, 24, dtype=dtype))
     assert [kernel.unit for kernel in program.kernels] == ["mix"]
 
 

@@ -1,0 +1,62 @@
+"""Lowers one plan to one kernel."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ascforge.compiler.tiling.plan import Plan
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.isa.cache import SetL2CacheHint
+from ascforge.ir.kernel import Kernel, Section, instructions
+from ascforge.ir.names import identifier
+from ascforge.ir.program import GlobalTensor
+from ascforge.ir.target import Memory, Target
+
+_OPS_IN_A_NAME = 4
+
+
+def lower_kernel(prefix: str, plan: Plan, tensors: Mapping[Node, GlobalTensor], target: Target) -> Kernel:
+    origins = tuple(dict.fromkeys(origin for node in plan.nodes for origin in node.origin.parts))
+    ops = list(dict.fromkeys(identifier(origin.op) for origin in origins))
+    kernel = Kernel(
+        name="_".join([prefix, *ops[:_OPS_IN_A_NAME]]),
+        sections=plan.lower(tensors, target),
+        reads=tuple(tensors[node].name for node in plan.reads),
+        writes=tuple(tensors[node].name for node in (*plan.writes, *plan.rings)),
+        reference=_reference(plan, tensors),
+        origins=origins,
+        space=plan.space,
+        tile=plan.tile,
+        notes=plan.notes,
+    )
+    return bypass_l2(kernel, {tensors[node].name for node in plan.uncached})
+
+
+def bypass_l2(kernel: Kernel, names: set[str]) -> Kernel:
+    def hinted(section: Section) -> Section:
+        read = (window for instruction in instructions(section.body) for window in instruction.reads)
+        whole = (replace(w, offset=0) for w in read if w.memory is Memory.GM and w.name in names)
+        return replace(section, body=(*map(SetL2CacheHint, dict.fromkeys(whole)), *section.body))
+
+    return replace(kernel, sections=tuple(map(hinted, kernel.sections))) if names else kernel
+
+
+def _reference(plan: Plan, tensors: Mapping[Node, GlobalTensor]) -> Graph:
+    """The plan's nodes as a graph of their own."""
+    new: dict[Node, Node] = {}
+    inputs: dict[str, Node] = {}
+    for node in plan.nodes:
+        for operand in node.inputs:
+            if operand in new:
+                continue
+            if operand.constant is not None:
+                new[operand] = operand
+            elif operand in plan.reads:
+                name = tensors[operand].name
+                new[operand] = inputs[name] = Node("input", (), operand.type, operand.origin, {"name": name})
+            else:  # padding or a slice hides all of it, so the kernel never reads it
+                value = np.broadcast_to(np.zeros((), operand.dtype.numpy), operand.shape)
+                new[operand] = Node("const", (), operand.type, operand.origin, {"value": value})
+        new[node] = replace(node, inputs=tuple(new[operand] for operand in node.inputs))
+    return Graph("kernel", new.values(), inputs, {tensors[node].name: new[node] for node in plan.writes}, {})
