@@ -98,6 +98,13 @@ def test_autocast_follows_each_policy():
     assert dtypes == ["bf16", "bf16", "f32", "f32", "i32", "f32"]
 
 
+def test_autocast_around_a_call_compiles_it_anew():
+    model, x = af.jit(lambda x: (x * x, af.matmul(x, x, af.DT_FP32))), np.ones((16, 16), np.float32)
+    with af.autocast(af.DT_FP16):
+        assert [y.dtype for y in model(x)] == [np.float16, np.float32]
+    assert [y.dtype for y in model(x)] == [np.float32, np.float32]
+
+
 def test_autocast_gives_gradients_in_the_type_of_the_argument():
     @af.autocast(af.DT_FP16)
     def loss(w, x):

@@ -100,11 +100,25 @@ def test_an_output_that_is_never_written_is_an_error():
     def forgets_one(x, y, z):
         z[:] = x
 
-    for kernel, count in ((rebinds, 2), (forgets_one, 3)):
+    def rebinds_one(x, y, z):
+        y = x + 1
+        z[:] = y
+
+    for kernel, count in ((rebinds, 2), (forgets_one, 3), (rebinds_one, 3)):
         with pytest.raises(
             AscforgeError, match=rf"test_jit.py:\d+: {kernel.__name__}: 'y' is never written.*y\[:\] ="
         ):
             af.jit(kernel)(*[ones(2)] * count)
+
+
+def test_an_input_may_go_unused_on_a_branch_not_taken():
+    @af.jit
+    def kernel(x, bias, y, use_bias=False):
+        y[:] = x + bias if use_bias else -x
+
+    y = ones(2)
+    kernel(ones(2), ones(2), y)
+    assert y.tolist() == [-1, -1]
 
 
 def test_reading_what_was_never_written_is_an_error():

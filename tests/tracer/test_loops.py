@@ -214,6 +214,16 @@ def flattened(loop, x, y):
             af.assemble(af.view(source, [4], [16 * i + 4 * j]) * 3, [16 * i + 4 * j], target)
 
 
+def invariant_made_inside(loop, x, y):
+    for i in loop(6):
+        y[i] = af.exp(x)[i] + af.reshape(x, [48], inplace=True)[8 * i : 8 * i + 8]
+
+
+def alias_made_inside(loop, x, y):
+    for i in loop(6):
+        af.assemble(x[i], [8 * i], af.reshape(y, [48], inplace=True))
+
+
 def gradient_of_each_row(loop, x, y):
     for i in loop(6):
         y[i] = af.grad(lambda row: af.sum(af.softmax(row, 0) * x[0]))(x[i])
@@ -222,9 +232,16 @@ def gradient_of_each_row(loop, x, y):
 DEPENDENT = [
     *(carried_name, carried_without_the_index, carried_buffer, reads_the_previous_row, python_counter),
     *(index_as_a_number, backwards, overlapping_writes, two_writes_that_chase_each_other, left_early),
-    *(collected, index_used_afterwards, triangular),
+    *(collected, index_used_afterwards, triangular, alias_made_inside),
 ]
-INDEPENDENT = [in_place, part_of_the_output, through_a_scratch_tensor, flattened, gradient_of_each_row]
+INDEPENDENT = [
+    in_place,
+    part_of_the_output,
+    through_a_scratch_tensor,
+    flattened,
+    invariant_made_inside,
+    gradient_of_each_row,
+]
 
 
 @pytest.mark.parametrize("program", DEPENDENT + INDEPENDENT)
@@ -240,6 +257,26 @@ def test_unrolled_writes_match_numpy():
     np.testing.assert_allclose(run(lambda x, y: carried_name(af.loop, x, y), x)[0], x.cumsum(0), atol=1e-6)
     wanted = np.where(np.tri(6, 8), x, -7)
     np.testing.assert_array_equal(run(lambda x, y: triangular(af.loop, x, y), x)[0], wanted)
+
+
+def test_symbolic_arithmetic():
+    n = af.symbolic_scalar(7)
+    results = [
+        (n + 3) / 4,
+        n % 4,
+        20 // n,
+        n.min(5),
+        af.max(n, 9),
+        af.ceildiv(n, 2),
+        14 / n,
+        n / 2.0,
+        3.5 / n,
+    ]
+    assert results == [2, 3, 2, 5, 9, 4, 2, 3.5, 0.5]
+    with pytest.raises(AscforgeError, match=r"1 / 7 would be an integer.*write 1\.0 or //"):
+        1 / n
+    with pytest.raises(AscforgeError, match="divided by zero"):
+        n // 0
 
 
 def test_the_unroll_limit_gives_its_reason():

@@ -179,7 +179,7 @@ def test_a_new_elementwise_op_needs_no_edit_to_the_front_end(monkeypatch):
         (lambda x: af.topk(x, 4), "topk: k is 4 .* give 1 to 3"),
         (lambda x: af.zeros(10**6, 10**6), "zeros: .* over the limit"),
         (lambda x: af.sort32(x), "sort32 is not supported"),
-        (lambda x: af.DT_FP8, "DT_FP8 is not supported"),
+        (lambda x: af.cast(x, af.DT_FP8), "cast: the dtype DT_FP8 is not supported"),
         (lambda x: x.mrgsort(), "Tensor.mrgsort is not supported"),
         (lambda x: af.experimental.gather_in_ub(x), "experimental.gather_in_ub is not supported"),
     ],

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ascforge.compiler.frontend.tracer.body import Body, Box, Span, Write
 from ascforge.compiler.frontend.tracer.dtypes import TileOpFormat
+from ascforge.compiler.frontend.tracer.nodes import upstream
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
 from ascforge.compiler.frontend.tracer.state import current
 from ascforge.compiler.frontend.tracer.storage import region_at
@@ -42,7 +43,20 @@ def read(builder: Builder, tensor: Tensor, box: Box | None = None) -> Value:
         alias._was_read = True
     if box is None and not loops:
         return tensor._contents.read(builder)
+    if box and not loops and isinstance(tensor._scope, Body) and any(span.start.loops for span in box):
+        tensor = _hoisted(builder, tensor)
+        loops = loops_around(tensor)
     return _read(builder, tensor, box or box_at(origin_of(tensor), tensor._contents.type.shape), loops)
+
+
+def _hoisted(builder: Builder, tensor: Tensor) -> Tensor:
+    """A tensor that every iteration computes alike might as well have been made before the loops."""
+    node = tensor._contents.read(builder).node
+    if any(source.op == "block" for source in upstream([node])):
+        return tensor
+    outside = Tensor._of(node)
+    outside._scope = current().scope
+    return outside
 
 
 def _read(builder: Builder, tensor: Tensor, box: Box, loops: list[Body]) -> Value:

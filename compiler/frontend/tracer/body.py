@@ -76,6 +76,7 @@ class Body(Iteration):
     """The full and the last extent of each read whose last block is short."""
     _claims: list[tuple[Node, int, int]] = field(default_factory=list)
     _tracks: defaultdict[int, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
+    _tracked: list[Tensor] = field(default_factory=list)
 
     def sweep(self, box: Box) -> Sweep:
         outer = frozenset(loop for span in box for x in span for loop in x.loops) - {self}
@@ -106,7 +107,8 @@ class Body(Iteration):
         place = (
             None if sweep.axis is None else (id(tensor), sweep.axis, sweep.step, sweep.position(sweep.axis))
         )
-        self._tracks[id(tensor._aliases)].add(place)
+        self._tracks[tensor._aliases[0].id].add(place)
+        self._tracked.append(tensor)  # which keeps its id from being reused
 
     def has_written(self, tensor: Tensor) -> bool:
         return any(write.tensor._aliases is tensor._aliases for write in self.writes)
@@ -138,7 +140,7 @@ class Body(Iteration):
 
     def lift(self, builder: Builder) -> list[Value]:
         """For each write, its value in all iterations together."""
-        if any(len(self._tracks[id(write.tensor._aliases)]) > 1 for write in self.writes):
+        if any(len(self._tracks[write.tensor._aliases[0].id]) > 1 for write in self.writes):
             self.unroll("one iteration uses what another writes")
         with suppress(CannotLiftError):
             return self._stretch(builder)

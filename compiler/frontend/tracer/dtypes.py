@@ -59,6 +59,11 @@ class RunMode(enum.IntEnum):
 
 class TopKAlgo(enum.Enum):
     MERGE_SORT = 0
+    RADIX_SELECT = 1
+
+
+class CachePolicy(enum.Enum):
+    NONE_CACHEABLE = 0
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,7 @@ def as_dtype(dtype: Any) -> DType:
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     if name not in _BY_NAME:
         known = ", ".join(name for name in vars(DataType) if name.startswith("DT_"))
-        raise AscforgeError(f"{dtype!r} is not a supported dtype; use one of {known}")
+        raise AscforgeError(f"the dtype {name} is not supported; use one of {known}")
     return _BY_NAME[name]
 
 

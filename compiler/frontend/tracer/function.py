@@ -36,7 +36,7 @@ class Call:
             names = ", ".join(function.signature.parameters)
             raise AscforgeError(f"{error}; pass ({names}), outputs included") from None
         for name, value in self.bound.arguments.items():
-            declaration = function.declarations.get(name)
+            declaration = None if value is None else function.declarations.get(name)
             self.bound.arguments[name] = (
                 self._take(name, value, declaration) if declaration else map_tree(self._sort, value, name)
             )
@@ -70,7 +70,7 @@ class Call:
             objects.append(None if plain or not isinstance(value, Hashable) else value)
             return f"{value.type} {value.declaration.format}" if isinstance(value, Slot) else repr(value)
 
-        return repr(map_tree(describe, dict(self.bound.arguments))), *objects
+        return repr(map_tree(describe, dict(self.bound.arguments))), current().amp, *objects
 
 
 class Function:

@@ -148,12 +148,12 @@ def _with_all_axes(source: Tensor, items: list[Any]) -> Tensor:
     return reshape(source, shape[::-1])
 
 
-def _written_extent(item: Any, range: _Range, full: int, valid: int, length: int) -> int | None:
+def _written_extent(item: Any, target: _Range, full: int, valid: int, length: int) -> int | None:
     """In PyPTO `y[top:] = block` only says where the block starts."""
     is_open = isinstance(item, slice) and item.start is not None and item.stop is None
-    if range.full in (full, valid) or (is_open and (full > 1 or isinstance(item.start, SymbolicScalar))):
+    if target.full in (full, valid) or (is_open and (full > 1 or isinstance(item.start, SymbolicScalar))):
         return full
-    return int(range.extent.min(length - range.start)) if full == 1 else None
+    return int(target.extent.min(length - target.start)) if full == 1 else None
 
 
 METHODS.update(_get_item=_get_item, _set_item=_set_item)

@@ -17,6 +17,7 @@ from ascforge.compiler.frontend.tracer.operation import (
 )
 from ascforge.compiler.frontend.tracer.options import ignore
 from ascforge.compiler.frontend.tracer.scalar import as_int, as_ints
+from ascforge.compiler.frontend.tracer.state import current
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
@@ -57,7 +58,8 @@ def matmul(
         if (is_tail(left) or is_tail(right)) and left._shape[-1] == right._shape[-2]:
             depth = min(a.shape[-1], b.shape[-2])
             a, b = a.slice(a.rank - 1, 0, depth), b.slice(b.rank - 2, 0, depth)
-        return a.op("matmul", b, dtype=summed) if summed not in (None, a.dtype) else a.op("matmul", b)
+        plain = summed is None or (summed is a.dtype and not current().amp)
+        return a.op("matmul", b) if plain else a.op("matmul", b, dtype=summed)
 
     product = apply(build, left, right, tiled=False)
     if bias is not None:

@@ -43,7 +43,7 @@ def open_python(path: Path, function: str | None = None) -> Iterator[Function]:
     module = ModuleType(_MODULE)
     module.__file__ = str(path)
     try:
-        with _imports_for(module, path.resolve().parent), tracing(Trace()):
+        with _as_script(module, path), tracing(Trace()):
             last_block.set(None)
             exec(_compile(source, path), vars(module))
             yield _choose(module, function, path)
@@ -71,8 +71,9 @@ def _compile(source: bytes, path: Path) -> Any:
 
 
 @contextmanager
-def _imports_for(module: ModuleType, folder: Path) -> Iterator[None]:
-    """Lets the file import its siblings and `pypto`, and leaves no trace of either."""
+def _as_script(module: ModuleType, path: Path) -> Iterator[None]:
+    """Lets the file import its siblings and `pypto`, hides our command line, and undoes it all afterwards."""
+    folder = path.resolve().parent
     root = importlib.import_module("ascforge")
     aliases = {
         _MODULE: module,
@@ -81,6 +82,7 @@ def _imports_for(module: ModuleType, folder: Path) -> Iterator[None]:
         "pypto.experimental": root.experimental,
     }
     modules, search, no_bytecode = dict(sys.modules), list(sys.path), sys.dont_write_bytecode
+    arguments, sys.argv = sys.argv, [str(path)]
     sys.modules.update(aliases)
     sys.path.insert(0, str(folder))
     sys.dont_write_bytecode = True
@@ -95,7 +97,7 @@ def _imports_for(module: ModuleType, folder: Path) -> Iterator[None]:
             if name in aliases or name.partition(".")[0] in siblings:
                 del sys.modules[name]
         sys.modules.update({name: modules[name] for name in aliases if name in modules})
-        sys.path[:], sys.dont_write_bytecode = search, no_bytecode
+        sys.path[:], sys.argv, sys.dont_write_bytecode = search, arguments, no_bytecode
 
 
 def _lives_in(module: ModuleType, name: str, folder: Path) -> bool:

@@ -71,6 +71,8 @@ def as_tensors(*operands: Any) -> list[Tensor]:
     typed = typed or [as_tensor(x) for x in operands if not is_number(x)]
     floats = any(isinstance(x, float) for x in operands)
     like = typed[0].dtype if typed else DType.F32 if floats else None
+    if current().amp and like and like.is_float:
+        like = DType.F32  # the op's policy rounds a number, unless that would lose it
     return [as_tensor(operand, like) for operand in operands]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from ascforge.compiler.frontend.tracer.dtypes import as_dtype
 from ascforge.compiler.frontend.tracer.scalar import as_ints
 from ascforge.compiler.frontend.tracer.state import current, user_call
+from ascforge.compiler.frontend.tracer.tensor import METHODS
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
 
@@ -41,6 +42,8 @@ def _ignored_setter(call: str) -> Callable[..., None]:
 set_pass_options = _ignored_setter("set_pass_options")
 set_operation_options = _ignored_setter("set_operation_options")
 set_semantic_label = _ignored_setter("set_semantic_label")
+
+METHODS["set_cache_policy"] = _ignored_setter("set_cache_policy")
 
 OTHER_SETTERS = {
     name: _ignored_setter(name)

@@ -17,6 +17,7 @@ from ascforge.compiler.frontend.tracer.operation import (
     method,
 )
 from ascforge.compiler.frontend.tracer.scalar import as_int
+from ascforge.compiler.frontend.tracer.state import current
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
@@ -97,7 +98,7 @@ def _norm(
         result = x.widen().op(op, axes=axes, epsilon=float(epsilon))
         for name, term in zip(affine, terms, strict=True):
             result = result.op(name, term.widen())
-        return result.cast(x.dtype)
+        return result if current().amp else result.cast(x.dtype)
 
     return apply_aligned(build, tensor, *affine.values())
 

@@ -98,10 +98,18 @@ class SymbolicScalar:
         return SymbolicScalar.varying(np.abs(self.values), self.loops)
 
     def __truediv__(self, other: Any) -> Any:
-        return int(self) / other
+        """By an integer it divides whole, as in PyPTO."""
+        return int(self) / other if isinstance(other, float | np.floating) else self.__floordiv__(other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return other / int(self)
+        if isinstance(other, float | np.floating):
+            return other / int(self)
+        if isinstance(other, int) and (other % self).values.any():
+            raise AscforgeError(
+                f"{other} / {self} would be an integer, since the divisor is symbolic; write {other}.0 or //",
+                user_location(),
+            )
+        return self.__rfloordiv__(other)
 
     def __pow__(self, other: Any) -> Any:
         return int(self) ** other
@@ -123,7 +131,7 @@ class SymbolicScalar:
 
 
 def as_int(value: Any, what: str) -> int:
-    """A whole float is accepted, since `/` on a symbolic scalar gives one."""
+    """A whole float is accepted, since `/` gives one on a static axis and an integer on a dynamic one."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, SymbolicScalar | int | np.integer):

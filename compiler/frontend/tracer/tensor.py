@@ -37,6 +37,11 @@ def _reflected(name: str) -> _Operator:
     return lambda right, left: METHODS[name](left, right)
 
 
+def _equality(name: str) -> _Operator:
+    """`typing` compares annotations with None and with classes."""
+    return lambda x, y: NotImplemented if isinstance(y, type | str | None) else METHODS[name](x, y)
+
+
 def _in_place(name: str) -> _Operator:
     def update(self: "Tensor", other: Any) -> "Tensor":
         with user_call(name):
@@ -254,7 +259,7 @@ class Tensor:
     __and__, __rand__ = _operator("logical_and"), _reflected("logical_and")
     __or__, __ror__ = _operator("logical_or"), _reflected("logical_or")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _equality("eq"), _equality("ne")  # type: ignore[assignment]
 
 
 def _value_node(value: Any, dtype: DType | None, origin: Origin) -> Node:

@@ -1,7 +1,9 @@
 """Runs a function on symbolic tensors, and makes a graph of what it returns and writes."""
 
+import dis
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
@@ -11,7 +13,7 @@ from ascforge.compiler.frontend.tracer.declaration import Declaration
 from ascforge.compiler.frontend.tracer.iteration import LoopPlan, Retrace
 from ascforge.compiler.frontend.tracer.nodes import extract, upstream
 from ascforge.compiler.frontend.tracer.parameters import Parameters
-from ascforge.compiler.frontend.tracer.state import Scope, Trace, tracing
+from ascforge.compiler.frontend.tracer.state import Scope, Trace, current, tracing
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.compiler.passes.bind import bind_inputs
@@ -20,6 +22,8 @@ from ascforge.ir.dtypes import Array, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.value import Value
+
+_VARIABLE_OPS = {*dis.haslocal, *dis.hasfree}
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,11 @@ def trace_call(
     function: Callable[..., Any], call: inspect.BoundArguments, notes: Sequence[str] = ()
 ) -> Traced:
     """`call` has a Slot for each tensor. Every failed bet on a loop starts the function again."""
-    plan = LoopPlan()
+    plan, amp = LoopPlan(), current().amp
     while True:
         plan.abandoned = None
         try:
-            with tracing(Trace(Scope(), plan, notes=dict.fromkeys(notes))) as trace:
+            with tracing(Trace(Scope(), plan, amp=amp, notes=dict.fromkeys(notes))) as trace:
                 return _attempt(function, call, trace, plan)
         except Retrace:
             continue
@@ -90,12 +94,35 @@ def _attempt(
     if plan.abandoned:
         plan.abandoned.unroll("it is left early")
     with trace.builder.at(origin):
-        return finish(origin.op, arguments, inputs, result, trace)
+        return finish(origin.op, arguments, inputs, result, trace, _only_loaded(function))
+
+
+def _only_loaded(function: Callable[..., Any]) -> set[str]:
+    """The names that a function's code mentions and never assigns to."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return set()
+    uses = [(use.opname, use.argval) for use in dis.get_instructions(code) if use.opcode in _VARIABLE_OPS]
+    # From Python 3.13 one instruction may do the work of two, as STORE_FAST_LOAD_FAST does.
+    pairs = [
+        pair
+        for opname, names in uses
+        for pair in zip(
+            re.findall("LOAD|STORE", opname), [names] if isinstance(names, str) else names, strict=False
+        )
+    ]
+    return {name for _, name in pairs} - {name for action, name in pairs if action == "STORE"}
 
 
 def finish(
-    name: str, arguments: Mapping[str, Tensor], inputs: Mapping[str, Node], result: Any, trace: Trace
+    name: str,
+    arguments: Mapping[str, Tensor],
+    inputs: Mapping[str, Node],
+    result: Any,
+    trace: Trace,
+    optional: Collection[str] = (),
 ) -> Traced:
+    """An `optional` argument may go unused, as on a branch not taken, if no output comes before it."""
     written = tuple(label for label, tensor in arguments.items() if tensor._was_written)
     unused = [label for label, tensor in arguments.items() if not (tensor._was_written or tensor._was_read)]
     outputs = {label: read(trace.builder, arguments[label]).node for label in written}
@@ -112,7 +139,8 @@ def finish(
     named = isinstance(result, dict) or hasattr(result, "_fields")
     result = map_tree(leave, result, "" if named else "output")
     if len(outputs) == len(written):
-        _check_written(written, unused)
+        before_outputs = list(arguments)[: list(arguments).index(written[0])] if written else []
+        _check_written(written, [x for x in unused if x not in optional or x not in before_outputs])
     # An output is an input too only where its earlier contents matter.
     live = set(upstream(outputs.values()))
     needed = [node for label, node in inputs.items() if node in live or label not in written]
@@ -129,7 +157,7 @@ def _check_written(written: Sequence[str], unused: Sequence[str]) -> None:
         name = unused[-1]
         raise AscforgeError(
             f"{name!r} is never written, nor read; write an output with `{name}[:] = value` or assemble, "
-            f"since `{name} = value` only rebinds the name"
+            f"since `{name} = value` only rebinds the name, and remove an input that is not needed"
         )
     if not written:
         raise AscforgeError(

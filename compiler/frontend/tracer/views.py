@@ -41,13 +41,13 @@ def valid_extents(valid_shape: Sequence[Any], shape: Shape) -> list[SymbolicScal
 
 def _resized(tensor: Tensor, op: str, shape: Shape, valid: Shape) -> Tensor:
     """Reshapes or broadcasts the valid elements, and gives the result its full shape."""
-    alone = apply(
-        lambda x: x.op(op, shape=valid if x.shape == tensor._contents.type.shape else shape),
-        tensor,
-        tiled=False,
-    )
-    alone._shape = shape
-    return alone
+
+    def build(x: Value) -> Value:
+        return x.op(op, shape=shape if is_tail(tensor) and x.shape == tensor._shape else valid)
+
+    result = apply(build, tensor, tiled=False)
+    result._shape = shape
+    return result
 
 
 @operation
@@ -117,11 +117,10 @@ def reshape(
     known = math.prod(extent for extent in wanted if extent != -1)
     full = tuple(math.prod(tensor._shape) // max(known, 1) if extent == -1 else extent for extent in wanted)
     if not is_tail(tensor):
-        # Within a rolled loop a valid_shape only repeats the tail that the block already has.
         result = _resized(tensor, "reshape", full, full)
         if valid_shape is not None:
             result = result.view(full, [0] * len(full), valid_shape=valid_shape)
-        elif inplace and not current().iterations:
+        elif inplace:
             result._scope, result._aliases = tensor._scope, tensor._aliases
             tensor._aliases.append(result)
         return result
