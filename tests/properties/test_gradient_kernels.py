@@ -1,0 +1,65 @@
+"""Gradients and mixed precision through generated kernels."""
+
+import shutil
+
+import pytest
+from gradient_cases import CASES, IDS, assert_gradients_match, case_graph
+from graph_tools import graph_of
+from random_graphs import random_graph
+
+from ascforge._compile import compile_traced
+from ascforge.compiler.frontend.onnx import import_onnx
+from ascforge.compiler.passes.autodiff import differentiate
+from ascforge.compiler.pipeline import compile_graph
+from ascforge.ir.dtypes import DType, TensorType
+from ascforge.ir.target import find_target
+from ascforge.runtime.diff import diff
+from ascforge.runtime.random_inputs import draw_inputs
+from ascforge.runtime.sim import run_sim
+
+
+def kernels_on(backend, target="a2"):
+    return lambda graph, inputs: compile_traced(graph, target).run(inputs, backend)
+
+
+def scaled_prelu(shape, per_channel):
+    weights = dict.fromkeys(("s", "b", "w"), TensorType(DType.F32, per_channel))
+    return graph_of(lambda x, s, b, w: (x * s + b).op("prelu", w), x=TensorType(DType.F32, shape), **weights)
+
+
+@pytest.mark.parametrize("case", CASES, ids=IDS)
+def test_op_matches_pytorch(case):
+    assert_gradients_match(case_graph(case), kernels_on("sim"))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_graph_matches_pytorch(seed):
+    graph = random_graph(seed, dtypes=[DType.F32], max_elements=2000, max_steps=5)
+    if not any(node.dtype.is_float for node in graph.outputs.values()):
+        pytest.skip("the graph has no float output")
+    assert_gradients_match(graph, kernels_on("sim", ("a2", "950pr")[seed % 2]))
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_the_emitted_source_matches_pytorch():
+    assert_gradients_match(scaled_prelu((3, 5, 7, 9), (5, 1, 1)), kernels_on("host"))
+    assert_gradients_match(case_graph(CASES[IDS.index("conv")]), kernels_on("host"))
+
+
+@pytest.mark.parametrize("shapes", [((8, 64, 56, 56), (64, 1, 1)), ((8, 64), (64,))])
+def test_the_backward_pass_of_a_scaled_prelu_is_fused(shapes):
+    assert len(compile_traced(differentiate(scaled_prelu(*shapes))).kernels) <= 2
+
+
+def footprint(program):
+    return sum(program.tensors[name].type.nbytes for kernel in program.kernels for name in kernel.params)
+
+
+def test_mixed_precision_passes_diff_and_cuts_the_footprint(shared):
+    graph = import_onnx(shared / "models" / "face_landmark.onnx")
+    inputs, target = draw_inputs(graph, 0), find_target("a2")
+    wide = compile_graph(graph, target).program
+    for dtype in (DType.F16, DType.BF16):
+        narrow = compile_graph(graph, target, amp=dtype).program
+        assert diff(narrow, run_sim(narrow, inputs), inputs).failure is None
+        assert footprint(narrow) <= 0.6 * footprint(wide)
