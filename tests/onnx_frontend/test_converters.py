@@ -107,6 +107,14 @@ def test_resize(mode, transform, size):
     matches_onnxruntime("Resize", IMAGE, None, None, [2, 4, *size], **options)
 
 
+@pytest.mark.parametrize("shape", [(1, 16, 5, 6), (1, 3, 20, 6)])
+def test_resize_gathers_whole_rows(shape):
+    operands = normal(*shape), None, None, [*shape[:2], 13, 9]
+    matches_onnxruntime("Resize", *operands, mode="linear")
+    graph = import_onnx(one_node("Resize", *operands, mode="linear")[0])
+    assert {node.attrs["axis"] for node in graph.nodes if node.op == "gather"} <= {1, 2}
+
+
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
 @pytest.mark.parametrize("lengths", [None, np.array([5, 2, 0], np.int32)])
 @pytest.mark.parametrize(

@@ -100,11 +100,11 @@ def test_only_trained_weights_become_parameters():
 
 
 def test_nodes_keep_their_origin_and_values_their_names():
-    graph = import_onnx(parse("g (float[2] x) => (float[2] y) { [first] t = Selu(x)  y = Abs(t) }"))
+    graph = import_onnx(parse("g (float[2] x) => (float[2] y) { [first] t = Celu(x)  y = Abs(t) }"))
     origins = {node.origin for node in graph.nodes if node.inputs}
     assert sorted((origin.op, origin.where) for origin in origins) == [
         ("Abs", "model: node 'y'"),
-        ("Selu", "model: node 'first'"),
+        ("Celu", "model: node 'first'"),
     ]
     assert sorted(graph.names.values()) == ["t", "x", "y"]
 
@@ -125,7 +125,7 @@ def test_every_missing_op_is_listed_before_any_other_complaint():
 
 def test_supported_ops_are_real():
     listed = supported_ops()
-    assert (listed["Conv"], listed["Selu"]) == ("convolution", "function")
+    assert (listed["Conv"], listed["Celu"]) == ("convolution", "function")
     assert [name for name in listed if not onnx.defs.has(name)] == []
 
 

@@ -104,8 +104,6 @@ class Call:
             return tensor
         if tensor.constant is not None:
             return tensor.constant
-        if not tensor.type.size:
-            return np.zeros(tensor.shape, tensor.dtype.numpy)
         raise NotConstantError(self.schema.inputs[index].name, tensor)
 
     def ints(self, name: str, default: Sequence[int] | None = None) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Function bodies: the model's own, and those by which the standard defines some of its ops."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import onnx
 
@@ -22,15 +23,16 @@ def function_key(node: onnx.NodeProto) -> FunctionKey:
 
 def standard_body(call: Call) -> onnx.FunctionProto:
     """The standard's definition of the op for these operands, with the defaults of its attributes."""
-    schema = call.schema
+    schema: Any = call.schema  # onnx's type stubs leave out the function bodies
     try:
-        if versions := schema.context_dependent_function_opset_versions:  # type: ignore[attr-defined]
+        if versions := schema.context_dependent_function_opset_versions:
             types = [type_proto(tensor).SerializeToString() for tensor in call.inputs]
-            data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
-                max(versions), call.node.SerializeToString(), types
+            data = schema.get_context_dependent_function_with_opset_version(
+                _nearest(versions, call.opset), call.node.SerializeToString(), types
             )
         else:
-            data = schema.get_function_with_opset_version(max(schema.function_opset_versions))  # type: ignore[attr-defined]
+            version = _nearest(schema.function_opset_versions, call.opset)
+            data = schema.get_function_with_opset_version(version)
     except (ValueError, RuntimeError, IndexError, onnx.shape_inference.InferenceError):
         data = b""
     body: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
@@ -38,6 +40,11 @@ def standard_body(call: Call) -> onnx.FunctionProto:
         raise AscforgeError("ONNX does not define the op for these operands and attributes; check them")
     body.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.type)
     return body
+
+
+def _nearest(versions: Sequence[int], opset: int) -> int:
+    """Many bodies were first written for an opset later than their op's, and mean the same."""
+    return max((version for version in versions if version <= opset), default=min(versions))
 
 
 def type_proto(tensor: Tensor | None) -> onnx.TypeProto:

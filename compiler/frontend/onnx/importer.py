@@ -104,7 +104,9 @@ class _Importer:
             if name in fixed:
                 self._define(scope, name, fitted(name, fixed[name], type.dtype.numpy, type.shape))
             else:
-                self._define(scope, name, self.builder.input(name, type))
+                value = self.builder.input(name, type)
+                # Nothing about an empty input is unknown, so whatever is computed from it alone folds.
+                self._define(scope, name, value if type.size else np.zeros(type.shape, type.dtype.numpy))
 
     def _output(self, name: str, tensor: Tensor) -> Value:
         with self.builder.at(Origin("", f"{self.model.where}: output {name!r}")):

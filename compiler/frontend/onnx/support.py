@@ -15,7 +15,7 @@ from ascforge.ir.errors import AscforgeError
 INLINED = frozenset(
     """AffineGrid Attention BlackmanWindow CausalConvWithState Celu CenterCropPad DynamicQuantizeLinear GeGLU
     GroupedMatMul HammingWindow HannWindow MeanVarianceNormalization NegativeLogLikelihoodLoss
-    RotaryEmbedding Selu Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU Swish ThresholdedRelu""".split()  # noqa: SIM905
+    RotaryEmbedding Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU Swish ThresholdedRelu""".split()  # noqa: SIM905
 )
 """Ops that are compiled from the function body in their schema."""
 

@@ -40,10 +40,12 @@ def leaky_relu(call: Call) -> Value:
     return in_f32(call.operand(), lambda x: x.op("prelu", call.attr("alpha")))
 
 
-@converts("Elu")
+@converts("Elu", "Selu")
 def elu(call: Call) -> Value:
     def curve(x: Value) -> Value:
-        return (x < 0).select((x.op("minimum", 0).op("exp") - 1) * call.attr("alpha"), x)
+        result = (x < 0).select((x.op("minimum", 0).op("exp") - 1) * call.attr("alpha"), x)
+        gamma: float = call.attr("gamma", 1)
+        return result if gamma == 1 else result * gamma
 
     return in_f32(call.operand(), curve)
 

@@ -113,11 +113,12 @@ def lp_norm(call: Call) -> Value:
 @converts("LRN")
 def local_response_norm(call: Call) -> Value:
     size: int = call.attr("size")
+    bias: float = call.attr("bias")
 
     def normalise(x: Value) -> Value:
         squares = pad_axis(x * x, 1, (size - 1) // 2, size // 2)
         windows = squares.op("window", axes=(1,), sizes=(size,), strides=(1,), dilations=(1,))
         energy: Value = windows.reduce("sum", [x.rank], keepdims=False) * (call.attr("alpha") / size)
-        return x / (energy + call.attr("bias")).op("pow", call.attr("beta"))
+        return x / (energy + bias).op("pow", call.attr("beta"))
 
     return in_f32(call.operand(), normalise)

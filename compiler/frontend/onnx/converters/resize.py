@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ _TRANSFORMS = (
     "tf_crop_and_resize",
     "tf_half_pixel_for_nn",
 )
+_SHORT_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -41,21 +42,45 @@ def resize(call: Call) -> Value:
     transform = call.choice("coordinate_transformation_mode", *_TRANSFORMS)
     if mode != "nearest" and not x.dtype.is_float:
         raise AscforgeError(f"{mode} interpolation of {x.type} is not supported; cast it to float first")
+    axes = _resized_axes(call, x, transform)
+    row = _row_axis(x, axes, mode)
     result = x if mode == "nearest" else x.widen()
-    outside = []
-    # The last axis is the dearest to index, so it goes first while the tensor is still small.
-    for axis in sorted(_resized_axes(call, x, transform), key=lambda axis: -axis.index):
-        source = _source_positions(axis, transform)
-        if mode == "nearest":
-            result = _read(result, axis, _nearest(call, axis, source))
-        else:
-            result = _interpolate(result, axis, *_taps(call, axis, source, cubic=mode == "cubic"))
-        if transform == "tf_crop_and_resize":
-            beyond = call.builder.const((source < 0) | (source > axis.extent - 1))
-            outside.append(align(beyond, axis.index, x.rank))
-    if outside:
-        result = functools.reduce(Value.__or__, outside).select(call.attr("extrapolation_value"), result)
-    return result.cast(x.dtype)
+    for axis in axes:
+        if axis.index == row:
+            result = _resample(call, result, axis, mode, transform)
+    if row != x.rank - 1:
+        result = result.move_axis(row, x.rank - 1).op("copy")
+    for axis in axes:
+        if axis.index != row:
+            moved = replace(axis, index=axis.index - (axis.index > row))
+            result = _resample(call, result, moved, mode, transform)
+    result = result.cast(x.dtype).move_axis(x.rank - 1, row)
+    return _extrapolate(call, result, axes) if transform == "tf_crop_and_resize" else result
+
+
+def _row_axis(x: Value, axes: list[_Axis], mode: str) -> int:
+    """The axis to keep last while the others are resized, since a gather copies one such row at a time."""
+    last = next((axis for axis in axes if axis.index == x.rank - 1), None)
+    if last is None or (mode == "nearest" and last.scale % 1 == 0):
+        return x.rank - 1
+    # The channels come first, because convolutions on either side already keep them last.
+    candidates = [axis for axis in (1, *range(x.rank)) if axis < last.index and x.shape[axis] >= _SHORT_ROW]
+    return candidates[0] if candidates else last.index
+
+
+def _resample(call: Call, x: Value, axis: _Axis, mode: str, transform: str) -> Value:
+    source = _source_positions(axis, transform)
+    if mode == "nearest":
+        return _read(x, axis, _nearest(call, axis, source))
+    return _interpolate(x, axis, *_taps(call, axis, source, cubic=mode == "cubic"))
+
+
+def _extrapolate(call: Call, x: Value, axes: list[_Axis]) -> Value:
+    for axis in axes:
+        source = _source_positions(axis, "tf_crop_and_resize")
+        beyond = call.builder.const((source < 0) | (source > axis.extent - 1))
+        x = align(beyond, axis.index, x.rank).select(call.attr("extrapolation_value"), x)
+    return x
 
 
 def _resized_axes(call: Call, x: Value, transform: str) -> list[_Axis]:

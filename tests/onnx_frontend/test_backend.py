@@ -1,0 +1,50 @@
+"""`ascforge.onnx_backend`."""
+
+import numpy as np
+import onnx.backend.base
+import pytest
+from graph_tools import normal
+from onnx import helper
+from onnx_tools import parse
+
+from ascforge import onnx_backend
+from ascforge.ir.errors import AscforgeError
+
+MODEL = parse("""g (float[N, 6] x, float low, int64[2] shape) => (float[?, ?] y, float[N, 6] clipped) {
+    clipped = Clip(x, low)  y = Reshape(clipped, shape) }""")
+
+
+def test_it_is_a_standard_backend():
+    assert issubclass(onnx_backend.Backend, onnx.backend.base.Backend)
+    assert onnx_backend.supports_device("CPU")
+    with pytest.raises(AscforgeError, match="device 'CUDA' is not supported"):
+        onnx_backend.prepare(MODEL, "CUDA")
+
+
+def test_only_shapes_cause_a_new_compilation(monkeypatch):
+    compiled, compile_traced = [], onnx_backend.compile_traced
+
+    def record(graph, target):
+        compiled.append(list(graph.inputs))
+        return compile_traced(graph, target)
+
+    monkeypatch.setattr(onnx_backend, "compile_traced", record)
+    prepared = onnx_backend.prepare(MODEL)
+    for seed, (batch, shape) in enumerate([(2, [3, 4]), (2, [3, 4]), (2, [4, 3]), (1, [-1, 2])]):
+        x, low = normal(batch, 6, seed=seed), np.float32(seed / 10)
+        outputs = prepared.run([x, low, np.array(shape)])
+        np.testing.assert_array_equal(outputs[0], np.maximum(x, low).reshape(shape))
+        np.testing.assert_array_equal(outputs["clipped"], np.maximum(x, low))
+    assert compiled == [["x", "low"]] * 3
+
+
+@pytest.mark.parametrize("inputs", [[normal(1, 6)], {"x": normal(1, 6)}, normal(1, 6)])
+def test_missing_inputs_are_named(inputs):
+    with pytest.raises(AscforgeError, match=r"pass \['x', 'low', 'shape'\]"):
+        onnx_backend.run_model(MODEL, inputs)
+
+
+def test_run_node_follows_the_opset():
+    node, x = helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 4), np.float32)
+    assert onnx_backend.run_node(node, [x])[0].max() == 1 / 4
+    assert onnx_backend.run_node(node, [x], opset_version=11, target="950pr")[0].max() == 1 / 8
