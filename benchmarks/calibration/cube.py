@@ -10,9 +10,9 @@ from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import CORE, Expr, Var, ceil_div, chunks, equal, maximum, minimum
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
-from ascforge.ir.isa.cube import FRACTAL_ROWS, Fixpipe, Mmad
+from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, Fixpipe, Mmad
 from ascforge.ir.isa.cube_loads import Load2D, Load2DV2, Load3D, Nd2Nz, Slide
-from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Event, Flag
+from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Event, Flag, PipeBarrier
 from ascforge.ir.kernel import Block, If, Let, Loop, Section
 from ascforge.ir.target import Arch, Memory, Pipe, Target, Unit
 
@@ -99,7 +99,7 @@ def matmul(
                     _alternate(writer, step, 2, a_l0, b_l0)
                     for l0, (l1, _, lines, held) in zip((a_l0, b_l0), operands, strict=True):
                         writer.emit(_to_l0(target.arch, l0, l1[step % held * depth * lines], lines, depth))
-                    writer.emit(Mmad(sums, a_l0, b_l0, tile_rows, columns, depth, from_zero=equal(step, 0)))
+                    _multiply(writer, Mmad(sums, a_l0, b_l0, tile_rows, columns, depth, equal(step, 0)), tile)
         writer.emit(Fixpipe(c[row * n + column], sums, columns, tile_rows, tile_rows, n))
         if gelu:
             writer.emit(CrossCoreSetFlag(Pipe.FIX, _TILE_READY))
@@ -159,11 +159,17 @@ def conv(target: Target, image: Sequence[int], filters: int, cores: int, tile: S
                 writer.emit(
                     Load3D(x_l0, x_l1, *slides, _C0, down * pixels % width, pixels, inner * depth, depth),
                     _to_l0(target.arch, w_l0, w_l1[inner * depth * columns], columns, depth),
-                    Mmad(sums, x_l0, w_l0, pixels, columns, depth, from_zero=equal(step, 0)),
                 )
+                _multiply(writer, Mmad(sums, x_l0, w_l0, pixels, columns, depth, equal(step, 0)), tile)
         result = y[(CORE // groups * area + down * pixels) * filters + column]
         writer.emit(Fixpipe(result, sums, columns, pixels, pixels, filters))
     return tensors.launch("conv", target, [finish_section(writer.finish(), target, depth=1)])
+
+
+def _multiply(writer: SectionWriter, mmad: Mmad, tile: Sequence[int]) -> None:
+    if (tile[0] // FRACTAL_ROWS) * (tile[1] // FRACTAL_ROWS) < ORDERED_FRACTALS:
+        writer.emit(PipeBarrier(Pipe.M))
+    writer.emit(mmad)
 
 
 def _route(writer: SectionWriter, name: str, l0: Memory, in_l1: int, in_l0: int) -> tuple[Window, Window]:

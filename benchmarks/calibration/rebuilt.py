@@ -1,10 +1,10 @@
 """A hand-scheduled kernel with the tensors and the target that it needs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ascforge.ir.dtypes import DType, TensorType
-from ascforge.ir.graph import Graph
+from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.isa.base import Window
 from ascforge.ir.kernel import Kernel, Section
 from ascforge.ir.program import GlobalTensor, Role
@@ -15,7 +15,7 @@ from ascforge.ir.timing.constants import Chip
 
 @dataclass(frozen=True)
 class Rebuilt:
-    """The kernel has no reference graph, so its `limit_us` leaves out cube arithmetic."""
+    """The kernel's reference graph only names its results, so its `limit_us` leaves out cube arithmetic."""
 
     kernel: Kernel
     tensors: Mapping[str, GlobalTensor]
@@ -32,7 +32,7 @@ class _WholeL1(Target):
 
 def with_whole_memories(target: Target) -> Target:
     """The published kernels also use the bytes of UB and L1 that the compiler leaves to the library."""
-    return _WholeL1(**vars(target) | {"ub_bytes": target.arch.physical_ub_bytes})
+    return replace(_WholeL1(**vars(target)), ub_bytes=target.arch.physical_ub_bytes)
 
 
 class Tensors:
@@ -56,5 +56,7 @@ class Tensors:
             tuple(tensor.name for tensor in self.declared.values() if tensor.role is role)
             for role in (Role.INPUT, Role.OUTPUT)
         )
-        kernel = Kernel(name, tuple(sections), reads, writes, Graph(name, (), {}, {}, {}), (), (), ())
+        results = {key: Node("input", (), self.declared[key].type, Origin(name, name)) for key in writes}
+        reference = Graph(name, results.values(), {}, results, {})
+        kernel = Kernel(name, tuple(sections), reads, writes, reference, (), (), ())
         return Rebuilt(kernel, self.declared, target)

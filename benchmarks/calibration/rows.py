@@ -36,7 +36,7 @@ class Row:
     builder: str
     setup: Mapping[str, Any]
     use: str
-    """ "fit" for the odd rows by id and "check" for the even ones, but for those that "supply" a constant."""
+    """The odd rows by id "fit" the model. The even ones "check" it, unless they "supply" a constant."""
     in_kernel: bool = False
     """Whether the time was taken inside the kernel, and so leaves out the launch."""
 

@@ -1,0 +1,123 @@
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from graph_tools import normal
+
+from ascforge.ir.kernel_verify import verify_kernel
+from ascforge.ir.program import LoweredProgram, Role
+from ascforge.ir.target import find_target
+from ascforge.runtime.launch import collect_outputs
+from ascforge.runtime.sim import run_sim
+
+ROOT = Path(__file__).parents[2]
+sys.path.append(str(ROOT / "benchmarks"))
+
+from calibration import copies, cube, fit, load_rows, rebuild, vector  # noqa: E402
+from calibration.report import compare, format_table, median_and_worst  # noqa: E402
+
+KNOWN_MISS = "copy-ub-950-s7"
+A2, A950 = find_target("a2"), find_target("950pr")
+
+
+@pytest.fixture(scope="module")
+def results():
+    return compare(load_rows())
+
+
+@pytest.fixture(scope="module")
+def held_out(results):
+    return [result for result in results if result.row.use == "check"]
+
+
+def test_the_median_error_on_held_out_rows(held_out):
+    assert len(held_out) >= 15
+    assert median_and_worst(held_out)[0] <= 0.15
+
+
+def test_one_held_out_row_misses_35_percent(held_out):
+    """docs/timing.md gives the cause."""
+    assert [result.row.id for result in held_out if abs(result.error) > 0.35] == [KNOWN_MISS]
+
+
+@pytest.mark.parametrize("use", ["check", "fit", "supply"])
+def test_the_manual_has_the_current_table(results, use):
+    table = format_table([result for result in results if result.row.use == use])
+    assert table in (ROOT / "docs" / "timing.md").read_text(encoding="utf-8")
+
+
+def test_the_fit_sees_only_the_odd_rows():
+    rows = load_rows()
+    assert [row for row in rows if row.use == "fit"] == sorted(rows, key=lambda row: row.id)[::2]
+    few = [row for row in rows if row.id in ("copy-ub-a2a3-s2", "copy-ub-a2a3-s3")]
+    spoilt = [row if row.use == "fit" else replace(row, time_us=1.0) for row in few]
+    chips = fit.fit(spoilt)
+    assert chips == fit.fit(few)
+    assert few[0].modelled_us(rebuild(few[0]), chips[A2.arch]) == pytest.approx(few[0].time_us, rel=0.01)
+
+
+def test_the_rows_are_the_published_ones(shared):
+    published = {row["id"]: row for row in json.loads((shared / "target" / "measured.json").read_bytes())}
+    for row in load_rows():
+        original = published[row.id]
+        assert row.time_us == original["time_us"]
+        assert row.source == "{source_repo}:{source_path}:{source_line}".format(**original)
+        assert rebuild(row).kernel.blocks == original["cores"]
+
+
+def test_every_rebuilt_kernel_is_legal():
+    for built in map(rebuild, load_rows()):
+        verify_kernel(built.kernel, built.tensors, built.target)
+
+
+def gelu(x):
+    return x / (1 + np.exp(np.minimum(-1.595769 * (x + 0.044715 * x**3), 80)))
+
+
+def conv(x, w):
+    padded = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    return np.einsum("nbhwcij,bijoc->nhwo", windows, w.reshape(-1, 3, 3, *w.shape[1:]), optimize=True)
+
+
+def product(a, b):
+    return a @ b.T
+
+
+def matmul(target, **options):
+    return cube.matmul(target, (128, 80, 256), 4, (32, 48), (16, 32, 16), **options)
+
+
+SMALL = {
+    "add": (lambda: vector.add(A2, (7, 1024), 3, 768, 2, True, (0, 256, 0)), np.add),
+    "gelu": (lambda: vector.gelu(A950, (16, 128), (8, 64), 2, 2), gelu),
+    "strips": (
+        lambda: copies.to_strips(A2, (40, 256), (2, 2), (16, 128), 17),
+        lambda x: x.reshape(40, -1, 16).swapaxes(0, 1),
+    ),
+    "matmul-a2": (lambda: matmul(A2, steps=(8, 4)), product),
+    "matmul-950": (lambda: matmul(A950, steps=(2, 4), rows_first=False), product),
+    "matmul-single": (lambda: matmul(A2, steps=(1, 1), buffering=1), product),
+    "matmul-gelu": (
+        lambda: cube.matmul(A2, (64, 64, 64), 2, (32, 64), (16, 32, 16), (2, 2), result="F32", gelu=True),
+        lambda a, b: gelu(product(a, b)),
+    ),
+    "conv": (lambda: cube.conv(A2, (2, 2, 8, 12), 64, 4, (32, 16, 48)), conv),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_builder_computes_what_the_published_kernel_does(name):
+    build, oracle = SMALL[name]
+    built = build()
+    program = LoweredProgram(built.target, built.kernel.reference, built.tensors, (built.kernel,))
+    inputs = {
+        tensor.label: normal(*tensor.type.shape, dtype=tensor.type.dtype, seed=seed)
+        for seed, tensor in enumerate(program.with_role(Role.INPUT))
+    }
+    (result,) = collect_outputs(program, run_sim(program, inputs)).values()
+    expected = oracle(*(value.astype(np.float64) for value in inputs.values()))
+    np.testing.assert_allclose(result, expected.reshape(result.shape), rtol=2e-3, atol=1e-3)

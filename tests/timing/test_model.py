@@ -1,0 +1,254 @@
+from dataclasses import replace
+
+import pytest
+from graph_tools import normal
+from kernel_tools import SYNC, Bench, copy, handoff
+from program_tools import compiled
+
+from ascforge.codegen.emit import emit_kernel
+from ascforge.ir.dtypes import DType, TensorType
+from ascforge.ir.errors import KernelError
+from ascforge.ir.expr import CORE, Var, evaluate, less
+from ascforge.ir.graph import Graph, Origin
+from ascforge.ir.isa.base import Window
+from ascforge.ir.isa.cache import SetL2CacheHint
+from ascforge.ir.isa.copies import DataCopyPad
+from ascforge.ir.isa.scalar import ScalarLoop
+from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag
+from ascforge.ir.isa.vector import Elementwise
+from ascforge.ir.kernel import If, Kernel, Loop, Section
+from ascforge.ir.program import Role
+from ascforge.ir.target import Arch, Memory, Pipe, Unit, find_target
+from ascforge.ir.timing import model, time_kernel, time_program
+from ascforge.ir.timing.accesses import find_accesses
+from ascforge.ir.timing.banks import Stream, repeat_cycles
+from ascforge.ir.timing.constants import LAUNCH_US, chip_of
+from ascforge.ir.timing.trace import Tracer
+from ascforge.ir.traffic import moved_bytes
+from ascforge.runtime.diff import diff
+from ascforge.runtime.sim import run_sim
+
+F16, F32 = DType.F16, DType.F32
+STEP = Var("step")
+
+
+def timed(bench, *bodies, cores=1, **options):
+    units = [Unit.VECTOR] if len(bodies) == 1 else [Unit.CUBE, Unit.VECTOR]
+    sections = tuple(
+        Section(unit, cores << place, bench.buffers, tuple(body))
+        for place, (unit, body) in enumerate(zip(units, bodies, strict=True))
+    )
+    kernel = Kernel("k", sections, tuple(bench.tensors), (), Graph("k", (), {}, {}, {}), (), (), ())
+    return time_kernel(kernel, bench.tensors, bench.target, **options)
+
+
+def cycles(bench, *bodies, **options):
+    return (timed(bench, *bodies, **options).estimated_us - LAUNCH_US) * bench.target.clock_mhz
+
+
+def softmax(x):
+    powers = (x - x.reduce("max", [1])).op("exp")
+    return powers / powers.reduce("sum", [1])
+
+
+def conv(x, w):
+    return x.op("conv", w, strides=(1, 1), dilations=(1, 1), pads=((1, 1), (1, 1)), groups=1).op("abs")
+
+
+PROGRAMS = {
+    "broadcast": (lambda x, b: x * b, {"x": TensorType(F32, (701, 9001)), "b": TensorType(F32, (9001,))}),
+    "softmax": (softmax, {"x": TensorType(F16, (9000, 1000))}),
+    "matmul": (
+        lambda a, b: a.op("matmul", b),
+        {"a": TensorType(F16, (3000, 4100)), "b": TensorType(F16, (4100, 1808))},
+    ),
+    "conv": (conv, {"x": TensorType(F16, (16, 64, 90, 90)), "w": normal(64, 64, 3, 3, dtype=F16)}),
+}
+
+
+@pytest.fixture(
+    scope="module", params=[(name, t) for name in PROGRAMS for t in ("a2", "950pr")], ids="-".join
+)
+def program(request):
+    name, target = request.param
+    function, inputs = PROGRAMS[name]
+    return compiled(function, target, **inputs).program
+
+
+def test_extrapolation_agrees_with_walking_every_trip(program, monkeypatch):
+    quick = [time.estimated_us for time in time_program(program)]
+
+    def every_trip(self, scope, loop):
+        return self._trips(scope, loop, range(evaluate(loop.count, self.env)))
+
+    monkeypatch.setattr(Tracer, "_rolled", every_trip)
+    monkeypatch.setattr(model, "_FEWEST_COUPLED_TRIPS", 10**9)
+    assert quick == pytest.approx([time.estimated_us for time in time_program(program)], rel=0.03)
+
+
+def test_sampled_traffic_agrees_with_the_exact_count(program):
+    for kernel in program.kernels:
+        sampled = sum(a.moved.sum() for section in kernel.sections for a in find_accesses(section))
+        assert sampled == pytest.approx(moved_bytes(kernel), rel=0.03)
+
+
+def test_spans_are_bounded_and_take_turns_on_each_pipe(program):
+    for kernel, time, plain in zip(
+        program.kernels, time_program(program, spans=40), time_program(program), strict=True
+    ):
+        assert replace(time, spans=()) == plain
+        assert 0 < len(time.spans) <= 40 * len(kernel.sections)
+        ends = dict.fromkeys(time.busy_us, 0.0)
+        for span in time.spans:
+            assert ends[span.pipe] - 1e-9 <= span.start_us < span.end_us <= time.estimated_us
+            ends[span.pipe] = span.end_us
+
+
+@pytest.mark.parametrize(("target", "rate"), [("a2", 1.53e6), ("a3", 1.53e6), ("950pr", 1.63e6)])
+def test_the_limit_of_a_vector_kernel_is_its_footprint(target, rate):
+    x = TensorType(F16, (8192, 8192))
+    (time,) = time_program(compiled(lambda x, y: x + y, target, x=x, y=x).program)
+    assert time.limit_us == pytest.approx(5 + 3 * x.nbytes / rate)
+    assert time.bound == "memory"
+    assert time.share == time.limit_us / time.estimated_us
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "peak"),
+    [("a2", F16, 24 * 1850 * 4096), ("a2", F32, 24 * 1850 * 1024), ("950pr", F32, 32 * 1650 * 256)],
+)
+def test_the_limit_of_a_matmul_is_its_arithmetic(target, dtype, peak):
+    x = TensorType(dtype, (2048, 2048))
+    (time,) = time_program(compiled(lambda a, b: a.op("matmul", b), target, a=x, b=x).program)
+    assert time.limit_us == pytest.approx(5 + 2048**3 / peak)
+    assert time.estimated_us > time.limit_us
+
+
+def test_a_small_kernel_is_bound_by_its_launch():
+    (time,) = time_program(compiled(lambda x: x * x, x=TensorType(F32, (64,))).program)
+    assert time.bound == "launch"
+
+
+@pytest.mark.parametrize(("rows", "hits"), [(1024, True), (2**16, False)])
+def test_what_a_kernel_wrote_hits_l2_if_it_fits(rows, hits):
+    x = TensorType(F32, (rows, 1024))
+
+    def two_ops(x):
+        with x.builder.at(Origin("abs", "model.py:2")):
+            magnitude = x.op("abs")
+        return magnitude.op("exp")
+
+    first, second = time_program(compiled(two_ops, fuse=False, x=x).program)
+    assert first.hbm_bytes >= x.nbytes
+    assert second.hbm_bytes == 0 if hits else second.hbm_bytes >= x.nbytes
+
+
+@pytest.mark.parametrize("target", ["a2", "950pr"])
+def test_only_a_dependent_call_pays_its_fixed_part(target):
+    bench = Bench(target)
+    x, y, z = (bench.buffer(name, F32, 4096) for name in "xyz")
+    first = Elementwise(y, (x,), "Abs", 4096)
+    alone = cycles(bench, [first])
+    assert cycles(bench, [first, Elementwise(z, (x,), "Abs", 4096)]) - alone == pytest.approx(64)
+    fixed = chip_of(bench.target).simple_call.fixed
+    assert cycles(bench, [first, Elementwise(z, (y,), "Abs", 4096)]) - alone == pytest.approx(64 + fixed)
+
+
+def test_pipes_overlap_unless_a_flag_or_a_barrier_orders_them():
+    bench = Bench()
+    x, y = (bench.buffer(name, F32, 8192) for name in "xy")
+    load, work = copy(x, bench.tensor("g", F32, 8192, Role.INPUT), 8192), Elementwise(y, (y,), "Exp", 8192)
+    loading, working = cycles(bench, [load]), cycles(bench, [work])
+    assert cycles(bench, [load, work]) == pytest.approx(loading)
+    assert cycles(bench, [load, *handoff("MTE2_V"), work]) == pytest.approx(loading + working, abs=10)
+    assert cycles(bench, [load, SYNC, work]) == pytest.approx(loading + working, abs=10)
+
+
+def test_scalar_work_is_paid_by_the_element():
+    bench = Bench()
+    x = bench.buffer("x", DType.I32, 1000)
+    time = timed(bench, [ScalarLoop("div", x, (x, x), 1000)])
+    assert (time.bound, time.busy_us["S"] * 1850) == ("S", pytest.approx(34_000, abs=10))
+
+
+def test_a_billion_trips_are_not_walked():
+    bench = Bench()
+    x = bench.buffer("x", F32, 4096)
+    loop = Loop(STEP, 10**9, (Elementwise(x, (x,), "Abs", 4096),))
+    assert cycles(bench, [loop]) == pytest.approx(88 * 10**9)
+
+
+def test_the_busiest_core_is_the_one_that_is_timed():
+    bench = Bench()
+    load = copy(bench.buffer("x", F32, 8192), bench.tensor("g", F32, 8192, Role.INPUT), 8192)
+    lone = cycles(bench, [Loop(STEP, 9, (load,))])
+    assert cycles(bench, [Loop(STEP, CORE * 8 + 1, (load,))], cores=2) == pytest.approx(lone)
+
+
+def test_short_and_unaligned_rows_cost_more():
+    bench = Bench()
+    x, g = bench.buffer("x", F32, 8192), bench.tensor("g", F32, 2**20, Role.INPUT)
+    loads = [
+        DataCopyPad(x, g, *rows) for rows in [(1, 32768), (64, 512, 512), (64, 512, 508), (8192, 4, 508)]
+    ]
+    costs = [cycles(bench, [load]) for load in loads]
+    assert costs == sorted(set(costs))
+
+
+@pytest.mark.parametrize("trips", [12, 1000])
+def test_a_ring_lets_the_two_sections_overlap(trips):
+    bench = Bench()
+    x, g = bench.buffer("x", F32, 2**15), bench.tensor("g", F32, 2**15, Role.INPUT)
+    produce, consume = copy(x, g, 2**15), Elementwise(x, (x, x), "Div", 2**15)
+
+    def ring(slots):
+        wait = If(less(slots - 1, STEP), (CrossCoreWaitFlag(1),))
+        cube = Loop(STEP, trips, (wait, produce, CrossCoreSetFlag(Pipe.MTE2, 0)))
+        vector = Loop(STEP, trips, (CrossCoreWaitFlag(0), consume, CrossCoreSetFlag(Pipe.V, 1)))
+        return timed(bench, [cube], [vector])
+
+    serial, overlapped = ring(1), ring(2)
+    both = serial.busy_us["cube MTE2"] + serial.busy_us["vector V"]
+    assert overlapped.bound == "vector V"
+    assert overlapped.busy_us["vector V"] < overlapped.estimated_us - LAUNCH_US < 0.75 * both
+    assert serial.estimated_us - LAUNCH_US > both
+
+
+@pytest.mark.parametrize(
+    ("arch", "dst", "sources", "expected"),
+    [
+        (Arch.A2, Stream(0x20000), [Stream(0), Stream(0x10100)], 1),
+        (Arch.A2, Stream(0x20000), [Stream(0), Stream(0x10000)], 2),
+        (Arch.A2, Stream(0x4000), [Stream(0)], 1),
+        (Arch.A2, Stream(0x4020), [Stream(0)], 2),
+        (Arch.A2, Stream(0x20000, 16, 1), [Stream(0)], 8),
+        (Arch.A2, Stream(0x20000, 8, 1), [Stream(0)], 4),
+        (Arch.A2, Stream(0x20000, 17, 1), [Stream(0)], 1),
+        (Arch.A950, Stream(0x4000), [Stream(0)], 1),
+        (Arch.A950, Stream(0x4000, 8, 1), [Stream(0)], 8),
+    ],
+)
+def test_bank_conflicts(arch, dst, sources, expected):
+    assert repeat_cycles(arch, dst, sources) == expected
+
+
+def test_a_cache_hint_is_emitted_and_changes_no_value():
+    inputs = {"x": normal(300)}
+    program = compiled(lambda x: x * x, **inputs).program
+    (kernel,), hint = program.kernels, SetL2CacheHint(Window(program.kernels[0].reads[0], Memory.GM, F32))
+    (section,) = kernel.sections
+    kernel = replace(kernel, sections=(replace(section, body=(hint, *section.body)),))
+    program = replace(program, kernels=(kernel,))
+    source = emit_kernel(kernel, program)
+    assert ".SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);" in source
+    assert diff(program, run_sim(program, inputs), inputs).passed
+    assert time_kernel(kernel, program.tensors, program.target, frozenset(kernel.reads)).hbm_bytes >= 1200
+
+
+@pytest.mark.parametrize(
+    ("window", "message"),
+    [(Window("x", Memory.UB, F32), "not in global memory"), (Window("x", Memory.GM, F32, 8), "whole tensor")],
+)
+def test_a_cache_hint_takes_a_whole_global_tensor(window, message):
+    with pytest.raises(KernelError, match=message):
+        SetL2CacheHint(window).check(find_target("a2").arch)
