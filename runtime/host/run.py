@@ -12,7 +12,8 @@ from ascforge.ir.errors import AscforgeError, KernelError
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.ir.target import Arch, Memory, Target
-from ascforge.runtime.checks import check_launch
+from ascforge.runtime.checks.order import order_steps
+from ascforge.runtime.checks.races import check_races
 from ascforge.runtime.checks.spans import first_gap
 from ascforge.runtime.host.build import build_runner
 from ascforge.runtime.host.cache import open_cache
@@ -69,7 +70,7 @@ def _launch(program: LoweredProgram, kernel: Kernel, child: Child, memory: Memor
         for name in kernel.params
     ]
     recording = child.launch(kernel, arguments, _usable_ub(program.target))
-    check_launch(kernel.name, recording.traces())
+    _check_order(kernel, recording)
     stores = recording.stores_only()
     # The kernel's other writes are scratch, such as the ring between a cube core and its vector cores.
     results = [tensors[name] for name in kernel.writes if name in kernel.reference.outputs]
@@ -77,6 +78,18 @@ def _launch(program: LoweredProgram, kernel: Kernel, child: Child, memory: Memor
         _check_written(kernel, tensor, stores)
     outputs = {tensor.name: memory.read(tensor) for tensor in results}
     return Launch(kernel, received, outputs, partial(_locate, program, stores))
+
+
+def _check_order(kernel: Kernel, recording: Recording) -> None:
+    """As `check_launch`, but a flag within a core may be set again as soon as its wait has been issued.
+
+    Generated kernels never do that. The vendor's `TQue` does, since it reuses an id after each `DeQue`.
+    """
+    cohorts = order_steps(kernel.name, recording.traces())
+    check_races(cohorts)
+    for hazard in (hazard for cohort in cohorts for hazard in cohort.hazards):
+        if hazard.message.startswith("cross-core"):
+            raise hazard
 
 
 def _check_written(kernel: Kernel, tensor: GlobalTensor, stores: Recording) -> None:

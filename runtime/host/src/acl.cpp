@@ -17,7 +17,8 @@ int g_stream;
 
 bool on_device(const void* address, size_t bytes) {
     for (const Allocation& allocation : g_allocations) {
-        const uintptr_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(allocation.address);
+        const uintptr_t offset =
+            reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(allocation.address);
         if (offset < static_cast<uintptr_t>(allocation.bytes)) return bytes <= allocation.bytes - offset;
     }
     return false;
@@ -26,8 +27,8 @@ bool on_device(const void* address, size_t bytes) {
 aclError valid_if(bool condition) { return condition ? ACL_SUCCESS : ACL_ERROR_INVALID_PARAM; }
 
 void print_and_exit(const char* kind, const char* message) {
-    std::fprintf(stderr, "%s:%d: %s: %s (kernel %s, %s core %d)\n", g_core->label.file, g_core->label.line, kind, message,
-                 g_launch->kernel, g_core->cube ? "cube" : "vector", g_core->index);
+    std::fprintf(stderr, "%s:%d: %s: %s (kernel %s, %s core %d)\n", g_core->label.file, g_core->label.line,
+                 kind, message, g_launch->kernel, g_core->cube ? "cube" : "vector", g_core->index);
     std::fflush(nullptr);
     std::_Exit(EXIT_FAILURE);
 }
@@ -69,7 +70,8 @@ aclError aclrtMalloc(void** address, size_t size, aclrtMemMallocPolicy) {
     if (!g_initialised || size == 0) return ACL_ERROR_INVALID_PARAM;
     *address = std::aligned_alloc(kAllocationAlignment, round_up(size, kAllocationAlignment));
     if (!*address) return ACL_ERROR_BAD_ALLOC;
-    g_allocations.push_back({"its allocation", static_cast<uint8_t*>(*address), static_cast<int64_t>(size), true});
+    g_allocations.push_back(
+        {"its allocation", static_cast<uint8_t*>(*address), static_cast<int64_t>(size), true});
     fill_junk(g_allocations.back().address, size);
     return ACL_SUCCESS;
 }
@@ -85,7 +87,8 @@ aclError aclrtFree(void* address) {
 }
 
 aclError aclrtMemcpy(void* dst, size_t room, const void* src, size_t count, aclrtMemcpyKind kind) {
-    if (count > room || !on_device(kind == ACL_MEMCPY_HOST_TO_DEVICE ? dst : src, count)) return ACL_ERROR_INVALID_PARAM;
+    if (count > room || !on_device(kind == ACL_MEMCPY_HOST_TO_DEVICE ? dst : src, count))
+        return ACL_ERROR_INVALID_PARAM;
     std::memcpy(dst, src, count);
     return ACL_SUCCESS;
 }

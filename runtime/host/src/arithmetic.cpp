@@ -33,7 +33,9 @@ float approximate(float exact) {
     return exact;
 }
 
-bool flushes_subnormals(Op op) { return kIs950 && (op == Op::kDiv || (op >= Op::kExp && op <= Op::kReciprocal)); }
+bool flushes_subnormals(Op op) {
+    return kIs950 && (op == Op::kDiv || (op >= Op::kExp && op <= Op::kReciprocal));
+}
 
 void flush_subnormals(Type type, float* lanes, int64_t count) {
     const float least = type == kF16 ? 0x1p-14f : 0x1p-126f;
@@ -80,7 +82,8 @@ void compute_floats(Op op, Type type, uint8_t* dst, const uint8_t* a, const uint
     }
     if (op == Op::kAxpy) {
         load(type, dst, count, lanes.result);
-        for (int64_t i = 0; i < count; ++i) lanes.result[i] = std::fma(lanes.a[i], lanes.b[i], lanes.result[i]);
+        for (int64_t i = 0; i < count; ++i)
+            lanes.result[i] = std::fma(lanes.a[i], lanes.b[i], lanes.result[i]);
     } else {
         apply(op, lanes);
     }
@@ -98,7 +101,11 @@ uint64_t integer_result(Op op, Type type, uint64_t a, uint64_t b, uint64_t old) 
         case Op::kSub: return a - b;
         case Op::kMul: return a * b;
         case Op::kAxpy: return old + a * b;
-        case Op::kDiv: return b == 0 ? ~uint64_t{0} : !is_signed ? a / b : y == -1 ? 0 - a : static_cast<uint64_t>(x / y);
+        case Op::kDiv:
+            return b == 0       ? ~uint64_t{0}
+                   : !is_signed ? a / b
+                   : y == -1    ? 0 - a
+                                : static_cast<uint64_t>(x / y);
         case Op::kMax: return less ? b : a;
         case Op::kMin: return less ? a : b;
         case Op::kAbs: return negative ? 0 - a : a;
@@ -124,7 +131,8 @@ void compute_integers(Op op, Type type, uint8_t* dst, const uint8_t* a, const ui
         check_range("the shift", static_cast<int64_t>(lanes.b[0]), 0, 8 * size_of(type));
     }
     load(type, dst, count, lanes.result);
-    for (int64_t i = 0; i < count; ++i) lanes.result[i] = integer_result(op, type, lanes.a[i], lanes.b[i], lanes.result[i]);
+    for (int64_t i = 0; i < count; ++i)
+        lanes.result[i] = integer_result(op, type, lanes.a[i], lanes.b[i], lanes.result[i]);
     store(type, dst, count, lanes.result);
 }
 

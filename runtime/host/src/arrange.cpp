@@ -47,7 +47,8 @@ void count_up(const View& dst, const void* first, int64_t count, Site site) {
     }
 }
 
-void spread(const View& dst, const View& src, int64_t times, const AscendC::BrcbRepeatParams& params, Site site) {
+void spread(const View& dst, const View& src, int64_t times, const AscendC::BrcbRepeatParams& params,
+            Site site) {
     if (!begin_vector("Brcb", times, site)) return;
     constexpr int64_t kPerRepeat = kRepeat / kBlock;
     const int64_t size = size_of(src.type);
@@ -72,7 +73,8 @@ void gather(const View& dst, const View& src, const View& offsets, int64_t base,
     for (int64_t& place : places) {
         if (kIs950 && size < 4) check_range("an offset", place, 0, (size << 16) - 1);
         place += base;
-        if (place % size) fail("alignment", "the offset %" PRId64 " is not a multiple of the element's size", place);
+        if (place % size)
+            fail("alignment", "the offset %" PRId64 " is not a multiple of the element's size", place);
         reach = larger(reach, place + size);
     }
     const uint8_t* elements = read_ub(src, "src", {reach});
@@ -92,7 +94,8 @@ void transpose_tile(const View& dst, const View& src, Site site) {
     transpose_rows(columns, rows, size_of(src.type));
 }
 
-void transpose_blocks(const View* dst, const View* src, const AscendC::TransDataTo5HDParams& params, Site site) {
+void transpose_blocks(const View* dst, const View* src, const AscendC::TransDataTo5HDParams& params,
+                      Site site) {
     if (!begin_vector("TransDataTo5HD", params.repeatTimes, site)) return;
     if (params.repeatTimes == 1 && (params.dstRepStride || params.srcRepStride)) {
         fail("field", "with one repeat both strides must be 0");

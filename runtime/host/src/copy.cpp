@@ -27,7 +27,8 @@ void begin_copy(const char* call, const View& dst, const View& src, Site site) {
 void move_rows(const View& dst, const Span& to, const View& src, const Span& from, int64_t alignment) {
     const uint8_t* source = read(src, "src", from, src.space == Space::kGm ? alignment : 0);
     uint8_t* result = write(dst, "dst", to, dst.space == Space::kGm ? alignment : 0);
-    for (int64_t row = 0; row < from.rows; ++row) std::memmove(result + row * to.pitch, source + row * from.pitch, from.bytes);
+    for (int64_t row = 0; row < from.rows; ++row)
+        std::memmove(result + row * to.pitch, source + row * from.pitch, from.bytes);
 }
 
 void copy_bias(const View& dst, const View& src, const AscendC::DataCopyParams& params) {
@@ -48,7 +49,8 @@ void check_gaps(const AscendC::DataCopyExtParams& params, bool loading) {
     check_range("the gap in UB", local, 0, kIs950 ? UINT16_MAX : UINT32_MAX);
 }
 
-void load_rows(const View& dst, const View& src, const AscendC::DataCopyExtParams& params, const Padding& padding) {
+void load_rows(const View& dst, const View& src, const AscendC::DataCopyExtParams& params,
+               const Padding& padding) {
     const int64_t size = size_of(src.type), bytes = params.blockLen, left = padding.left * size;
     check_range("leftPadding", padding.left, 0, kBlock / size);
     check_range("rightPadding", padding.right, 0, kBlock / size);
@@ -61,7 +63,8 @@ void load_rows(const View& dst, const View& src, const AscendC::DataCopyExtParam
     uint8_t junk[sizeof(int64_t)];
     fill_junk(junk, sizeof junk);
     const uint64_t zero = 0;
-    if (size == 8 && padding.filled && std::memcmp(padding.value, &zero, size)) fail("field", "64-bit types pad with 0 only");
+    if (size == 8 && padding.filled && std::memcmp(padding.value, &zero, size))
+        fail("field", "64-bit types pad with 0 only");
     for (int64_t row = 0; row < params.blockCount; ++row) {
         const uint8_t* source = first_source + row * from.pitch;
         uint8_t* result = first_result + row * to.pitch;
@@ -77,7 +80,8 @@ void load_rows(const View& dst, const View& src, const AscendC::DataCopyExtParam
 
 void copy_elements(const View& dst, const View& src, int64_t count, Site site) {
     enter("DataCopy", site);
-    const int64_t blocks = count * size_of(src.type) / (dst.space == Space::kBt ? kBiasUnit : kBlock);  // rounds down
+    const int64_t blocks =
+        count * size_of(src.type) / (dst.space == Space::kBt ? kBiasUnit : kBlock);  // rounds down
     check_range("the length in blocks", blocks, 0, UINT16_MAX);
     copy_blocks(dst, src, {1, static_cast<uint16_t>(blocks), 0, 0}, site);
 }
@@ -93,7 +97,8 @@ void copy_blocks(const View& dst, const View& src, const AscendC::DataCopyParams
               {bytes, params.blockCount, bytes + params.srcGap * kBlock}, size_of(src.type));
 }
 
-void copy_rows(const View& dst, const View& src, const AscendC::DataCopyExtParams& params, Padding padding, Site site) {
+void copy_rows(const View& dst, const View& src, const AscendC::DataCopyExtParams& params, Padding padding,
+               Site site) {
     begin_copy("DataCopyPad", dst, src, site);
     const bool loading = src.space == Space::kGm;
     check_space(loading ? dst : src, "the local tensor", Space::kUb);
@@ -101,7 +106,8 @@ void copy_rows(const View& dst, const View& src, const AscendC::DataCopyExtParam
     check_range("blockLen", params.blockLen, 0, (1 << 21) - 1);
     check_gaps(params, loading);
     const int64_t bytes = params.blockLen;
-    if (bytes % size_of(src.type)) fail("field", "blockLen is %" PRId64 " bytes, which splits an element", bytes);
+    if (bytes % size_of(src.type))
+        fail("field", "blockLen is %" PRId64 " bytes, which splits an element", bytes);
     if (!params.blockCount || !bytes) return;
     if (loading) return load_rows(dst, src, params, padding);
     move_rows(dst, {bytes, params.blockCount, bytes + params.dstStride}, src,
@@ -122,7 +128,8 @@ void copy_to_fractals(const View& dst, const View& src, const AscendC::Nd2NzPara
     const int64_t size = size_of(src.type), bytes = params.dValue * size;
     if (!params.nValue || !bytes) return;
     const Span from{bytes, params.nValue, static_cast<int64_t>(params.srcDValue) * size};
-    const Span to{kBlock, params.nValue, params.dstNzNStride * kBlock, ceil_div(bytes, kBlock), params.dstNzC0Stride * kBlock};
+    const Span to{kBlock, params.nValue, params.dstNzNStride * kBlock, ceil_div(bytes, kBlock),
+                  params.dstNzC0Stride * kBlock};
     for (int64_t matrix = 0; matrix < params.ndNum; ++matrix) {
         const View rows = advanced(src, matrix * static_cast<int64_t>(params.srcNdMatrixStride) * size);
         const uint8_t* source = read(rows, "src", from, size);
@@ -131,7 +138,8 @@ void copy_to_fractals(const View& dst, const View& src, const AscendC::Nd2NzPara
             for (int64_t strip = 0; strip < to.planes; ++strip) {
                 uint8_t* block = result + strip * to.plane_pitch + row * to.pitch;
                 std::memset(block, 0, kBlock);
-                std::memcpy(block, source + row * from.pitch + strip * kBlock, smaller(kBlock, bytes - strip * kBlock));
+                std::memcpy(block, source + row * from.pitch + strip * kBlock,
+                            smaller(kBlock, bytes - strip * kBlock));
             }
         }
     }

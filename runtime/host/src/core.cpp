@@ -57,7 +57,8 @@ uint8_t* locate_global(const View& tensor, const char* role, const Span& span, b
         fail("bounds", "%s covers %" PRId64 " bytes from byte %" PRId64 " of %s, which has %" PRId64, role,
              span.reach(), tensor.start, allocation.name, allocation.bytes);
     }
-    if (writing && !allocation.writable) fail("bounds", "%s is in %s, which this kernel only reads", role, allocation.name);
+    if (writing && !allocation.writable)
+        fail("bounds", "%s is in %s, which this kernel only reads", role, allocation.name);
     if (g_launch->traced) note_progress(allocation, tensor.start, span);
     return allocation.address + tensor.start;
 }
@@ -75,7 +76,8 @@ int64_t alignment_of(Space space) {
 void check_held(const View& tensor, const char* role) {
     const std::vector<QueueBuffer>& buffers = g_core->pipe.buffers;
     if (tensor.allocation < 0) return;
-    if (static_cast<size_t>(tensor.allocation) >= buffers.size() || buffers[tensor.allocation].state == QueueBuffer::kFree) {
+    if (static_cast<size_t>(tensor.allocation) >= buffers.size() ||
+        buffers[tensor.allocation].state == QueueBuffer::kFree) {
         fail("queue", "%s is used after FreeTensor", role);
     }
 }
@@ -84,15 +86,13 @@ uint8_t* locate_local(Core& core, const View& tensor, const char* role, const Sp
     if (tensor.space == Space::kNone) fail("memory", "%s was never given any memory", role);
     const char* space = name_of(tensor.space);
     uint8_t* memory = core.memory[static_cast<int>(tensor.space)];
-    if (!memory) fail("memory", "%s is in %s, which a %s core lacks", role, space, core.cube ? "cube" : "vector");
-    if (alignment == 0) alignment = alignment_of(tensor.space);
-    if (tensor.start % alignment) {
-        fail("alignment", "%s starts at byte %" PRId64 " of %s, which is not a multiple of %" PRId64, role,
-             tensor.start, space, alignment);
-    }
+    if (!memory)
+        fail("memory", "%s is in %s, which a %s core lacks", role, space, core.cube ? "cube" : "vector");
+    check_alignment(tensor, role, alignment ? alignment : alignment_of(tensor.space));
     const int64_t end = smaller(tensor.end, capacity(tensor.space));
     if (tensor.start < 0 || tensor.start + span.reach() > end) {
-        fail("bounds", "%s covers %" PRId64 " bytes from byte %" PRId64 " of %s, but its tensor ends at byte %" PRId64,
+        fail("bounds",
+             "%s covers %" PRId64 " bytes from byte %" PRId64 " of %s, but its tensor ends at byte %" PRId64,
              role, span.reach(), tensor.start, space, end);
     }
     check_held(tensor, role);
@@ -101,11 +101,8 @@ uint8_t* locate_local(Core& core, const View& tensor, const char* role, const Sp
 
 uint8_t* locate(const View& tensor, const char* role, const Span& span, int64_t alignment, bool writing) {
     if (tensor.space != Space::kGm) return locate_local(*g_core, tensor, role, span, alignment);
-    uint8_t* address = locate_global(tensor, role, span, writing);
-    if (alignment && tensor.start % alignment) {
-        fail("alignment", "%s starts at byte %" PRId64 ", which is not a multiple of %" PRId64, role, tensor.start, alignment);
-    }
-    return address;
+    if (alignment) check_alignment(tensor, role, alignment);
+    return locate_global(tensor, role, span, writing);
 }
 
 Record region(Record::Kind kind, const View& tensor, const Span& span) {
@@ -116,7 +113,8 @@ Record region(Record::Kind kind, const View& tensor, const Span& span) {
 bool extend(Record& run, const Record& next) {
     Span& span = run.span;
     const int64_t distance = next.start - run.start;
-    if (run.kind != next.kind || run.place != next.place || run.number != next.number || distance < 0) return false;
+    if (run.kind != next.kind || run.place != next.place || run.number != next.number || distance < 0)
+        return false;
     if (span.rows == 1 && distance <= span.bytes) {
         span.bytes = larger(span.bytes, distance + next.span.bytes);
         return true;
@@ -174,8 +172,16 @@ void check_modelled(bool modelled, const char* feature) {
     if (!modelled) fail("unsupported", "the host backend does not model %s", feature);
 }
 
+void check_alignment(const View& tensor, const char* role, int64_t alignment) {
+    if (tensor.start % alignment) {
+        fail("alignment", "%s starts at byte %" PRId64 " of %s, which is not a multiple of %" PRId64, role,
+             tensor.start, name_of(tensor.space), alignment);
+    }
+}
+
 void check_space(const View& tensor, const char* role, Space space) {
-    if (tensor.space != space) fail("memory", "%s must be in %s, but is in %s", role, name_of(space), name_of(tensor.space));
+    if (tensor.space != space)
+        fail("memory", "%s must be in %s, but is in %s", role, name_of(space), name_of(tensor.space));
 }
 
 const char* name_of(Space space) {
@@ -206,7 +212,8 @@ int64_t size_of(Type type) {
 void fill_junk(uint8_t* bytes, int64_t count) {
     if (count > 0) bytes[0] = 0xFF;
     if (count > 1) bytes[1] = 0x7F;
-    for (int64_t done = 2; done < count; done *= 2) std::memcpy(bytes + done, bytes, smaller(done, count - done));
+    for (int64_t done = 2; done < count; done *= 2)
+        std::memcpy(bytes + done, bytes, smaller(done, count - done));
 }
 
 void enter(const char* call, Site site) {
@@ -241,7 +248,8 @@ uint8_t* write(const View& tensor, const char* role, const Span& span, int64_t a
 }
 
 uint8_t* write_vector_core(int sub_block, const View& tensor, const Span& span) {
-    if (!g_launch->size.vector) fail("memory", "only a __mix__ kernel has a vector core whose UB can be written");
+    if (!g_launch->size.vector)
+        fail("memory", "only a __mix__ kernel has a vector core whose UB can be written");
     Core& owner = g_launch->cores[g_launch->size.cube + 2 * g_core->index + sub_block];
     uint8_t* address = locate_local(owner, tensor, "dst", span, 0);
     Record row = region(Record::kWrite, tensor, span);
@@ -254,9 +262,11 @@ View global_view(const void* address, Type type) {
     View view{Space::kGm, type};
     const std::vector<Allocation>& allocations = g_launch->allocations;
     for (size_t i = 0; i < allocations.size(); ++i) {
-        const uintptr_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(allocations[i].address);
+        const uintptr_t offset =
+            reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(allocations[i].address);
         if (offset > static_cast<uintptr_t>(allocations[i].bytes)) continue;
-        view = {Space::kGm, type, static_cast<int32_t>(i), static_cast<int64_t>(offset), allocations[i].bytes};
+        view = {Space::kGm, type, static_cast<int32_t>(i), static_cast<int64_t>(offset),
+                allocations[i].bytes};
         if (view.start < view.end) break;  // the end of one tensor may be the start of another
     }
     return view;

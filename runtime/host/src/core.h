@@ -43,7 +43,8 @@ struct Record {
     Kind kind;
     int64_t site;
     int64_t place;   // the pipe, event or memory
-    int64_t number;  // a flag's id; a call's waiting for its pipe; an allocation, or the vector core whose UB it is
+    int64_t number;  // a flag's id; a call's waiting for its pipe; an allocation, or the vector core whose UB
+                     // it is
     int64_t start = 0;
     Span span = {0};
 };
@@ -131,6 +132,7 @@ void run(Launch& launch, Entry kernel, uint8_t* const* arguments);
 [[noreturn]] void fail(const char* kind, const char* format, ...) __attribute__((format(printf, 2, 3)));
 void check_range(const char* field, int64_t value, int64_t low, int64_t high);
 void check_modelled(bool modelled, const char* feature);
+void check_alignment(const View& tensor, const char* role, int64_t alignment);
 void check_space(const View& tensor, const char* role, Space space);
 
 const char* name_of(Space space);

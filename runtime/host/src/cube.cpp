@@ -21,13 +21,15 @@ bool is_gemv(const AscendC::MmadParams& p) {
 
 // The first `k` elements of each row, dense.
 template <typename Lane>
-std::vector<Lane> unpack(const View& tensor, const char* role, const Layout& layout, int64_t rows, int64_t k) {
+std::vector<Lane> unpack(const View& tensor, const char* role, const Layout& layout, int64_t rows,
+                         int64_t k) {
     const int64_t size = size_of(tensor.type), width = kBlock / size;
     const uint8_t* source = read(tensor, role, layout.span(rows, k * size));
     std::vector<Lane> lanes(rows * k);
     for (int64_t row = 0; row < rows; ++row) {
         for (int64_t first = 0; first < k; first += width) {
-            load(tensor.type, source + layout.at(row, first * size), smaller(width, k - first), &lanes[row * k + first]);
+            load(tensor.type, source + layout.at(row, first * size), smaller(width, k - first),
+                 &lanes[row * k + first]);
         }
     }
     return lanes;
@@ -46,9 +48,11 @@ std::vector<Lane> left_operand(const View& a, const AscendC::MmadParams& p) {
 
 // One strip of the right operand as [k, 16]. Columns past `n` are zeros here and junk in the result.
 template <typename Lane>
-void take_strip(std::vector<Lane>& strip, const std::vector<Lane>& columns, int64_t first, int64_t n, int64_t k) {
+void take_strip(std::vector<Lane>& strip, const std::vector<Lane>& columns, int64_t first, int64_t n,
+                int64_t k) {
     for (int64_t column = 0; column < kStrip; ++column) {
-        for (int64_t i = 0; i < k; ++i) strip[i * kStrip + column] = first + column < n ? columns[(first + column) * k + i] : 0;
+        for (int64_t i = 0; i < k; ++i)
+            strip[i * kStrip + column] = first + column < n ? columns[(first + column) * k + i] : 0;
     }
 }
 
@@ -57,13 +61,15 @@ void add_products(Lane* sums, const Lane* row, const Lane* strip, int64_t k) {
     Lane partial[kStrip] = {};
     for (int64_t i = 0; i < k; ++i) {
 #pragma GCC unroll 16
-        for (int64_t column = 0; column < kStrip; ++column) partial[column] += row[i] * strip[i * kStrip + column];
+        for (int64_t column = 0; column < kStrip; ++column)
+            partial[column] += row[i] * strip[i * kStrip + column];
     }
     for (int64_t column = 0; column < kStrip; ++column) sums[column] += partial[column];
 }
 
 template <typename Lane>
-void multiply_in(const View& c, const View& a, const View& b, const View* bias, const AscendC::MmadParams& p) {
+void multiply_in(const View& c, const View& a, const View& b, const View* bias,
+                 const AscendC::MmadParams& p) {
     const std::vector<Lane> rows = left_operand<Lane>(a, p);
     const std::vector<Lane> columns = unpack<Lane>(b, "filter", Layout::nz(p.n), p.n, p.k);
     const int64_t height = round_up(p.m, kFractalRows);
@@ -80,7 +86,8 @@ void multiply_in(const View& c, const View& a, const View& b, const View* bias, 
         for (int64_t row = 0; row < p.m; ++row) {
             uint8_t* place = result + (first / kStrip * height + row) * kStripBytes;
             Lane sums[kStrip] = {};
-            if (table || accumulates) load(c.type, table ? table + first * size_of(c.type) : place, count, sums);
+            if (table || accumulates)
+                load(c.type, table ? table + first * size_of(c.type) : place, count, sums);
             add_products(sums, &rows[row * p.k], strip.data(), p.k);
             store(c.type, place, count, sums);
         }
@@ -94,20 +101,29 @@ void check_conversion(Type to, Type from, QuantMode_t mode) {
 }
 
 // `rows` by `columns` of the result, from `source` on, to global memory, L1 or a vector core's UB.
-void drain_part(const View& dst, int sub_block, const uint8_t* source, int64_t rows, int64_t columns, const Drain& how) {
-    const int64_t size = size_of(dst.type), stride = how.params.dstStride * how.dst_stride_bytes, strips = columns / kStrip;
-    const Span span = how.fractal ? Span{rows * kStrip * size, strips, stride} : Span{columns * size, rows, stride};
-    if (span.rows > 1 && span.pitch < span.bytes) fail("field", "dstStride is %u, so the results overlap", how.params.dstStride);
-    uint8_t* result = dst.space == Space::kUb ? write_vector_core(sub_block, dst, span) : write(dst, "dst", span);
+void drain_part(const View& dst, int sub_block, const uint8_t* source, int64_t rows, int64_t columns,
+                const Drain& how) {
+    const int64_t size = size_of(dst.type), stride = how.params.dstStride * how.dst_stride_bytes,
+                  strips = columns / kStrip;
+    const Span span =
+        how.fractal ? Span{rows * kStrip * size, strips, stride} : Span{columns * size, rows, stride};
+    if (span.rows > 1 && span.pitch < span.bytes)
+        fail("field", "dstStride is %u, so the results overlap", how.params.dstStride);
+    uint8_t* result =
+        dst.space == Space::kUb ? write_vector_core(sub_block, dst, span) : write(dst, "dst", span);
     const int64_t down = how.fractal ? kStrip * size : stride, across = how.fractal ? stride : kStrip * size;
     for (int64_t strip = 0; strip < strips; ++strip) {
         for (int64_t row = 0; row < rows; ++row) {
             uint8_t values[kStripBytes];
             std::memcpy(values, source + (strip * how.params.srcStride + row) * kStripBytes, kStripBytes);
-            if (how.params.reluEn) compute(Op::kRelu, dst.type == kI32 ? kI32 : kF32, values, values, nullptr, kStrip);
+            if (how.params.reluEn)
+                compute(Op::kRelu, dst.type == kI32 ? kI32 : kF32, values, values, nullptr, kStrip);
             uint8_t* place = result + strip * across + row * down;
-            size == 4 ? (void)std::memcpy(place, values, kStripBytes)
-                      : convert(dst.type, place, kF32, values, kStrip, AscendC::RoundMode::CAST_RINT);
+            if (size == 4) {
+                std::memcpy(place, values, kStripBytes);
+            } else {
+                convert(dst.type, place, kF32, values, kStrip, AscendC::RoundMode::CAST_RINT);
+            }
         }
     }
 }
@@ -118,7 +134,8 @@ void drain_halves(const View& dst, const uint8_t* source, const Drain& how) {
     check_space(dst, "with dualDstCtl, dst", Space::kUb);
     if (p.reluEn || p.quantPre != NoQuant) fail("field", "dualDstCtl goes with neither reluEn nor quantPre");
     if (by_rows ? p.mSize % 2 : p.nSize % (2 * kStrip)) {
-        fail("field", "this dualDstCtl needs %s", by_rows ? "an even mSize" : "an nSize that is a multiple of 32");
+        fail("field", "this dualDstCtl needs %s",
+             by_rows ? "an even mSize" : "an nSize that is a multiple of 32");
     }
     const int64_t rows = by_rows ? p.mSize / 2 : p.mSize, columns = by_rows ? p.nSize : p.nSize / 2;
     const int64_t second = (by_rows ? rows : columns / kStrip * p.srcStride) * kStripBytes;
@@ -128,7 +145,8 @@ void drain_halves(const View& dst, const uint8_t* source, const Drain& how) {
 
 }  // namespace
 
-void multiply(const View& c, const View& a, const View& b, const View* bias, const AscendC::MmadParams& p, Site site) {
+void multiply(const View& c, const View& a, const View& b, const View* bias, const AscendC::MmadParams& p,
+              Site site) {
     begin("Mmad", PIPE_M, site);
     check_space(c, "dst", Space::kL0c);
     check_space(a, "fm", Space::kL0a);
@@ -158,8 +176,10 @@ void drain(const View& dst, const View& src, const Drain& how, Site site) {
     if (p.nSize % kStrip) fail("field", "nSize is %d, which is not a multiple of 16", p.nSize);
     check_modelled(p.unitFlag == 0 && p.ndNum == 1, "unitFlag, or an ndNum other than 1");
     if (!p.mSize || !p.nSize) return;
-    const uint8_t* source = read(src, "src", {p.mSize * kStripBytes, p.nSize / kStrip, p.srcStride * kStripBytes});
-    how.split ? drain_halves(dst, source, how) : drain_part(dst, static_cast<int>(how.sub_block), source, p.mSize, p.nSize, how);
+    const uint8_t* source =
+        read(src, "src", {p.mSize * kStripBytes, p.nSize / kStrip, p.srcStride * kStripBytes});
+    how.split ? drain_halves(dst, source, how)
+              : drain_part(dst, static_cast<int>(how.sub_block), source, p.mSize, p.nSize, how);
 }
 
 }  // namespace ascforge

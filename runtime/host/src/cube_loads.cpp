@@ -15,6 +15,7 @@ struct Matrix {
 
     int64_t row_bytes() const { return columns * size; }
     uint8_t* at(int64_t row, int64_t byte) { return &bytes[row * row_bytes() + byte]; }
+    const uint8_t* at(int64_t row, int64_t byte) const { return &bytes[row * row_bytes() + byte]; }
 };
 
 Matrix read_matrix(const View& src, const Layout& layout, int64_t rows, int64_t row_bytes) {
@@ -29,18 +30,22 @@ Matrix read_matrix(const View& src, const Layout& layout, int64_t rows, int64_t 
 }
 
 // Fractals are written whole, with junk where the matrix ends.
-void write_matrix(const View& dst, const Layout& layout, Matrix matrix) {
+void write_matrix(const View& dst, const Layout& layout, const Matrix& matrix) {
     uint8_t* result = write(dst, "dst", layout.span(matrix.rows, matrix.row_bytes()));
     for (int64_t row = 0; row < round_up(matrix.rows, kFractalRows); ++row) {
         for (int64_t byte = 0; byte < matrix.row_bytes(); byte += kBlock) {
             uint8_t* block = result + layout.at(row, byte);
-            row < matrix.rows ? (void)std::memcpy(block, matrix.at(row, byte), kBlock) : fill_junk(block, kBlock);
+            if (row < matrix.rows) {
+                std::memcpy(block, matrix.at(row, byte), kBlock);
+            } else {
+                fill_junk(block, kBlock);
+            }
         }
     }
 }
 
 // The chip transposes squares, so the result is a whole number of them wide.
-Matrix transposed(Matrix matrix) {
+Matrix transposed(const Matrix& matrix) {
     const int64_t size = matrix.size;
     Matrix result{matrix.columns, round_up(matrix.rows, larger(kFractalRows, kBlock / size)), size};
     fill_junk(result.bytes.data(), result.bytes.size());
@@ -72,19 +77,24 @@ struct Axis {
 
 void check_window(const char* axis, int64_t start, int64_t count, int64_t extent, int64_t multiple) {
     if (start + count > extent) {
-        fail("field", "%sStartPt and %sExtension reach %" PRId64 " of only %" PRId64, axis, axis, start + count, extent);
+        fail("field", "%sStartPt and %sExtension reach %" PRId64 " of only %" PRId64, axis, axis,
+             start + count, extent);
     }
     if (count % multiple && round_up(start + count, multiple) < extent) {
-        fail("field", "%sExtension is %" PRId64 ", but short of the edge it is a multiple of %" PRId64, axis, count, multiple);
+        fail("field", "%sExtension is %" PRId64 ", but short of the edge it is a multiple of %" PRId64, axis,
+             count, multiple);
     }
 }
 
 // The chosen part of the matrix that has a row for each window, and a block for each of C1, Kh and Kw.
-Matrix image_to_columns(const View& src, const Windows& p, const Axis& down, const Axis& across, const void* pad) {
+Matrix image_to_columns(const View& src, const Windows& p, const Axis& down, const Axis& across,
+                        const void* pad) {
     const int64_t size = size_of(src.type), width = kBlock / size, taps = down.filter * across.filter;
     check_modelled(p.channelSize % width == 0, "a channelSize that splits a block");
-    if (p.kStartPt % width) fail("field", "kStartPt is %d, which is not a multiple of %" PRId64, p.kStartPt, width);
-    check_window("m", p.mStartPt, p.mExtension, down.windows() * across.windows(), size == 4 ? 1 : kFractalRows);
+    if (p.kStartPt % width)
+        fail("field", "kStartPt is %d, which is not a multiple of %" PRId64, p.kStartPt, width);
+    check_window("m", p.mStartPt, p.mExtension, down.windows() * across.windows(),
+                 size == 4 ? 1 : kFractalRows);
     check_window("k", p.kStartPt, p.kExtension, p.channelSize * taps, width);
     const int64_t first_block = p.kStartPt / width, blocks = ceil_div(p.kExtension, width);
     const int64_t plane = down.extent * across.extent * kBlock, first_plane = first_block / taps;
@@ -100,7 +110,8 @@ Matrix image_to_columns(const View& src, const Windows& p, const Axis& down, con
             const int64_t y = down.pixel((p.mStartPt + row) / across.windows(), tap / across.filter);
             const int64_t x = across.pixel((p.mStartPt + row) % across.windows(), tap % across.filter);
             const bool inside = down.inside(y) && across.inside(x);
-            std::memcpy(matrix.at(row, block * kBlock), inside ? pixels + (y * across.extent + x) * kBlock : padding, kBlock);
+            std::memcpy(matrix.at(row, block * kBlock),
+                        inside ? pixels + (y * across.extent + x) * kBlock : padding, kBlock);
         }
     }
     return matrix;
@@ -122,7 +133,8 @@ void load_fractals(const View& dst, const View& src, const AscendC::LoadData2DPa
     if (p.ifTranspose && size_of(src.type) != 2) fail("dtype", "ifTranspose is for 16-bit types only");
     if (!p.repeatTimes) return;
     const Layout from{kFractal, p.srcStride * kFractal}, to{kFractal, (kIs950 ? 1 : 1 + p.dstGap) * kFractal};
-    Matrix fractals = read_matrix(advanced(src, p.startIndex * kFractal), from, kFractalRows, p.repeatTimes * kBlock);
+    Matrix fractals =
+        read_matrix(advanced(src, p.startIndex * kFractal), from, kFractalRows, p.repeatTimes * kBlock);
     if (!p.ifTranspose) return write_matrix(dst, to, fractals);
     write_matrix(dst, {to.across, kFractal}, transposed(fractals));
 }
@@ -146,20 +158,26 @@ void load_block(const View& dst, const View& src, const AscendC::LoadData2DParam
 void load_squares(const View& dst, const View& src, const AscendC::LoadData2dTransposeParams& p, Site site) {
     begin_load("LoadDataWithTranspose", dst, src, site);
     if (kIs950) check_space(dst, "dst", Space::kL0b);
-    const int64_t size = size_of(src.type), side = larger(kFractalRows, kBlock / size), square = side * side * size;
+    const int64_t size = size_of(src.type), side = larger(kFractalRows, kBlock / size),
+                  square = side * side * size;
     const int64_t step = (p.addrMode ? -1 : 1) * p.srcStride, second = (1 + p.dstFracGap) * kFractal;
     for (int64_t repeat = 0; repeat < p.repeatTimes; ++repeat) {
         const View from = advanced(src, (p.startIndex + repeat * step) * square);
         const View to = advanced(dst, repeat * (1 + p.dstGap) * kFractal);
-        write_matrix(to, {second, second}, transposed(read_matrix(from, {kFractal, kFractal}, side, side * size)));
+        write_matrix(to, {second, second},
+                     transposed(read_matrix(from, {kFractal, kFractal}, side, side * size)));
     }
 }
 
-void load_windows(const View& dst, const View& src, const Windows& p, const void* pad, bool with_stride, Site site) {
+void load_windows(const View& dst, const View& src, const Windows& p, const void* pad, bool with_stride,
+                  Site site) {
     begin_load("LoadData", dst, src, site);
-    const Axis down{p.l1H, p.padList[2], p.padList[3], p.filterH + 256 * p.filterSizeH, p.strideH, p.dilationFilterH};
-    const Axis across{p.l1W, p.padList[0], p.padList[1], p.filterW + 256 * p.filterSizeW, p.strideW, p.dilationFilterW};
-    if (!(p.l1H && p.l1W && p.channelSize && p.kExtension && p.mExtension && down.filter && across.filter)) return;
+    const Axis down{p.l1H,     p.padList[2],     p.padList[3], p.filterH + 256 * p.filterSizeH,
+                    p.strideH, p.dilationFilterH};
+    const Axis across{p.l1W,     p.padList[0],     p.padList[1], p.filterW + 256 * p.filterSizeW,
+                      p.strideW, p.dilationFilterW};
+    if (!(p.l1H && p.l1W && p.channelSize && p.kExtension && p.mExtension && down.filter && across.filter))
+        return;
     check_range("l1H", p.l1H, 1, INT16_MAX);
     check_range("l1W", p.l1W, 1, INT16_MAX);
     check_range("mStartPt", p.mStartPt, 0, INT16_MAX);
@@ -167,7 +185,8 @@ void load_windows(const View& dst, const View& src, const Windows& p, const void
     check_range("strideW", p.strideW, 1, 63);
     check_modelled(!p.enSmallK && !p.fMatrixCtrl, "enSmallK or fMatrixCtrl");
     const bool transposes = p.enTranspose || dst.space == Space::kL0b;
-    if (transposes && !kIs950 && size_of(src.type) == 1) fail("dtype", "A2 does not transpose 8-bit types in this load");
+    if (transposes && !kIs950 && size_of(src.type) == 1)
+        fail("dtype", "A2 does not transpose 8-bit types in this load");
     Matrix matrix = image_to_columns(src, p, down, across, pad);
     if (transposes) matrix = transposed(matrix);
     write_matrix(dst, windows_layout(dst, matrix, p, with_stride), matrix);

@@ -21,7 +21,8 @@ void apply(Op op, const View& dst, Operand a, Operand b, const Extent& extent) {
     result.check_overlap(first, false);
     result.check_overlap(second, may_chain(op, dst.type));
     for (int64_t repeat = 0; repeat < lanes.repeats(); ++repeat) {
-        compute(op, dst.type, result.prepare(repeat), first.get(repeat), second.get(repeat), lanes.reach(repeat));
+        compute(op, dst.type, result.prepare(repeat), first.get(repeat), second.get(repeat),
+                lanes.reach(repeat));
         result.put(repeat);
     }
 }
@@ -39,7 +40,8 @@ bool holds(CMPMODE mode, Lane a, Lane b) {
 }
 
 template <typename Lane>
-void compare_repeat(CMPMODE mode, Type type, uint8_t* bits, const uint8_t* first, const uint8_t* second, int64_t count) {
+void compare_repeat(CMPMODE mode, Type type, uint8_t* bits, const uint8_t* first, const uint8_t* second,
+                    int64_t count) {
     Lane a[kMostLanes], b[kMostLanes];
     load(type, first, count, a);
     load(type, second, count, b);
@@ -48,7 +50,8 @@ void compare_repeat(CMPMODE mode, Type type, uint8_t* bits, const uint8_t* first
 }
 
 void check_apart(const char* role, const View& tensor, int64_t bytes, Operand other, int64_t other_bytes) {
-    if (other.view && tensor.start < other.view->start + other_bytes && other.view->start < tensor.start + bytes) {
+    if (other.view && tensor.start < other.view->start + other_bytes &&
+        other.view->start < tensor.start + bytes) {
         fail("overlap", "%s overlaps another operand", role);
     }
 }
@@ -56,25 +59,30 @@ void check_apart(const char* role, const View& tensor, int64_t bytes, Operand ot
 // The call may leave anything in its scratch.
 void spoil_scratch(const View& scratch, int64_t least, const View& dst, Operand a, Operand b, int64_t bytes) {
     const int64_t room = scratch.end - scratch.start;
-    if (room < least) fail("capacity", "the scratch has %" PRId64 " bytes but needs at least %" PRId64, room, least);
+    if (room < least)
+        fail("capacity", "the scratch has %" PRId64 " bytes but needs at least %" PRId64, room, least);
     if (least == 0) return;
-    for (const Operand& operand : {Operand(dst), a, b}) check_apart("the scratch", scratch, room, operand, bytes);
+    for (const Operand& operand : {Operand(dst), a, b})
+        check_apart("the scratch", scratch, room, operand, bytes);
     check_space(scratch, "the scratch", Space::kUb);
     fill_junk(write(scratch, "the scratch", {room}), room);
 }
 
 }  // namespace
 
-void elementwise(const char* name, Op op, const View& dst, Operand a, Operand b, const Extent& extent, Site site) {
+void elementwise(const char* name, Op op, const View& dst, Operand a, Operand b, const Extent& extent,
+                 Site site) {
     if (begin_vector(name, extent.count, site)) apply(op, dst, a, b, extent);
 }
 
-void high_level(const char* name, Op op, const View& dst, Operand a, Operand b, const View* scratch, int factor,
-                int64_t count, Site site) {
+void high_level(const char* name, Op op, const View& dst, Operand a, Operand b, const View* scratch,
+                int factor, int64_t count, Site site) {
     if (!begin_vector(name, count, site)) return;
     const int64_t bytes = count * size_of(dst.type);
-    if (!scratch && !g_core->pipe.object) fail("capacity", "without a TPipe the call needs scratch as an argument");
-    const View leftover{Space::kUb, kU8, -1, g_core->pipe.used[static_cast<int>(Space::kUb)], capacity(Space::kUb)};
+    if (!scratch && !g_core->pipe.object)
+        fail("capacity", "without a TPipe the call needs scratch as an argument");
+    const View leftover{Space::kUb, kU8, -1, g_core->pipe.used[static_cast<int>(Space::kUb)],
+                        capacity(Space::kUb)};
     spoil_scratch(scratch ? *scratch : leftover, factor * kRepeat, dst, a, b, bytes);
     if (op != Op::kRound) {
         check_apart("dst", dst, bytes, a, bytes);
@@ -97,7 +105,8 @@ void cast(const View& dst, const View& src, AscendC::RoundMode mode, const Exten
     }
 }
 
-void compare(const char* name, const View& bits, const View& a, Operand b, CMPMODE mode, int64_t count, Site site) {
+void compare(const char* name, const View& bits, const View& a, Operand b, CMPMODE mode, int64_t count,
+             Site site) {
     if (!begin_vector(name, count, site)) return;
     if (!kIs950 && a.type == kI32 && mode != CMPMODE::EQ) fail("dtype", "A2 compares int32_t with EQ only");
     const int64_t size = size_of(a.type), width = kRepeat / size;
@@ -115,12 +124,16 @@ void compare(const char* name, const View& bits, const View& a, Operand b, CMPMO
     }
 }
 
-void select(const View& dst, const View& bits, const View& a, Operand b, SELMODE mode, int64_t count, Site site) {
+void select(const View& dst, const View& bits, const View& a, Operand b, SELMODE mode, int64_t count,
+            Site site) {
     if (!begin_vector("Select", count, site)) return;
-    if ((mode == SELMODE::VSEL_TENSOR_SCALAR_MODE) != !b.view) fail("field", "selMode does not suit the last source");
+    if ((mode == SELMODE::VSEL_TENSOR_SCALAR_MODE) != !b.view)
+        fail("field", "selMode does not suit the last source");
     const bool walks = mode != SELMODE::VSEL_CMPMASK_SPR;
     if (walks && g_core->pipe.used[static_cast<int>(Space::kUb)] > kReservedUb) {
-        fail("capacity", "the call needs the top 8 KiB of UB, from byte %" PRId64 ", but buffers reach into it", kReservedUb);
+        fail("capacity",
+             "the call needs the top 8 KiB of UB, from byte %" PRId64 ", but buffers reach into it",
+             kReservedUb);
     }
     const int64_t size = size_of(dst.type);
     const Extent extent(count);
@@ -135,7 +148,8 @@ void select(const View& dst, const View& bits, const View& a, Operand b, SELMODE
         const uint8_t* sources[] = {zeros.get(repeat), ones.get(repeat)};
         uint8_t* chosen = result.prepare(repeat);
         for (int64_t lane = 0, reach = lanes.reach(repeat); lane < reach; ++lane) {
-            std::memmove(chosen + lane * size, sources[choices[lane / 8] >> lane % 8 & 1] + lane * size, size);
+            std::memmove(chosen + lane * size, sources[choices[lane / 8] >> lane % 8 & 1] + lane * size,
+                         size);
         }
     }
 }

@@ -17,7 +17,8 @@ struct Layout {
     static Layout zz(int64_t row_bytes) { return {ceil_div(row_bytes, kBlock) * kFractal, kFractal}; }
 
     int64_t at(int64_t row, int64_t byte) const {
-        return row / kFractalRows * down + row % kFractalRows * kBlock + byte / kBlock * across + byte % kBlock;
+        return row / kFractalRows * down + row % kFractalRows * kBlock + byte / kBlock * across +
+               byte % kBlock;
     }
 
     Span span(int64_t rows, int64_t row_bytes) const {

@@ -103,7 +103,8 @@ private:
         for (const Member& member : members_) {
             if (member.ended) continue;
             g_core = member.core;
-            fail("deadlock", "waits for flag %d, but every core that could set it has ended or is waiting too",
+            fail("deadlock",
+                 "waits for flag %d, but every core that could set it has ended or is waiting too",
                  member.awaited);
         }
     }

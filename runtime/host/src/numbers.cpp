@@ -37,7 +37,9 @@ uint16_t to_half(float value) {
 
 float from_bfloat(uint16_t bits) { return bits_as<float>(uint32_t{bits} << 16); }
 
-uint16_t to_bfloat(float value) { return std::isnan(value) ? 0x7FFF : drop_bits_to_even(bits_as<uint32_t>(value), 16); }
+uint16_t to_bfloat(float value) {
+    return std::isnan(value) ? 0x7FFF : drop_bits_to_even(bits_as<uint32_t>(value), 16);
+}
 
 // In saturating mode infinity becomes the largest finite number and NaN becomes 0.
 uint16_t saturated(uint16_t bits, uint16_t infinity) {
@@ -74,7 +76,8 @@ Real round_whole(Real value, RoundMode mode) {
         case RoundMode::CAST_CEIL: return std::ceil(value);
         case RoundMode::CAST_ROUND: return std::round(value);
         case RoundMode::CAST_TRUNC: return std::trunc(value);
-        case RoundMode::CAST_ODD: return std::fmod(std::floor(value), Real{2}) != 0 ? std::floor(value) : std::ceil(value);
+        case RoundMode::CAST_ODD:
+            return std::fmod(std::floor(value), Real{2}) != 0 ? std::floor(value) : std::ceil(value);
         default: return std::rint(value);
     }
 }
@@ -117,8 +120,10 @@ void round_floats(Type to, Type from, float* lanes, int64_t count, RoundMode mod
 }  // namespace
 
 void load(Type type, const uint8_t* elements, int64_t count, float* lanes) {
-    if (type == kF16) return load_each<uint16_t>(elements, count, lanes, [](uint16_t bits) { return from_half(bits); });
-    if (type == kBf16) return load_each<uint16_t>(elements, count, lanes, [](uint16_t bits) { return from_bfloat(bits); });
+    if (type == kF16)
+        return load_each<uint16_t>(elements, count, lanes, [](uint16_t bits) { return from_half(bits); });
+    if (type == kBf16)
+        return load_each<uint16_t>(elements, count, lanes, [](uint16_t bits) { return from_bfloat(bits); });
     std::memcpy(lanes, elements, count * sizeof(float));
 }
 
@@ -166,7 +171,8 @@ void convert(Type to, uint8_t* dst, Type from, const uint8_t* src, int64_t count
         return store(to, dst, count, reals);
     }
     for (int64_t i = 0; i < count; ++i) {
-        integers[i] = clamp_to(to, is_float(from) ? whole_to_integer(round_whole(reals[i], mode)) : integers[i]);
+        integers[i] =
+            clamp_to(to, is_float(from) ? whole_to_integer(round_whole(reals[i], mode)) : integers[i]);
     }
     store(to, dst, count, integers);
 }

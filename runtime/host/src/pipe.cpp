@@ -42,8 +42,8 @@ PipeState& open_state(const char* call, Site site) {
 
 View fit(Space space, Type type, int64_t address, int64_t bytes) {
     if (address + bytes > capacity(space)) {
-        fail("capacity", "%" PRId64 " bytes from byte %" PRId64 " do not fit the %" PRId64 " bytes of %s", bytes,
-             address, capacity(space), name_of(space));
+        fail("capacity", "%" PRId64 " bytes from byte %" PRId64 " do not fit the %" PRId64 " bytes of %s",
+             bytes, address, capacity(space), name_of(space));
     }
     return {space, type, -1, address, address + bytes};
 }
@@ -86,7 +86,8 @@ void await(QueueBuffer& buffer, uint8_t which) {
 
 Queue& find_queue(const char* call, QueueId id, Site site) {
     PipeState& pipe = open_state(call, site);
-    if (id < 0 || static_cast<size_t>(id) >= pipe.queues.size()) fail("queue", "InitBuffer was not called for this queue");
+    if (id < 0 || static_cast<size_t>(id) >= pipe.queues.size())
+        fail("queue", "InitBuffer was not called for this queue");
     return pipe.queues[id];
 }
 
@@ -97,7 +98,8 @@ QueueBuffer& held_buffer(QueueId id, const View& tensor) {
     }
     QueueBuffer& buffer = buffers[tensor.allocation];
     if (buffer.state != QueueBuffer::kHeld) {
-        fail("queue", "the tensor is already %s", buffer.state == QueueBuffer::kFree ? "free" : "in the queue");
+        fail("queue", "the tensor is already %s",
+             buffer.state == QueueBuffer::kFree ? "free" : "in the queue");
     }
     return buffer;
 }
@@ -145,8 +147,8 @@ View part_of_buffer(const View& buffer, int64_t offset, int64_t bytes, Site site
     if (buffer.space == Space::kNone) fail("queue", "InitBuffer was not called for this buffer");
     if (offset % kBlock) fail("alignment", "the offset %" PRId64 " is not a multiple of 32 bytes", offset);
     if (offset + bytes > buffer.end - buffer.start) {
-        fail("capacity", "%" PRId64 " bytes from byte %" PRId64 " do not fit a buffer of %" PRId64, bytes, offset,
-             buffer.end - buffer.start);
+        fail("capacity", "%" PRId64 " bytes from byte %" PRId64 " do not fit a buffer of %" PRId64, bytes,
+             offset, buffer.end - buffer.start);
     }
     return {buffer.space, buffer.type, -1, buffer.start + offset, buffer.start + offset + bytes};
 }
@@ -185,7 +187,8 @@ View alloc_tensor(QueueId id, Site site) {
 void enqueue(QueueId id, const View& tensor, Site site) {
     Queue& queue = find_queue("EnQue", id, site);
     QueueBuffer& buffer = held_buffer(id, tensor);
-    if (static_cast<int>(queue.waiting.size()) == queue.depth) fail("queue", "the queue's depth of %d is used up", queue.depth);
+    if (static_cast<int>(queue.waiting.size()) == queue.depth)
+        fail("queue", "the queue's depth of %d is used up", queue.depth);
     signal(buffer, queue.filled);
     buffer.state = QueueBuffer::kQueued;
     queue.waiting.push_back(tensor.allocation);
@@ -208,7 +211,9 @@ void free_tensor(QueueId id, const View& tensor, Site site) {
     buffer.state = QueueBuffer::kFree;
 }
 
-int32_t queued_tensors(QueueId id, Site site) { return static_cast<int32_t>(find_queue("TQue", id, site).waiting.size()); }
+int32_t queued_tensors(QueueId id, Site site) {
+    return static_cast<int32_t>(find_queue("TQue", id, site).waiting.size());
+}
 
 int8_t fetch_event(uint8_t which, Site site) {
     open_state("FetchEventID", site);

@@ -24,7 +24,8 @@ void fold(Op op, Type type, uint8_t* elements, int64_t count) {
 }
 
 // Folds the active lanes from `first` up to `stop` into `result`. False if there are none.
-bool fold_lanes(Op op, Type type, const Lanes& lanes, const uint8_t* repeat, int64_t first, int64_t stop, uint8_t* result) {
+bool fold_lanes(Op op, Type type, const Lanes& lanes, const uint8_t* repeat, int64_t first, int64_t stop,
+                uint8_t* result) {
     const int64_t size = size_of(type);
     uint8_t elements[kRepeat];
     int64_t count = 0;
@@ -37,9 +38,11 @@ bool fold_lanes(Op op, Type type, const Lanes& lanes, const uint8_t* repeat, int
 }
 
 // The first lane that holds the extreme. A lane outside the mask cannot be it.
-int64_t index_of(const uint8_t* extreme, const uint8_t* elements, int64_t count, int64_t size, const Lanes* lanes) {
+int64_t index_of(const uint8_t* extreme, const uint8_t* elements, int64_t count, int64_t size,
+                 const Lanes* lanes) {
     for (int64_t lane = 0; lane < count; ++lane) {
-        if ((!lanes || lanes->active(lane)) && !std::memcmp(extreme, elements + lane * size, size)) return lane;
+        if ((!lanes || lanes->active(lane)) && !std::memcmp(extreme, elements + lane * size, size))
+            return lane;
     }
     return 0;
 }
@@ -52,15 +55,16 @@ void check_strides(const Extent& extent) {
 
 }  // namespace
 
-void reduce_repeats(const char* name, Op op, const View& dst, const View& src, const Extent& extent, ReduceOrder order,
-                    Site site) {
+void reduce_repeats(const char* name, Op op, const View& dst, const View& src, const Extent& extent,
+                    ReduceOrder order, Site site) {
     if (!begin_vector(name, extent.count, site)) return;
     check_strides(extent);
     const int64_t size = size_of(src.type);
     const Lanes lanes(extent, size);
     Stream source(lanes, Stream::kSrc0, src, src.type);
     const bool pairs = order == ReduceOrder::ORDER_VALUE_INDEX || order == ReduceOrder::ORDER_INDEX_VALUE;
-    const bool index_first = order == ReduceOrder::ORDER_INDEX_VALUE || order == ReduceOrder::ORDER_ONLY_INDEX;
+    const bool index_first =
+        order == ReduceOrder::ORDER_INDEX_VALUE || order == ReduceOrder::ORDER_ONLY_INDEX;
     const int64_t index_size = order == ReduceOrder::ORDER_ONLY_INDEX ? size_of(kU32) : size;
     const int64_t bytes = pairs ? 2 * size : index_size;
     const Span results{bytes, extent.count, extent.strides[0].repeat * bytes};
@@ -77,7 +81,8 @@ void reduce_repeats(const char* name, Op op, const View& dst, const View& src, c
     }
 }
 
-void reduce_blocks(const char* name, Op op, const View& dst, const View& src, const Extent& extent, Site site) {
+void reduce_blocks(const char* name, Op op, const View& dst, const View& src, const Extent& extent,
+                   Site site) {
     if (!begin_vector(name, extent.count, site)) return;
     check_strides(extent);
     const int64_t size = size_of(src.type), width = kBlock / size, group = kRepeat / kBlock * size;
@@ -93,7 +98,8 @@ void reduce_blocks(const char* name, Op op, const View& dst, const View& src, co
         const uint8_t* elements = source.get(repeat);
         for (int64_t block = 0; block < blocks; ++block) {
             uint8_t* result = first_result + repeat * results.pitch + block * size;
-            const bool any = fold_lanes(op, src.type, lanes, elements, block * width, (block + 1) * width, result);
+            const bool any =
+                fold_lanes(op, src.type, lanes, elements, block * width, (block + 1) * width, result);
             if (!any && kIs950) store(src.type, result, 1, &identity);
         }
     }

@@ -13,19 +13,22 @@ bool begin_vector(const char* call, int64_t count, Site site) {
     begin(call, PIPE_V, site);
     if (g_core->cube) fail("memory", "a cube core has no vector unit");
     if (count < 0) fail("field", "the count is %" PRId64, count);
-    if (count == 0 && kIs950) fail("field", "on 950 a count of 0 is not promised to do nothing; branch around the call");
+    if (count == 0 && kIs950)
+        fail("field", "on 950 a count of 0 is not promised to do nothing; branch around the call");
     return count > 0;
 }
 
 Lanes::Lanes(const Extent& extent, int64_t widest_element)
-    : extent_(extent), per_repeat_(kRepeat / widest_element),
+    : extent_(extent),
+      per_repeat_(kRepeat / widest_element),
       repeats_(extent.strided ? extent.count : ceil_div(extent.count, per_repeat_)) {
     if (!extent.strided) return;
     const uint64_t* bits = extent.mask.bits;
     check_range("repeatTime", extent.count, 0, 255);
     if (!bits) check_range("mask", static_cast<int64_t>(extent.mask.count), 1, per_repeat_);
     for (int64_t lane = 0; lane < per_repeat_; ++lane) {
-        active_[lane] = bits ? bits[lane / 64] >> lane % 64 & 1 : static_cast<uint64_t>(lane) < extent.mask.count;
+        active_[lane] =
+            bits ? bits[lane / 64] >> lane % 64 & 1 : static_cast<uint64_t>(lane) < extent.mask.count;
         if (active_[lane]) reach_ = lane + 1;
     }
     if (!reach_) fail("field", "the mask selects no lane");
@@ -43,6 +46,7 @@ Stream::Stream(const Lanes& lanes, Role role, Operand operand, Type scalar_type)
     }
     if (!operand.view) return;
     check_space(*operand.view, kRoleNames[role], Space::kUb);
+    check_alignment(*operand.view, kRoleNames[role], kBlock);
     size_ = size_of(operand.view->type);
     const Extent& extent = lanes.extent();
     if (extent.strided) {
@@ -56,7 +60,8 @@ Stream::Stream(const Lanes& lanes, Role role, Operand operand, Type scalar_type)
 }
 
 void Stream::find_runs(int64_t block_stride) {
-    if (role_ == kDst && block_stride == 0 && lanes_.reach(0) * size_ > kBlock) fail("field", "dstBlkStride is 0");
+    if (role_ == kDst && block_stride == 0 && lanes_.reach(0) * size_ > kBlock)
+        fail("field", "dstBlkStride is 0");
     for (int64_t lane = 0; lane < lanes_.reach(0); ++lane) {
         if (!lanes_.active(lane)) continue;
         const int64_t dense = lane * size_, offset = dense / kBlock * block_stride * kBlock + dense % kBlock;
@@ -71,8 +76,7 @@ void Stream::find_runs(int64_t block_stride) {
 
 void Stream::declare(const Span& span, int64_t offset) {
     const View part = advanced(*operand_.view, offset);
-    const int64_t alignment = offset % kBlock ? 1 : kBlock;
-    if (operand_.view->start % kBlock) read(*operand_.view, kRoleNames[role_], span);  // reports the fault
+    const int64_t alignment = 1;  // a mask may start in the middle of a block
     const uint8_t* address = role_ == kDst ? write(part, kRoleNames[role_], span, alignment)
                                            : read(part, kRoleNames[role_], span, alignment);
     address_ = const_cast<uint8_t*>(address) - offset;
@@ -85,7 +89,8 @@ void Stream::declare_runs() {
         const Run* runs = runs_ + first;
         const int64_t step = first + 1 < run_count_ ? larger(runs[1].offset - runs[0].offset, 0) : 0;
         for (count = 1; first + count < run_count_; ++count) {
-            if (runs[count].bytes != runs[0].bytes || runs[count].offset != runs[0].offset + count * step) break;
+            if (runs[count].bytes != runs[0].bytes || runs[count].offset != runs[0].offset + count * step)
+                break;
         }
         declare({runs[0].bytes, count, step, lanes_.repeats(), pitch_}, runs[0].offset);
     }
@@ -98,17 +103,21 @@ const uint8_t* Stream::get(int64_t repeat) {
 
 uint8_t* Stream::prepare(int64_t repeat) {
     uint8_t* start = address_ + repeat * pitch_;
-    for (int i = 0; i < run_count_; ++i) std::memcpy(dense_ + runs_[i].dense, start + runs_[i].offset, runs_[i].bytes);
+    for (int i = 0; i < run_count_; ++i)
+        std::memcpy(dense_ + runs_[i].dense, start + runs_[i].offset, runs_[i].bytes);
     return run_count_ ? dense_ : start;
 }
 
 void Stream::put(int64_t repeat) {
     uint8_t* start = address_ + repeat * pitch_;
-    for (int i = 0; i < run_count_; ++i) std::memcpy(start + runs_[i].offset, dense_ + runs_[i].dense, runs_[i].bytes);
+    for (int i = 0; i < run_count_; ++i)
+        std::memcpy(start + runs_[i].offset, dense_ + runs_[i].dense, runs_[i].bytes);
 }
 
 void Stream::check_overlap(const Stream& source, bool chains) const {
-    if (!source.operand_.view || address_ + reach_ <= source.address_ || source.address_ + source.reach_ <= address_) return;
+    if (!source.operand_.view || address_ + reach_ <= source.address_ ||
+        source.address_ + source.reach_ <= address_)
+        return;
     if (lanes_.extent().strided) return check_blocks(source, chains && (pitch_ == 0 || source.pitch_ == 0));
     if (address_ != source.address_ || size_ > source.size_) {
         fail("overlap", "dst overlaps %s without coinciding with it", kRoleNames[source.role_]);
@@ -131,7 +140,8 @@ void Stream::check_blocks(const Stream& source, bool chains) const {
             if (writer.repeat < 0 || chains) writer = {repeat, block};
         }
         for (int64_t block = 0; block < src_blocks; ++block) {
-            const size_t at = (source.address_ - address_ + repeat * source.pitch_) / kBlock + block * src_step;
+            const size_t at =
+                (source.address_ - address_ + repeat * source.pitch_) / kBlock + block * src_step;
             if (at >= writers.size() || writers[at].repeat < 0) continue;
             if (writers[at].repeat < repeat ? !chains : writers[at].block != block && size_ >= source.size_) {
                 fail("overlap", "repeat %" PRId64 " of %s reads a block that the call has written", repeat,

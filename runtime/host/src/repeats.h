@@ -38,7 +38,8 @@ public:
     uint8_t* prepare(int64_t repeat);    // what the destination holds now, to be changed and `put`
     void put(int64_t repeat);
 
-    // A source coincides with this destination or keeps clear of it. With `chains` it may be an earlier result.
+    // A source coincides with this destination or keeps clear of it. With `chains` it may be an earlier
+    // result.
     void check_overlap(const Stream& source, bool chains) const;
 
 private:

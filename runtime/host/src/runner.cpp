@@ -3,8 +3,9 @@
 //     runner MEMORY_FILE COMMAND_FD REPLY_FD
 //
 // A command is "kernel cubes vectors ub_bytes count", then "name offset bytes writable" for each argument.
-// The reply is "done labels cores", a line for each label, and for each core a line with its number of records
-// followed by the records. Or it is "fault", kind, unit, core, line, file and message on a line each, and the end.
+// The reply is "done labels cores", a line for each label, and for each core a line with its number of
+// records followed by the records. Or it is "fault", kind, unit, core, line, file and message on a line each,
+// and the end.
 #include <fcntl.h>
 #include <signal.h>
 #include <sys/mman.h>
@@ -45,16 +46,18 @@ int g_reply_fd;
 void report(const char* kind, const char* message) {
     static char text[8192];
     const Core nobody{false, 0}, &core = g_core ? *g_core : nobody;
-    const int length = std::snprintf(text, sizeof text, "fault\n%s\n%s\n%d\n%d\n%.4096s\n%s\n", kind,
-                                     core.cube ? "cube" : "vector", core.index, core.label.line, core.label.file, message);
+    const int length =
+        std::snprintf(text, sizeof text, "fault\n%s\n%s\n%d\n%d\n%.4096s\n%s\n", kind,
+                      core.cube ? "cube" : "vector", core.index, core.label.line, core.label.file, message);
     _exit(::write(g_reply_fd, text, length) == length ? EXIT_FAILURE : 2);
 }
 
 void on_crash(int signal) {
-    const char* message = signal == SIGFPE    ? "an arithmetic fault, such as a division by zero, at or after this line"
-                          : signal == SIGABRT ? "the kernel aborted at or after this line"
-                          : signal == SIGSEGV || signal == SIGBUS ? "a bad memory access at or after this line"
-                                                                  : "an illegal instruction at or after this line";
+    const char* message =
+        signal == SIGFPE    ? "an arithmetic fault, such as a division by zero, at or after this line"
+        : signal == SIGABRT ? "the kernel aborted at or after this line"
+        : signal == SIGSEGV || signal == SIGBUS ? "a bad memory access at or after this line"
+                                                : "an illegal instruction at or after this line";
     report("crash", message);
 }
 
@@ -67,7 +70,8 @@ void on_tick(int) {
         since = std::clock();
         ticks = 0;
     } else if (std::clock() - since > kIdleCpuSeconds * CLOCKS_PER_SEC || ++ticks > kIdleTicks) {
-        report("endless loop", "the kernel keeps running, at or after this line, but touches no new part of global memory");
+        report("endless loop",
+               "the kernel keeps running, at or after this line, but touches no new part of global memory");
     }
 }
 
@@ -113,7 +117,8 @@ Entry find_kernel(const char* name) {
 
 void send_trace(const Launch& launch, std::FILE* replies) {
     std::fprintf(replies, "done %zu %zu\n", launch.labels.size(), launch.cores.size());
-    for (const Label& label : launch.labels) std::fprintf(replies, "%d %s %s\n", label.line, label.call, label.file);
+    for (const Label& label : launch.labels)
+        std::fprintf(replies, "%d %s %s\n", label.line, label.call, label.file);
     for (const Core& core : launch.cores) {
         std::fprintf(replies, "%zu\n", core.trace.size());
         if (!core.trace.empty()) std::fwrite(core.trace.data(), sizeof(Record), core.trace.size(), replies);
@@ -125,8 +130,8 @@ bool serve(uint8_t* memory, std::FILE* commands, std::FILE* replies) {
     Name kernel;
     Launch launch{kernel.text, {}, {}, report, true};
     size_t count;
-    if (std::fscanf(commands, "%255s %d %d %" SCNd64 " %zu", kernel.text, &launch.size.cube, &launch.size.vector,
-                    &launch.ub_bytes, &count) != 5) {
+    if (std::fscanf(commands, "%255s %d %d %" SCNd64 " %zu", kernel.text, &launch.size.cube,
+                    &launch.size.vector, &launch.ub_bytes, &count) != 5) {
         return false;
     }
     std::vector<Name> names(count);
@@ -134,7 +139,9 @@ bool serve(uint8_t* memory, std::FILE* commands, std::FILE* replies) {
     for (Name& name : names) {
         int64_t offset, bytes;
         int writable;
-        if (std::fscanf(commands, "%255s %" SCNd64 " %" SCNd64 " %d", name.text, &offset, &bytes, &writable) != 4) return false;
+        if (std::fscanf(commands, "%255s %" SCNd64 " %" SCNd64 " %d", name.text, &offset, &bytes,
+                        &writable) != 4)
+            return false;
         launch.allocations.push_back({name.text, memory + offset, bytes, writable != 0});
         arguments.push_back(memory + offset);
         if (writable) fill_junk(memory + offset, bytes);

@@ -67,10 +67,16 @@ struct Nd2NzParams {
     using Wider = uint16_t;
 #endif
     Nd2NzParams() {}
-    Nd2NzParams(uint16_t matrices, uint16_t rows, Wide columns, Wider srcMatrix, Wider srcRow, uint16_t dstStrip,
-                uint16_t dstRow, Wide dstMatrix)
-        : ndNum(matrices), nValue(rows), dValue(columns), srcNdMatrixStride(srcMatrix), srcDValue(srcRow),
-          dstNzC0Stride(dstStrip), dstNzNStride(dstRow), dstNzMatrixStride(dstMatrix) {}
+    Nd2NzParams(uint16_t matrices, uint16_t rows, Wide columns, Wider srcMatrix, Wider srcRow,
+                uint16_t dstStrip, uint16_t dstRow, Wide dstMatrix)
+        : ndNum(matrices),
+          nValue(rows),
+          dValue(columns),
+          srcNdMatrixStride(srcMatrix),
+          srcDValue(srcRow),
+          dstNzC0Stride(dstStrip),
+          dstNzNStride(dstRow),
+          dstNzMatrixStride(dstMatrix) {}
     uint16_t ndNum = 0;
     uint16_t nValue = 0;
     Wide dValue = 0;
@@ -96,7 +102,8 @@ struct Padding {
 
 void copy_elements(const View& dst, const View& src, int64_t count, Site site);
 void copy_blocks(const View& dst, const View& src, const AscendC::DataCopyParams& params, Site site);
-void copy_rows(const View& dst, const View& src, const AscendC::DataCopyExtParams& params, Padding padding, Site site);
+void copy_rows(const View& dst, const View& src, const AscendC::DataCopyExtParams& params, Padding padding,
+               Site site);
 void copy_to_fractals(const View& dst, const View& src, const AscendC::Nd2NzParams& params, Site site);
 
 inline AscendC::DataCopyExtParams widened(const AscendC::DataCopyParams& params) {
@@ -107,16 +114,16 @@ inline AscendC::DataCopyExtParams widened(const AscendC::DataCopyParams& params)
 
 namespace AscendC {
 
-#define ASCFORGE_COPY(Dst, Src)                                                                          \
-    template <typename T>                                                                                \
-    void DataCopy(const Dst<T>& dst, const Src<T>& src, const uint32_t count, ASCFORGE_SITE) {           \
-        ASCFORGE_TAKES(DataCopy, T, ascforge::kCopied);                                                  \
-        ascforge::copy_elements(dst.view_, src.view_, count, site);                                      \
-    }                                                                                                    \
-    template <typename T>                                                                                \
-    void DataCopy(const Dst<T>& dst, const Src<T>& src, const DataCopyParams& params, ASCFORGE_SITE) {   \
-        ASCFORGE_TAKES(DataCopy, T, ascforge::kCopied);                                                  \
-        ascforge::copy_blocks(dst.view_, src.view_, params, site);                                       \
+#define ASCFORGE_COPY(Dst, Src)                                                                        \
+    template <typename T>                                                                              \
+    void DataCopy(const Dst<T>& dst, const Src<T>& src, const uint32_t count, ASCFORGE_SITE) {         \
+        ASCFORGE_TAKES(DataCopy, T, ascforge::kCopied);                                                \
+        ascforge::copy_elements(dst.view_, src.view_, count, site);                                    \
+    }                                                                                                  \
+    template <typename T>                                                                              \
+    void DataCopy(const Dst<T>& dst, const Src<T>& src, const DataCopyParams& params, ASCFORGE_SITE) { \
+        ASCFORGE_TAKES(DataCopy, T, ascforge::kCopied);                                                \
+        ascforge::copy_blocks(dst.view_, src.view_, params, site);                                     \
     }
 ASCFORGE_COPY(LocalTensor, GlobalTensor)
 ASCFORGE_COPY(GlobalTensor, LocalTensor)
@@ -125,14 +132,16 @@ ASCFORGE_COPY(LocalTensor, LocalTensor)
 
 // From L1 to the bias table, widening on the way.
 template <typename T, typename U>
-void DataCopy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const DataCopyParams& params, ASCFORGE_SITE) {
+void DataCopy(const LocalTensor<T>& dst, const LocalTensor<U>& src, const DataCopyParams& params,
+              ASCFORGE_SITE) {
     ASCFORGE_TAKES(DataCopy, T, ascforge::kF32);
     ASCFORGE_TAKES(DataCopy, U, ascforge::legal(ascforge::kF16, ascforge::kBf16));
     ascforge::copy_blocks(dst.view_, src.view_, params, site);
 }
 
 template <typename T>
-void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params, ASCFORGE_SITE) {
+void DataCopy(const LocalTensor<T>& dst, const GlobalTensor<T>& src, const Nd2NzParams& params,
+              ASCFORGE_SITE) {
     ASCFORGE_TAKES(DataCopy, T, ascforge::kWords | ascforge::kInt8s);
     ascforge::copy_to_fractals(dst.view_, src.view_, params, site);
 }

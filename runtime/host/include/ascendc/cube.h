@@ -9,7 +9,12 @@ struct LoadData2DParams {
     LoadData2DParams() {}
     LoadData2DParams(uint16_t start, uint8_t times, uint16_t stride, uint8_t id, uint16_t gap, bool transpose,
                      uint8_t mode)
-        : startIndex(start), repeatTimes(times), srcStride(stride), sid(id), dstGap(gap), ifTranspose(transpose),
+        : startIndex(start),
+          repeatTimes(times),
+          srcStride(stride),
+          sid(id),
+          dstGap(gap),
+          ifTranspose(transpose),
           addrMode(mode) {}
     uint16_t startIndex = 0;
     uint8_t repeatTimes = 0;
@@ -25,8 +30,14 @@ struct LoadData2DParamsV2 {
     LoadData2DParamsV2() {}
     LoadData2DParamsV2(uint32_t mStart, uint32_t kStart, uint16_t m, uint16_t k, int32_t src, uint16_t dst,
                        bool transpose, uint8_t id)
-        : mStartPosition(mStart), kStartPosition(kStart), mStep(m), kStep(k), srcStride(src), dstStride(dst),
-          ifTranspose(transpose), sid(id) {}
+        : mStartPosition(mStart),
+          kStartPosition(kStart),
+          mStep(m),
+          kStep(k),
+          srcStride(src),
+          dstStride(dst),
+          ifTranspose(transpose),
+          sid(id) {}
     uint32_t mStartPosition = 0;
     uint32_t kStartPosition = 0;
     uint16_t mStep = 0;
@@ -39,9 +50,13 @@ struct LoadData2DParamsV2 {
 
 struct LoadData2dTransposeParams {
     LoadData2dTransposeParams() {}
-    LoadData2dTransposeParams(uint16_t start, uint8_t times, uint16_t stride, uint16_t gap, uint16_t fractalGap,
-                              uint8_t mode = 0)
-        : startIndex(start), repeatTimes(times), srcStride(stride), dstGap(gap), dstFracGap(fractalGap),
+    LoadData2dTransposeParams(uint16_t start, uint8_t times, uint16_t stride, uint16_t gap,
+                              uint16_t fractalGap, uint8_t mode = 0)
+        : startIndex(start),
+          repeatTimes(times),
+          srcStride(stride),
+          dstGap(gap),
+          dstFracGap(fractalGap),
           addrMode(mode) {}
     uint16_t startIndex = 0;
     uint8_t repeatTimes = 0;
@@ -86,10 +101,25 @@ template <typename T>
 struct LoadData3DParamsV2 : ascforge::Windows {
     LoadData3DParamsV2() {}
     LoadData3DParamsV2(const uint8_t pads[4], uint16_t height, uint16_t width, uint16_t channels, uint16_t k,
-                       uint16_t m, uint16_t kStart, uint16_t mStart, uint8_t stepW, uint8_t stepH, uint8_t sizeW,
-                       uint8_t sizeH, uint8_t dilationW, uint8_t dilationH, bool transpose, bool smallK, T value)
-        : Windows{{pads[0], pads[1], pads[2], pads[3]}, height, width, channels, k, m, kStart, mStart, stepW, stepH,
-                  sizeW, sizeH, dilationW, dilationH, transpose, smallK},
+                       uint16_t m, uint16_t kStart, uint16_t mStart, uint8_t stepW, uint8_t stepH,
+                       uint8_t sizeW, uint8_t sizeH, uint8_t dilationW, uint8_t dilationH, bool transpose,
+                       bool smallK, T value)
+        : Windows{{pads[0], pads[1], pads[2], pads[3]},
+                  height,
+                  width,
+                  channels,
+                  k,
+                  m,
+                  kStart,
+                  mStart,
+                  stepW,
+                  stepH,
+                  sizeW,
+                  sizeH,
+                  dilationW,
+                  dilationH,
+                  transpose,
+                  smallK},
           padValue(value) {}
     T padValue = 0;
 };
@@ -140,8 +170,17 @@ struct FixpipeParamsV220 {
         : nSize(n), mSize(m), srcStride(src), dstStride(dst), reluEn(relu) {}
     FixpipeParamsV220(uint16_t n, uint16_t m, uint16_t src, uint32_t dst, bool relu, QuantMode_t quant,
                       int64_t scale, uint16_t matrices, uint16_t srcMatrix, uint16_t dstMatrix, uint8_t unit)
-        : nSize(n), mSize(m), srcStride(src), dstStride(dst), reluEn(relu), quantPre(quant), deqScalar(scale),
-          ndNum(matrices), srcNdStride(srcMatrix), dstNdStride(dstMatrix), unitFlag(unit) {}
+        : nSize(n),
+          mSize(m),
+          srcStride(src),
+          dstStride(dst),
+          reluEn(relu),
+          quantPre(quant),
+          deqScalar(scale),
+          ndNum(matrices),
+          srcNdStride(srcMatrix),
+          dstNdStride(dstMatrix),
+          unitFlag(unit) {}
     uint16_t nSize = 0;
     uint16_t mSize = 0;
     uint16_t srcStride = 0;
@@ -173,32 +212,37 @@ struct Drain {
 
 void load_fractals(const View& dst, const View& src, const AscendC::LoadData2DParams& params, Site site);
 void load_block(const View& dst, const View& src, const AscendC::LoadData2DParamsV2& params, Site site);
-void load_squares(const View& dst, const View& src, const AscendC::LoadData2dTransposeParams& params, Site site);
+void load_squares(const View& dst, const View& src, const AscendC::LoadData2dTransposeParams& params,
+                  Site site);
 void load_windows(const View& dst, const View& src, const Windows& params, const void* pad, bool with_stride,
                   Site site);
 void set_load_repeat(int64_t times, int64_t dst_stride, Site site);
-void multiply(const View& c, const View& a, const View& b, const View* bias, const AscendC::MmadParams& params,
-              Site site);
+void multiply(const View& c, const View& a, const View& b, const View* bias,
+              const AscendC::MmadParams& params, Site site);
 void drain(const View& dst, const View& src, const Drain& how, Site site);
 
 constexpr bool multiplies(Type c, Type a, Type b) {
     return a == b && (c == kF32 ? (a & (kFloats | kBf16)) != 0 : c == kI32 && a == kI8);
 }
 
-constexpr bool drains(Type to, Type from) { return from == kF32 ? (to & (kFloats | kBf16)) != 0 : (from & to) == kI32; }
+constexpr bool drains(Type to, Type from) {
+    return from == kF32 ? (to & (kFloats | kBf16)) != 0 : (from & to) == kI32;
+}
 
 }  // namespace ascforge
 
 namespace AscendC {
 
 template <typename T>
-void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& params, ASCFORGE_SITE) {
+void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParams& params,
+              ASCFORGE_SITE) {
     ASCFORGE_TAKES(LoadData, T, ascforge::kLoadedTypes | ascforge::kInt16s);
     ascforge::load_fractals(dst.view_, src.view_, params, site);
 }
 
 template <typename T>
-void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParamsV2& params, ASCFORGE_SITE) {
+void LoadData(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData2DParamsV2& params,
+              ASCFORGE_SITE) {
     static_assert(ascforge::kOn950<T>, "LoadData2DParamsV2 is for 950 only");
     ASCFORGE_TAKES(LoadData, T, ascforge::kLoadedTypes);
     ascforge::load_block(dst.view_, src.view_, params, site);
@@ -223,8 +267,8 @@ inline void SetLoadDataRepeat(const LoadDataRepeatParam& params, ASCFORGE_SITE) 
 }
 
 template <typename T, typename U, typename S>
-void Mmad(const LocalTensor<T>& dst, const LocalTensor<U>& fm, const LocalTensor<S>& filter, const MmadParams& params,
-          ASCFORGE_SITE) {
+void Mmad(const LocalTensor<T>& dst, const LocalTensor<U>& fm, const LocalTensor<S>& filter,
+          const MmadParams& params, ASCFORGE_SITE) {
     using namespace ascforge;
     static_assert(multiplies(kTypeOf<T>, kTypeOf<U>, kTypeOf<S>), "Mmad does not take these types");
     multiply(dst.view_, fm.view_, filter.view_, nullptr, params, site);
@@ -239,27 +283,29 @@ void Mmad(const LocalTensor<T>& dst, const LocalTensor<U>& fm, const LocalTensor
     multiply(dst.view_, fm.view_, filter.view_, &bias.view_, params, site);
 }
 
-#define ASCFORGE_FIXPIPE(Dst, Params, how)                                                                 \
-    template <typename T, typename U, const FixpipeConfig& config = CFG_ROW_MAJOR>                         \
-    void Fixpipe(const Dst<T>& dst, const LocalTensor<U>& src, const Params& params, ASCFORGE_SITE) {      \
-        using namespace ascforge;                                                                          \
-        static_assert(drains(kTypeOf<T>, kTypeOf<U>), "the host header's Fixpipe does not take these types"); \
-        drain(dst.view_, src.view_, how(params, config, sizeof(T)), site);                                 \
+#define ASCFORGE_FIXPIPE(Dst, Params, how)                                                            \
+    template <typename T, typename U, const FixpipeConfig& config = CFG_ROW_MAJOR>                    \
+    void Fixpipe(const Dst<T>& dst, const LocalTensor<U>& src, const Params& params, ASCFORGE_SITE) { \
+        using namespace ascforge;                                                                     \
+        static_assert(drains(kTypeOf<T>, kTypeOf<U>),                                                 \
+                      "the host header's Fixpipe does not take these types");                         \
+        drain(dst.view_, src.view_, how(params, config, sizeof(T)), site);                            \
     }
 
 }  // namespace AscendC
 
 namespace ascforge {
 
-inline Drain drain_v220(const AscendC::FixpipeParamsV220& params, const AscendC::FixpipeConfig& config, int64_t size) {
+inline Drain drain_v220(const AscendC::FixpipeParamsV220& params, const AscendC::FixpipeConfig& config,
+                        int64_t size) {
     const bool fractal = config.format == AscendC::CO2Layout::NZ;
     return {params, fractal, fractal ? 32 : size};
 }
 
 template <typename Params, typename Config>
 Drain drain_3510(const Params& p, const Config& config, int64_t size) {
-    const AscendC::FixpipeParamsV220 params(p.nSize, p.mSize, p.srcStride, p.dstStride, p.reluEn, p.quantPre, 0, 1, 0,
-                                            0, p.unitFlag);
+    const AscendC::FixpipeParamsV220 params(p.nSize, p.mSize, p.srcStride, p.dstStride, p.reluEn, p.quantPre,
+                                            0, 1, 0, 0, p.unitFlag);
     return {params, config.format == AscendC::CO2Layout::NZ, size, config.isToUB, p.dualDstCtl, p.subBlockId};
 }
 
@@ -306,8 +352,8 @@ inline void SetLoadDataRepeatWithStride(const LoadDataRepeatParamWithStride& par
 }
 
 template <typename T>
-void LoadDataWithStride(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LoadData3DParamsV2<T>& params,
-                        ASCFORGE_SITE) {
+void LoadDataWithStride(const LocalTensor<T>& dst, const LocalTensor<T>& src,
+                        const LoadData3DParamsV2<T>& params, ASCFORGE_SITE) {
     ASCFORGE_TAKES(LoadDataWithStride, T, ascforge::kLoadedTypes);
     ascforge::load_windows(dst.view_, src.view_, params, &params.padValue, true, site);
 }

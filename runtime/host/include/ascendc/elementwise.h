@@ -5,7 +5,15 @@
 
 namespace AscendC {
 
-enum class RoundMode : uint8_t { CAST_NONE, CAST_RINT, CAST_FLOOR, CAST_CEIL, CAST_ROUND, CAST_TRUNC, CAST_ODD };
+enum class RoundMode : uint8_t {
+    CAST_NONE,
+    CAST_RINT,
+    CAST_FLOOR,
+    CAST_CEIL,
+    CAST_ROUND,
+    CAST_TRUNC,
+    CAST_ODD
+};
 enum class CMPMODE : uint8_t { LT, GT, EQ, LE, GE, NE };
 enum class SELMODE : uint8_t { VSEL_CMPMASK_SPR, VSEL_TENSOR_SCALAR_MODE, VSEL_TENSOR_TENSOR_MODE };
 
@@ -23,8 +31,12 @@ struct BinaryRepeatParams {
     BinaryRepeatParams() {}
     BinaryRepeatParams(uint8_t dstBlk, uint8_t src0Blk, uint8_t src1Blk, uint8_t dstRep, uint8_t src0Rep,
                        uint8_t src1Rep)
-        : dstBlkStride(dstBlk), src0BlkStride(src0Blk), src1BlkStride(src1Blk), dstRepStride(dstRep),
-          src0RepStride(src0Rep), src1RepStride(src1Rep) {}
+        : dstBlkStride(dstBlk),
+          src0BlkStride(src0Blk),
+          src1BlkStride(src1Blk),
+          dstRepStride(dstRep),
+          src0RepStride(src0Rep),
+          src1RepStride(src1Rep) {}
     uint8_t dstBlkStride = 1;
     uint8_t src0BlkStride = 1;
     uint8_t src1BlkStride = 1;
@@ -38,15 +50,44 @@ struct BinaryRepeatParams {
 namespace ascforge {
 
 enum class Op : uint8_t {
-    kCopy, kAdd, kSub, kMul, kDiv, kMax, kMin, kAbs, kNeg, kRelu, kPrelu, kAxpy,
-    kExp, kLn, kSqrt, kRsqrt, kReciprocal, kAnd, kOr, kNot, kShiftLeft, kShiftRight,
-    kErf, kTanh, kSin, kCos, kSigmoid, kPower, kCeil, kFloor, kRound,
+    kCopy,
+    kAdd,
+    kSub,
+    kMul,
+    kDiv,
+    kMax,
+    kMin,
+    kAbs,
+    kNeg,
+    kRelu,
+    kPrelu,
+    kAxpy,
+    kExp,
+    kLn,
+    kSqrt,
+    kRsqrt,
+    kReciprocal,
+    kAnd,
+    kOr,
+    kNot,
+    kShiftLeft,
+    kShiftRight,
+    kErf,
+    kTanh,
+    kSin,
+    kCos,
+    kSigmoid,
+    kPower,
+    kCeil,
+    kFloor,
+    kRound,
 };
 
-void elementwise(const char* name, Op op, const View& dst, Operand a, Operand b, const Extent& extent, Site site);
+void elementwise(const char* name, Op op, const View& dst, Operand a, Operand b, const Extent& extent,
+                 Site site);
 void cast(const View& dst, const View& src, AscendC::RoundMode mode, const Extent& extent, Site site);
-void compare(const char* name, const View& bits, const View& a, Operand b, AscendC::CMPMODE mode, int64_t count,
-             Site site);
+void compare(const char* name, const View& bits, const View& a, Operand b, AscendC::CMPMODE mode,
+             int64_t count, Site site);
 void select(const View& dst, const View& bits, const View& a, Operand b, AscendC::SELMODE mode, int64_t count,
             Site site);
 
@@ -55,7 +96,10 @@ inline Extent repeats(Mask mask, uint8_t times, const AscendC::UnaryRepeatParams
 }
 
 inline Extent repeats(Mask mask, uint8_t times, const AscendC::BinaryRepeatParams& p) {
-    return {mask, times, {p.dstBlkStride, p.dstRepStride}, {p.src0BlkStride, p.src0RepStride},
+    return {mask,
+            times,
+            {p.dstBlkStride, p.dstRepStride},
+            {p.src0BlkStride, p.src0RepStride},
             {p.src1BlkStride, p.src1RepStride}};
 }
 
@@ -111,20 +155,30 @@ constexpr unsigned cast_modes(Type from, Type to) {
 
 namespace AscendC {
 
-// The three shapes of a call: its operands as parameters, and the same as arguments for the library.
+// The shapes of a call: its operands as parameters, and the same as arguments for the library.
+// clang-format off
 #define ASCFORGE_UNARY_PARAMS const LocalTensor<T>& dst, const LocalTensor<T>& src
-#define ASCFORGE_UNARY_ARGS dst.view_, src.view_, {}
+#define ASCFORGE_UNARY_ARGS dst.view_, src.view_, Operand()
 #define ASCFORGE_BINARY_PARAMS const LocalTensor<T>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1
 #define ASCFORGE_BINARY_ARGS dst.view_, src0.view_, src1.view_
-#define ASCFORGE_SCALAR_PARAMS const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalarValue
+#define ASCFORGE_SCALAR_PARAMS ASCFORGE_UNARY_PARAMS, const T& scalarValue
 #define ASCFORGE_SCALAR_ARGS dst.view_, src.view_, Operand(&scalarValue)
+// clang-format on
 
-#define ASCFORGE_COUNTED(name, op, shape, types)                                                      \
-    template <typename T>                                                                             \
-    void name(ASCFORGE_##shape##_PARAMS, const int32_t& count, ASCFORGE_SITE) {                       \
-        using namespace ascforge;                                                                     \
-        ASCFORGE_TAKES(name, T, types);                                                               \
-        elementwise(#name, Op::op, ASCFORGE_##shape##_ARGS, Extent(count), site);                     \
+// On 950 the arithmetic calls convert their scalar. Elsewhere it must have the element type exactly.
+#if __NPU_ARCH__ == 3510
+#define ASCFORGE_NUMBER_PARAMS ASCFORGE_UNARY_PARAMS, const typename LocalTensor<T>::PrimType& scalarValue
+#else
+#define ASCFORGE_NUMBER_PARAMS ASCFORGE_SCALAR_PARAMS
+#endif
+#define ASCFORGE_NUMBER_ARGS ASCFORGE_SCALAR_ARGS
+
+#define ASCFORGE_COUNTED(name, op, shape, types)                                  \
+    template <typename T>                                                         \
+    void name(ASCFORGE_##shape##_PARAMS, const int32_t& count, ASCFORGE_SITE) {   \
+        using namespace ascforge;                                                 \
+        ASCFORGE_TAKES(name, T, types);                                           \
+        elementwise(#name, Op::op, ASCFORGE_##shape##_ARGS, Extent(count), site); \
     }
 
 #define ASCFORGE_STRIDED(name, op, shape, types, Lanes, Params)                                       \
@@ -145,6 +199,7 @@ namespace AscendC {
 #define ASCFORGE_UNARY(name, op, types) ASCFORGE_FORMS(name, op, UNARY, types, UnaryRepeatParams)
 #define ASCFORGE_BINARY(name, op, types) ASCFORGE_FORMS(name, op, BINARY, types, BinaryRepeatParams)
 #define ASCFORGE_SCALAR(name, op, types) ASCFORGE_FORMS(name, op, SCALAR, types, UnaryRepeatParams)
+#define ASCFORGE_NUMBER(name, op, types) ASCFORGE_FORMS(name, op, NUMBER, types, UnaryRepeatParams)
 
 ASCFORGE_BINARY(Add, kAdd, kAddTypes)
 ASCFORGE_BINARY(Sub, kSub, kAddTypes)
@@ -156,12 +211,12 @@ ASCFORGE_BINARY(And, kAnd, kBitTypes)
 ASCFORGE_BINARY(Or, kOr, kBitTypes)
 ASCFORGE_COUNTED(Prelu, kPrelu, BINARY, legal(0, kFloats))
 
-ASCFORGE_SCALAR(Adds, kAdd, kAddsTypes)
-ASCFORGE_SCALAR(Subs, kSub, legal(0, kAddsTypes & ~kInt8s))
-ASCFORGE_SCALAR(Muls, kMul, kAddsTypes & ~kInt8s)
-ASCFORGE_SCALAR(Divs, kDiv, legal(0, kFloats | kInt64s))
-ASCFORGE_SCALAR(Maxs, kMax, kAddsTypes)
-ASCFORGE_SCALAR(Mins, kMin, kAddsTypes)
+ASCFORGE_NUMBER(Adds, kAdd, kAddsTypes)
+ASCFORGE_NUMBER(Subs, kSub, legal(0, kAddsTypes & ~kInt8s))
+ASCFORGE_NUMBER(Muls, kMul, kAddsTypes & ~kInt8s)
+ASCFORGE_NUMBER(Divs, kDiv, legal(0, kFloats | kInt64s))
+ASCFORGE_NUMBER(Maxs, kMax, kAddsTypes)
+ASCFORGE_NUMBER(Mins, kMin, kAddsTypes)
 ASCFORGE_SCALAR(LeakyRelu, kPrelu, kFloats)
 ASCFORGE_SCALAR(Axpy, kAxpy, legal(kFloats, kBf16 | kInt64s))
 ASCFORGE_SCALAR(ShiftLeft, kShiftLeft, kShiftTypes)
@@ -178,8 +233,8 @@ ASCFORGE_UNARY(Not, kNot, legal(kInt16s, kFloats | kInts))
 ASCFORGE_COUNTED(Neg, kNeg, UNARY, legal(0, kSigned | kI8 | kI64))
 
 template <typename T, typename U>
-void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1, CMPMODE cmpMode,
-             uint32_t count, ASCFORGE_SITE) {
+void Compare(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const LocalTensor<T>& src1,
+             CMPMODE cmpMode, uint32_t count, ASCFORGE_SITE) {
     ASCFORGE_TAKES(Compare, T, ascforge::kCompareTypes);
     ASCFORGE_TAKES(Compare, U, ascforge::kInt8s);
     ascforge::compare("Compare", dst.view_, src0.view_, src1.view_, cmpMode, count, site);
@@ -190,7 +245,8 @@ void Compares(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const T src
               uint32_t count, ASCFORGE_SITE) {
     ASCFORGE_TAKES(Compares, T, ascforge::kCompareTypes);
     ASCFORGE_TAKES(Compares, U, ascforge::kU8);
-    ascforge::compare("Compares", dst.view_, src0.view_, ascforge::Operand(&src1Scalar), cmpMode, count, site);
+    ascforge::compare("Compares", dst.view_, src0.view_, ascforge::Operand(&src1Scalar), cmpMode, count,
+                      site);
 }
 
 template <typename T, typename U>
@@ -199,13 +255,13 @@ void CompareScalar(const LocalTensor<U>& dst, const LocalTensor<T>& src0, const 
     Compares(dst, src0, src1Scalar, cmpMode, count, site);
 }
 
-#define ASCFORGE_SELECT(Last, operand)                                                                       \
-    template <typename T, typename U>                                                                        \
-    void Select(const LocalTensor<T>& dst, const LocalTensor<U>& selMask, const LocalTensor<T>& src0,        \
-                Last src1, SELMODE selMode, uint32_t count, ASCFORGE_SITE) {                                 \
-        ASCFORGE_TAKES(Select, T, ascforge::kSelectTypes);                                                   \
-        ASCFORGE_TAKES(Select, U, ascforge::kU8 | ascforge::kU16 | ascforge::kU32 | ascforge::kU64);         \
-        ascforge::select(dst.view_, selMask.view_, src0.view_, operand, selMode, count, site);               \
+#define ASCFORGE_SELECT(Last, operand)                                                                \
+    template <typename T, typename U>                                                                 \
+    void Select(const LocalTensor<T>& dst, const LocalTensor<U>& selMask, const LocalTensor<T>& src0, \
+                Last src1, SELMODE selMode, uint32_t count, ASCFORGE_SITE) {                          \
+        ASCFORGE_TAKES(Select, T, ascforge::kSelectTypes);                                            \
+        ASCFORGE_TAKES(Select, U, ascforge::kU8 | ascforge::kU16 | ascforge::kU32 | ascforge::kU64);  \
+        ascforge::select(dst.view_, selMask.view_, src0.view_, operand, selMode, count, site);        \
     }
 ASCFORGE_SELECT(const LocalTensor<T>&, src1.view_)
 ASCFORGE_SELECT(T, ascforge::Operand(&src1))
@@ -215,11 +271,14 @@ ASCFORGE_SELECT(T, ascforge::Operand(&src1))
     void Cast(const LocalTensor<T>& dst, const LocalTensor<U>& src, const RoundMode& roundMode, __VA_ARGS__, \
               ASCFORGE_SITE) {                                                                               \
         using namespace ascforge;                                                                            \
-        static_assert(cast_modes(kTypeOf<U>, kTypeOf<T>) != 0, "Cast does not take these types on this chip"); \
+        static_assert(cast_modes(kTypeOf<U>, kTypeOf<T>) != 0,                                               \
+                      "Cast does not take these types on this chip");                                        \
         cast(dst.view_, src.view_, roundMode, extent, site);                                                 \
     }
 ASCFORGE_CAST(Extent(count), const uint32_t count)
-ASCFORGE_CAST(repeats(mask, times, params), const uint64_t mask, const uint8_t times, const UnaryRepeatParams& params)
-ASCFORGE_CAST(repeats(mask, times, params), const uint64_t mask[], const uint8_t times, const UnaryRepeatParams& params)
+ASCFORGE_CAST(repeats(mask, times, params), const uint64_t mask, const uint8_t times,
+              const UnaryRepeatParams& params)
+ASCFORGE_CAST(repeats(mask, times, params), const uint64_t mask[], const uint8_t times,
+              const UnaryRepeatParams& params)
 
 }  // namespace AscendC

@@ -6,30 +6,30 @@
 namespace ascforge {
 
 // `factor` times 256 bytes is the least scratch that the call can work in.
-void high_level(const char* name, Op op, const View& dst, Operand a, Operand b, const View* scratch, int factor,
-                int64_t count, Site site);
+void high_level(const char* name, Op op, const View& dst, Operand a, Operand b, const View* scratch,
+                int factor, int64_t count, Site site);
 
 }  // namespace ascforge
 
 namespace AscendC {
 
-#define ASCFORGE_HIGH_LEVEL(name, op, types, factor, a, b, ...)                                              \
-    template <typename T, bool isReuseSource = false>                                                        \
-    void name(const LocalTensor<T>& dst, __VA_ARGS__, const LocalTensor<uint8_t>& sharedTmpBuffer,           \
-              const uint32_t calCount, ASCFORGE_SITE) {                                                      \
-        using namespace ascforge;                                                                            \
-        ASCFORGE_TAKES(name, T, types);                                                                      \
-        high_level(#name, Op::op, dst.view_, a, b, &sharedTmpBuffer.view_, factor, calCount, site);          \
-    }                                                                                                        \
-    template <typename T, bool isReuseSource = false>                                                        \
-    void name(const LocalTensor<T>& dst, __VA_ARGS__, const uint32_t calCount, ASCFORGE_SITE) {              \
-        using namespace ascforge;                                                                            \
-        ASCFORGE_TAKES(name, T, types);                                                                      \
-        high_level(#name, Op::op, dst.view_, a, b, nullptr, factor, calCount, site);                         \
+#define ASCFORGE_HIGH_LEVEL(name, op, types, factor, a, b, ...)                                     \
+    template <typename T, bool isReuseSource = false>                                               \
+    void name(const LocalTensor<T>& dst, __VA_ARGS__, const LocalTensor<uint8_t>& sharedTmpBuffer,  \
+              const uint32_t calCount, ASCFORGE_SITE) {                                             \
+        using namespace ascforge;                                                                   \
+        ASCFORGE_TAKES(name, T, types);                                                             \
+        high_level(#name, Op::op, dst.view_, a, b, &sharedTmpBuffer.view_, factor, calCount, site); \
+    }                                                                                               \
+    template <typename T, bool isReuseSource = false>                                               \
+    void name(const LocalTensor<T>& dst, __VA_ARGS__, const uint32_t calCount, ASCFORGE_SITE) {     \
+        using namespace ascforge;                                                                   \
+        ASCFORGE_TAKES(name, T, types);                                                             \
+        high_level(#name, Op::op, dst.view_, a, b, nullptr, factor, calCount, site);                \
     }
 
-#define ASCFORGE_FUNCTION(name, for_f32, for_f16)                                                            \
-    ASCFORGE_HIGH_LEVEL(name, k##name, kFloats, sizeof(T) == 4 ? for_f32 : for_f16, src.view_, {},           \
+#define ASCFORGE_FUNCTION(name, for_f32, for_f16)                                                  \
+    ASCFORGE_HIGH_LEVEL(name, k##name, kFloats, sizeof(T) == 4 ? for_f32 : for_f16, src.view_, {}, \
                         const LocalTensor<T>& src)
 
 ASCFORGE_FUNCTION(Erf, 3, 8)

@@ -19,13 +19,16 @@ template <int... kIndices> struct UpTo<0, kIndices...> : Indices<kIndices...> {}
 
 template <typename... Pointees, int... kIndices>
 void apply(void (*kernel)(Pointees*...), uint8_t* const* arguments, Indices<kIndices...>) {
-    static_assert(sizeof...(Pointees) == sizeof...(kIndices), "a kernel must keep the parameters that it was given");
+    static_assert(sizeof...(Pointees) == sizeof...(kIndices),
+                  "a kernel must keep the parameters that it was given");
     kernel(reinterpret_cast<Pointees*>(arguments[kIndices])...);
 }
 
 // An `Entry` for a kernel of `kCount` pointers, whatever they point to.
 template <auto kernel, int kCount>
-void entry(uint8_t* const* arguments) { apply(kernel, arguments, UpTo<kCount>()); }
+void entry(uint8_t* const* arguments) {
+    apply(kernel, arguments, UpTo<kCount>());
+}
 
 // Runs the kernel to its end on memory from aclrtMalloc. A fault is printed and ends the program.
 void launch(const char* name, Entry kernel, Cores cores, uint8_t* const* arguments);

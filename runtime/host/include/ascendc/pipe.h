@@ -14,7 +14,8 @@ void close_pipe(Site site);
 void* current_pipe(Site site);
 View init_buffer(AscendC::TPosition position, int64_t bytes, Site site);
 View part_of_buffer(const View& buffer, int64_t offset, int64_t bytes, Site site);
-QueueId init_queue(AscendC::TPosition from, AscendC::TPosition to, int depth, int buffers, int64_t bytes, Site site);
+QueueId init_queue(AscendC::TPosition from, AscendC::TPosition to, int depth, int buffers, int64_t bytes,
+                   Site site);
 View alloc_tensor(QueueId queue, Site site);
 void enqueue(QueueId queue, const View& tensor, Site site);
 View dequeue(QueueId queue, Site site);
@@ -34,7 +35,9 @@ class TQueBind {
 
 public:
     template <typename T>
-    LocalTensor<T> AllocTensor(ASCFORGE_SITE) { return LocalTensor<T>(ascforge::alloc_tensor(id_, site)); }
+    LocalTensor<T> AllocTensor(ASCFORGE_SITE) {
+        return LocalTensor<T>(ascforge::alloc_tensor(id_, site));
+    }
 
     template <typename T>
     bool EnQue(const LocalTensor<T>& tensor, ASCFORGE_SITE) {
@@ -43,10 +46,14 @@ public:
     }
 
     template <typename T>
-    LocalTensor<T> DeQue(ASCFORGE_SITE) { return LocalTensor<T>(ascforge::dequeue(id_, site)); }
+    LocalTensor<T> DeQue(ASCFORGE_SITE) {
+        return LocalTensor<T>(ascforge::dequeue(id_, site));
+    }
 
     template <typename T>
-    void FreeTensor(LocalTensor<T>& tensor, ASCFORGE_SITE) { ascforge::free_tensor(id_, tensor.view_, site); }
+    void FreeTensor(LocalTensor<T>& tensor, ASCFORGE_SITE) {
+        ascforge::free_tensor(id_, tensor.view_, site);
+    }
 
     int32_t GetTensorCountInQue(ASCFORGE_SITE) { return ascforge::queued_tensors(id_, site); }
     bool HasTensorInQue(ASCFORGE_SITE) { return GetTensorCountInQue(site) > 0; }
@@ -69,7 +76,9 @@ public:
     }
 
     template <typename T>
-    LocalTensor<T> Get(uint32_t len, ASCFORGE_SITE) { return GetWithOffset<T>(len, 0, site); }
+    LocalTensor<T> Get(uint32_t len, ASCFORGE_SITE) {
+        return GetWithOffset<T>(len, 0, site);
+    }
 
     template <typename T>
     LocalTensor<T> GetWithOffset(uint32_t size, uint32_t bufOffset, ASCFORGE_SITE) {
@@ -112,14 +121,22 @@ public:
     }
 
     template <HardEvent evt>
-    TEventID AllocEventID(ASCFORGE_SITE) { return ascforge::alloc_event(static_cast<uint8_t>(evt), site); }
+    TEventID AllocEventID(ASCFORGE_SITE) {
+        return ascforge::alloc_event(static_cast<uint8_t>(evt), site);
+    }
 
     template <HardEvent evt>
-    void ReleaseEventID(TEventID id, ASCFORGE_SITE) { ascforge::release_event(static_cast<uint8_t>(evt), id, site); }
+    void ReleaseEventID(TEventID id, ASCFORGE_SITE) {
+        ascforge::release_event(static_cast<uint8_t>(evt), id, site);
+    }
 
     template <HardEvent evt>
-    TEventID FetchEventID(ASCFORGE_SITE) { return FetchEventID(evt, site); }
-    TEventID FetchEventID(HardEvent evt, ASCFORGE_SITE) { return ascforge::fetch_event(static_cast<uint8_t>(evt), site); }
+    TEventID FetchEventID(ASCFORGE_SITE) {
+        return FetchEventID(evt, site);
+    }
+    TEventID FetchEventID(HardEvent evt, ASCFORGE_SITE) {
+        return ascforge::fetch_event(static_cast<uint8_t>(evt), site);
+    }
 
 private:
     ascforge::Site site_;

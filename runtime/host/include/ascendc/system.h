@@ -65,6 +65,11 @@ int64_t GetSubBlockNum();
 int64_t GetTaskRatio();
 inline void InitSocState() {}
 
+template <typename... Args>
+void printf(__gm__ const char* format, Args... args) {
+    __builtin_printf(format, args..., "");
+}
+
 template <HardEvent event>
 void SetFlag(int32_t eventID, ASCFORGE_SITE) {
     ascforge::set_flag(static_cast<uint8_t>(event), eventID, site);
@@ -104,10 +109,14 @@ void SetCtrlSpr(int64_t value) {
 enum class SaturationMode { FLOAT };
 
 template <SaturationMode mode>
-void SetSaturationFlag(bool enableSat) { ascforge::saturate_floats(enableSat); }
+void SetSaturationFlag(bool enableSat) {
+    ascforge::saturate_floats(enableSat);
+}
 #endif
 
-constexpr int32_t CeilDivision(int32_t num1, int32_t num2) { return num2 == 0 ? 0 : (num1 + num2 - 1) / num2; }
+constexpr int32_t CeilDivision(int32_t num1, int32_t num2) {
+    return num2 == 0 ? 0 : (num1 + num2 - 1) / num2;
+}
 
 template <typename T, typename U>
 U GetScalarBitcodeValue(T scalarValue) {

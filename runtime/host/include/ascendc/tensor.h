@@ -5,11 +5,28 @@
 
 namespace AscendC {
 
-enum class TPosition : uint8_t { GM, A1, A2, B1, B2, C1, C2, CO1, CO2, VECIN, VECOUT, VECCALC, LCM = VECCALC };
+enum class TPosition : uint8_t {
+    GM,
+    A1,
+    A2,
+    B1,
+    B2,
+    C1,
+    C2,
+    CO1,
+    CO2,
+    VECIN,
+    VECOUT,
+    VECCALC,
+    LCM = VECCALC
+};
+enum class Hardware : uint8_t { GM, UB, L1, L0A, L0B, L0C, BIAS };
 using QuePosition = TPosition;
 
 enum class CacheMode { CACHE_MODE_DISABLE, CACHE_MODE_NORMAL, CACHE_MODE_LAST, CACHE_MODE_PERSISTENT = 4 };
 enum class CacheRwMode { READ = 1, WRITE, RW };
+enum class CacheLine { SINGLE_CACHE_LINE, ENTIRE_DATA_CACHE };
+enum class DcciDst { CACHELINE_ALL, CACHELINE_UB, CACHELINE_OUT };
 
 }  // namespace AscendC
 
@@ -42,7 +59,9 @@ public:
     }
 
     template <typename U>
-    LocalTensor<U> ReinterpretCast() const { return LocalTensor<U>(view_); }
+    LocalTensor<U> ReinterpretCast() const {
+        return LocalTensor<U>(view_);
+    }
 
     T GetValue(const uint32_t index, ASCFORGE_SITE) const {
         T value;
@@ -59,7 +78,7 @@ public:
     uint32_t GetSize() const { return static_cast<uint32_t>((view_.end - view_.start) / kBytes); }
     void SetSize(const uint32_t size) { view_.end = view_.start + size * kBytes; }
 
-    ascforge::View view_;
+    ascforge::View view_{ascforge::Space::kNone, ascforge::kTypeOf<T>};
 
 private:
     static constexpr int64_t kBytes = sizeof(T);
@@ -117,8 +136,48 @@ public:
     template <CacheRwMode rwMode = CacheRwMode::RW>
     void SetL2CacheHint(CacheMode) {}
 
-    ascforge::View view_;
+    ascforge::View view_{ascforge::Space::kGm, ascforge::kTypeOf<T>};
     uint64_t size_ = 0;
+};
+
+// The host has no scalar cache to be stale.
+template <typename T, CacheLine entireType, DcciDst dcciDst = DcciDst::CACHELINE_OUT>
+void DataCacheCleanAndInvalid(const GlobalTensor<T>&) {}
+
+// Hands out one memory from address 0 upwards, in kernels that have no TPipe.
+template <Hardware hard = Hardware::UB>
+class LocalMemAllocator {
+public:
+    uint32_t GetCurAddr() const { return head_; }
+
+    template <TPosition pos, typename T>
+    LocalTensor<T> Alloc(uint32_t tileSize, ASCFORGE_SITE) {
+        const LocalTensor<T> tensor(pos, head_, tileSize, site);
+        head_ += tileSize * sizeof(T);
+        return tensor;
+    }
+
+    template <typename T>
+    LocalTensor<T> Alloc(uint32_t tileSize, ASCFORGE_SITE) {
+        return Alloc<kPosition, T>(tileSize, site);
+    }
+
+    template <TPosition pos, typename T, uint32_t tileSize>
+    LocalTensor<T> Alloc(ASCFORGE_SITE) {
+        return Alloc<pos, T>(tileSize, site);
+    }
+
+    template <typename T, uint32_t tileSize>
+    LocalTensor<T> Alloc(ASCFORGE_SITE) {
+        return Alloc<kPosition, T>(tileSize, site);
+    }
+
+private:
+    static constexpr TPosition kPositions[] = {TPosition::GM, TPosition::VECCALC, TPosition::A1,
+                                               TPosition::A2, TPosition::B2,      TPosition::CO1,
+                                               TPosition::C2};
+    static constexpr TPosition kPosition = kPositions[static_cast<int>(hard)];
+    uint32_t head_ = 0;
 };
 
 }  // namespace AscendC

@@ -1,0 +1,124 @@
+"""The generated project, built by CMake for this CPU with every warning and both sanitizers on."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+from host_tools import ascforge, needs_compiler
+from onnx import TensorProto, helper, numpy_helper
+
+pytestmark = [needs_compiler, pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")]
+
+FLAGS = "-Wall -Wextra -Werror -fsanitize=address,undefined -fno-sanitize-recover=all"
+IMAGE, COUNTS = 'x "quoted" */ \\\n#error ??/', "../${HOME};\u65e5\u672c1"
+OUTPUTS = ("class", "a.b", "a/b", "%s%n \U0001f600")
+RNG = np.random.default_rng(0)
+INPUTS = (RNG.standard_normal((1, 3, 9, 11), np.float32), np.int64([7, -8, 9]))
+
+
+def hostile_model():
+    """A convolution, vector work, scalar work and an empty output, all under awkward names."""
+    weights = {
+        "int": RNG.standard_normal((5, 3, 3, 3), np.float32),
+        "/*": RNG.standard_normal((5, 1, 1), np.float32),
+        "\\": np.int64([2]),
+        "zero": np.int64([0]),
+    }
+    nodes = [
+        helper.make_node("Conv", [IMAGE, "int"], ["main"], name="*/ exit(1); /*", pads=[1] * 4),
+        helper.make_node("PRelu", ["main", "/*"], [OUTPUTS[0]], name="line\nbreak\\"),
+        helper.make_node("Softmax", [OUTPUTS[0]], [OUTPUTS[1]]),
+        helper.make_node("Div", [COUNTS, "\\"], [OUTPUTS[2]]),
+        helper.make_node("Slice", [COUNTS, "zero", "zero"], [OUTPUTS[3]]),
+    ]
+    image, count = (TensorProto.FLOAT, (1, 5, 9, 11)), TensorProto.INT64
+    describe = helper.make_tensor_value_info
+    inputs = [describe(IMAGE, TensorProto.FLOAT, INPUTS[0].shape), describe(COUNTS, count, (3,))]
+    types = (image, image, (count, (3,)), (count, (0,)))
+    outputs = [describe(name, *type) for name, type in zip(OUTPUTS, types, strict=True)]
+    stored = [numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = helper.make_graph(nodes, ')\nmessage(FATAL_ERROR "', inputs, outputs, stored)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)])
+
+
+def call(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project") / "with space"
+    folder.mkdir()
+    onnx.save(hostile_model(), folder / "model.onnx")
+    assert ascforge("compile", folder / "model.onnx", "-o", folder / "build").exit_code == 0
+    for command in (
+        (
+            "cmake",
+            "-S",
+            folder / "build",
+            "-B",
+            folder / "out",
+            "-DASCFORGE_HOST=ON",
+            f"-DCMAKE_CXX_FLAGS={FLAGS}",
+        ),
+        ("cmake", "--build", folder / "out", "--parallel", 2),
+    ):
+        done = call(*command)
+        assert done.returncode == 0, done.stdout + done.stderr
+    return folder
+
+
+def run_model(folder, scratch, inputs=INPUTS, weights="build/weights.bin"):
+    for at, array in enumerate(inputs):
+        np.save(scratch / f"input_{at}.npy", array)
+    return call(folder / "out/run_model", folder / weights, scratch, scratch / "outputs")
+
+
+def diff_expected(folder, scratch):
+    return ascforge("diff", folder / "model.onnx", "--inputs", scratch, "--expected", scratch / "outputs")
+
+
+def test_its_outputs_pass_diff(folder, tmp_path):
+    done = run_model(folder, tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+    result = diff_expected(folder, tmp_path)
+    assert result.exit_code == 0, result.output
+    np.testing.assert_array_equal(np.load(tmp_path / "outputs/output_2.npy"), [3, -4, 4])
+    np.save(tmp_path / "outputs/output_2.npy", np.int64([3, -4, 5]))
+    assert diff_expected(folder, tmp_path).exit_code == 1
+
+
+def test_it_reads_any_order_of_axes_and_bytes(folder, tmp_path):
+    assert (
+        run_model(folder, tmp_path, (np.asfortranarray(INPUTS[0]), INPUTS[1].astype(">i8"))).returncode == 0
+    )
+    assert diff_expected(folder, tmp_path).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("inputs", "weights", "words"),
+    [
+        (INPUTS[:1], "build/weights.bin", "input_1.npy: No such file"),
+        ((INPUTS[0].astype(np.float64), INPUTS[1]), "build/weights.bin", "holds <f8 (1,3,9,11)"),
+        ((INPUTS[0], INPUTS[1][:2]), "build/weights.bin", f"the input is '{COUNTS}', <i8 (3,)"),
+        (INPUTS, "model.onnx", "the weights have"),
+    ],
+)
+def test_it_refuses_bad_files(folder, tmp_path, inputs, weights, words):
+    done = run_model(folder, tmp_path, inputs, weights)
+    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+    assert not (tmp_path / "outputs").exists()
+
+
+def test_its_header_is_c(folder):
+    done = call(
+        "cc", "-std=c99", "-Wall", "-Werror", "-fsyntax-only", "-xc", folder / "build/include/model.h"
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_host_backend_takes_the_same_folder(folder):
+    result = ascforge("diff", folder / "model.onnx", "--build", folder / "build")
+    assert result.exit_code == 0, result.output
