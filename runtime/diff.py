@@ -63,7 +63,8 @@ def diff(
     except KernelError as error:
         running = program.kernels[len(checks)].name if len(checks) < len(program.kernels) else None
         return DiffReport(tuple(checks), (), _broken_rule(program, running, error))
-    return replace(_check_outputs(program.model, inputs, results, expected), kernels=tuple(checks))
+    report = _check_outputs(program.model, inputs, results, expected, flush=_flushes(program))
+    return replace(report, kernels=tuple(checks))
 
 
 def diff_outputs(
@@ -82,7 +83,7 @@ def check_launch(program: LoweredProgram, launch: Launch) -> Failure | None:
     """Holds a kernel against its reference, on the inputs that it really received."""
     kernel, graph = launch.kernel, launch.kernel.reference
     inputs = {name: launch.inputs[name].reshape(node.shape) for name, node in graph.inputs.items()}
-    bounds = cache(lambda: bound_graph(graph, inputs, flush=program.target.arch is Arch.A950))
+    bounds = cache(lambda: bound_graph(graph, inputs, flush=_flushes(program)))
     for name, expected in run_graph(graph, inputs).items():
         actual = launch.outputs[name].reshape(expected.shape)
         wrong = compare.departs_relatively(actual, expected)
@@ -99,6 +100,10 @@ def check_launch(program: LoweredProgram, launch: Launch) -> Failure | None:
             message = f"kernel {kernel.name} ({covered}) departs from its reference\n{mismatch.describe()}"
             return Failure("kernel", kernel.name, message, mismatch)
     return None
+
+
+def _flushes(program: LoweredProgram) -> bool:
+    return program.target.arch is Arch.A950
 
 
 def _broken_rule(program: LoweredProgram, running: str | None, error: KernelError) -> Failure:
@@ -126,9 +131,14 @@ def _expectation(
 
 
 def _check_outputs(
-    model: Graph, inputs: Mapping[str, Array], results: Mapping[str, _Result], expected: Mapping[str, Array]
+    model: Graph,
+    inputs: Mapping[str, Array],
+    results: Mapping[str, _Result],
+    expected: Mapping[str, Array],
+    *,
+    flush: bool = False,
 ) -> DiffReport:
-    bounds = cache(lambda: bound_graph(model, inputs))
+    bounds = cache(lambda: bound_graph(model, inputs, flush=flush))
     checks, failure = [], None
     for name, result in results.items():
         dtype = model.outputs[name].dtype
@@ -139,6 +149,9 @@ def _check_outputs(
             failure = _output_failure(model, check, result, expected[name], wrong)
     notes = [_forgiven_note(check, results[check.name].array.size) for check in checks if check.forgiven]
     notes += [_sensitive_note(check) for check in checks if check.sensitive]
+    if failure and failure.mismatch:
+        added = results[failure.mismatch.tensor].dtypes - {node.dtype for node in model.nodes}
+        notes += [_narrowed_note(dtype) for dtype in (DType.F16, DType.BF16) if dtype in added]
     return DiffReport((), tuple(checks), failure, tuple(notes))
 
 
@@ -191,7 +204,7 @@ def _output_failure(
 def _forgiven_note(check: OutputCheck, size: int) -> str:
     return (
         f"output {check.name!r}: {check.forgiven:,} of {size:,} elements are beyond the tolerance and were "
-        "forgiven: rounding alone moves them that far in the model itself, as next to a step or a pole"
+        "forgiven: rounding or a flushed subnormal moves them that far in the model itself, as next to a step"
     )
 
 
@@ -199,4 +212,11 @@ def _sensitive_note(check: OutputCheck) -> str:
     return (
         f"output {check.name!r}: on these inputs the model's own rounding could explain the difference, but "
         "its bounds are too wide to tell that from a fault; look for a step or a cancellation on the way"
+    )
+
+
+def _narrowed_note(dtype: DType) -> str:
+    return (
+        f"every kernel matches its reference, but they work in {dtype} and the model does not; "
+        "if the check passes without --amp, this is the accuracy that mixed precision loses"
     )

@@ -205,6 +205,24 @@ def test_a_quantum_is_forgiven_and_counted_only_at_a_step():
     assert not check(quantise, [3, 2, 1, 1], x=x, expected={"y": F32([3, 3, 1, 1])}).passed
 
 
+def test_a_flushed_subnormal_may_move_a_quantum_on_the_950():
+    def quantise(x):
+        return (x / 0.05).op("ceil")
+
+    x = F32([1e-45, 0.07, 0.12, 0.17])
+    assert check(quantise, [0, 2, 3, 4], x=x, target="950pr").outputs[0].forgiven == 1
+    assert not check(quantise, [0, 2, 3, 4], x=x, target="a2").passed
+
+
+def test_a_step_that_mixed_precision_moves_fails_with_a_note():
+    def narrow(x):
+        return x.cast(DType.F16).op("ceil").cast(DType.F32)
+
+    report = check(narrow, [3, 2], model=lambda x: x.op("ceil"), x=F32([3.0001, 1.5]))
+    assert report.failure.check == "output"
+    assert "they work in f16" in report.notes[0]
+
+
 def test_bounds_that_admit_everything_excuse_nothing():
     report = check(lambda x: (x * 0.3).op("ceil"), [4, 3], x=F32([10, 10]))
     assert report.failure.check == "output"
