@@ -68,6 +68,8 @@ PAIRS = {
         lambda x, y: af.cast(x * 9, af.DT_INT32) // -2 + af.cast(y * 9, af.DT_INT32) % 4,
         lambda x, y: (x * 9).int() // -2 + (y * 9).int() % 4,
     ),
+    "integer power": (lambda x, y: af.cast(x * 3, af.DT_INT32) ** 5, lambda x, y: (x * 3).int() ** 5),
+    "precision": (lambda x, y: af.div(x, y, af.PrecisionType.INTRINSIC), lambda x, y: x / y),
     "gather by slice": (
         lambda x, y: x[1 : af.argmin(y, 1, keepdim=True)],
         lambda x, y: x.gather(1, y.argmin(1, keepdim=True)),
@@ -142,6 +144,11 @@ def test_scatter_update_writes_rows_in_place(shape):
     np.testing.assert_array_equal(cache.reshape(8, 3), wanted)
 
 
+def test_gather_never_reads_a_neighbouring_row():
+    with pytest.raises(af.KernelError, match="bounds"):
+        af.gather(af.tensor([[1.0, 2.0], [3.0, 4.0]]), 1, np.array([[2], [0]])).numpy()
+
+
 def test_a_new_elementwise_op_needs_no_edit_to_the_front_end(monkeypatch):
     square = ops.OpSchema(
         "square", ops.Kind.ELEMENTWISE, lambda x: x, np.square, ops.Amp.PROMOTE, expand=lambda x: x * x
@@ -164,6 +171,10 @@ def test_a_new_elementwise_op_needs_no_edit_to_the_front_end(monkeypatch):
         (lambda x: af.sum(x, 2), "sum: dim 2 is out of range for 2 axes; use -2 to 1"),
         (lambda x: af.reshape(x, [4, -1]), "reshape: f32.2,3. has 6 elements"),
         (lambda x: x[2], "view: index 2 is out of range; use -2 to 1"),
+        (lambda x: x[:, [0, 7]], "view: index 7 is out of range"),
+        (lambda x: af.exp(x, x), "exp: there is an operand too many"),
+        (lambda x: af.max(x, 1), "max: .* use minimum, maximum, amin or amax"),
+        (lambda x: af.tensor([[300]], af.DT_INT8), "tensor: 300 is not a value of i8"),
         (lambda x: x[0, 0, 0], "view: there are too many indices"),
         (lambda x: af.view(x, [1, 3], [x[0, 0], 0]), "view: an offset .* does not depend on tensor data"),
         (lambda x: af.view(x, dtype=af.DT_INT32), "view: viewing the bits .* is not supported"),

@@ -131,6 +131,16 @@ def default_dtype(array: Array) -> DType:
     return DType.F32 if array.dtype == np.float64 else DType.of(array.dtype)
 
 
+def converted(array: Array, dtype: DType) -> Array:
+    """A copy. Floats are rounded, but a value that an integer type cannot hold is refused."""
+    with np.errstate(all="ignore"):
+        result = array.astype(dtype.numpy, order="C")
+    if dtype.is_integer and (lost := array[result != array]).size:
+        low, high = dtype.extremes
+        raise AscforgeError(f"{lost[0]} is not a value of {dtype}; give integers from {low} to {high}")
+    return result
+
+
 def to_torch(array: Array) -> Any:
     torch = sys.modules["torch"]
     if array.dtype == DType.BF16.numpy:

@@ -55,13 +55,17 @@ def registered(name: str, op: str | None = None) -> Callable[..., Tensor]:
     """The function for an op of the registry that takes tensors and nothing else."""
     names = _operand_names(ops.lookup(op or name))
     assert names
-    signature = inspect.Signature(
-        [inspect.Parameter(x, inspect.Parameter.POSITIONAL_OR_KEYWORD) for x in names]
-    )
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    precision = inspect.Parameter("precision_type", kind, default=None)
+    signature = inspect.Signature([*(inspect.Parameter(x, kind) for x in names), precision])
 
-    def function(*args: Any, precision_type: PrecisionType | None = None, **kwargs: Any) -> Tensor:
+    def function(*args: Any, **kwargs: Any) -> Tensor:
+        operands = signature.bind(*args, **kwargs).arguments
+        precision_type = operands.pop("precision_type", None)
+        if not isinstance(precision_type, PrecisionType | None):
+            raise AscforgeError(f"there is an operand too many; pass {', '.join(names)}")
         ignore(name, precision_type=precision_type)
-        return elementwise(op or name, *signature.bind(*args, **kwargs).args)
+        return elementwise(op or name, *operands.values())
 
     function.__name__ = function.__qualname__ = name
     function.__signature__ = signature  # type: ignore[attr-defined]
@@ -109,7 +113,16 @@ def sub(input: TensorLike, other: TensorLike, *, alpha: float = 1) -> Tensor:
 @method
 def pow_(base: TensorLike, other: TensorLike, precision_type: PrecisionType | None = None) -> Tensor:
     ignore("pow", precision_type=precision_type)
+    if isinstance(base, Tensor) and base.dtype.is_integer and isinstance(other, int) and other >= 0:
+        return apply(lambda x: _integer_power(x, other), base)
     return elementwise("pow", base, other)
+
+
+def _integer_power(x: Value, exponent: int) -> Value:
+    if exponent <= 1:
+        return x if exponent else x.full(1, x.shape)
+    even = _integer_power(x * x, exponent // 2)
+    return even * x if exponent % 2 else even
 
 
 def _floor_div(x: Value, y: Value) -> Value:

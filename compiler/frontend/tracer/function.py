@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.declaration import Declaration, bind_free_axes
-from ascforge.compiler.frontend.tracer.dtypes import as_array, default_dtype, is_torch
+from ascforge.compiler.frontend.tracer.dtypes import as_array, converted, default_dtype, is_torch
 from ascforge.compiler.frontend.tracer.state import Trace, current, user_call
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.tracing import Slot, Traced, definition, finish, trace_call
@@ -57,7 +57,10 @@ class Call:
         adopts = wanted is not None and untyped and (wanted.is_float or array.dtype.kind != "f")
         type = TensorType(wanted if wanted and adopts else default_dtype(array), array.shape)
         declaration.check(name, type, self._dims)
-        self.given[name], self.arrays[name] = value, array.astype(type.dtype.numpy, copy=False)
+        self.given[name], self.arrays[name] = (
+            value,
+            converted(array, type.dtype) if array.dtype != type.dtype.numpy else array,
+        )
         return Slot(name, type, declaration)
 
     @property

@@ -18,6 +18,7 @@ from ascforge.compiler.frontend.tracer.operation import operation
 from ascforge.compiler.frontend.tracer.options import ignore
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, symbolic
 from ascforge.compiler.frontend.tracer.state import Trace, current, user_call, user_frame, user_location
+from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.ir.errors import AscforgeError
 
 MAX_UNROLLED = 1024
@@ -145,16 +146,20 @@ def cond(scalar: Any, file: str | None = None, lineno: int | None = None) -> boo
     return bool(scalar)
 
 
+def _scalar(operand: Any) -> SymbolicScalar:
+    if isinstance(operand, Tensor):
+        raise AscforgeError("it is for symbolic scalars; on tensors use minimum, maximum, amin or amax")
+    return symbolic(operand, "an operand")
+
+
 @operation
 def min_(a: Any, b: Any) -> SymbolicScalar:
-    """Of two symbolic scalars. See `minimum` and `amin` for tensors."""
-    return symbolic(symbolic(a, "an operand").min(symbolic(b, "an operand")))
+    return symbolic(_scalar(a).min(_scalar(b)))
 
 
 @operation
 def max_(a: Any, b: Any) -> SymbolicScalar:
-    """Of two symbolic scalars. See `maximum` and `amax` for tensors."""
-    return symbolic(symbolic(a, "an operand").max(symbolic(b, "an operand")))
+    return symbolic(_scalar(a).max(_scalar(b)))
 
 
 @operation

@@ -1,13 +1,11 @@
 """The rest of PyPTO's names: those that are served without being exported, and those that are refused."""
 
-import difflib
 from collections.abc import Iterable
 from typing import Any
 
 from ascforge.compiler.frontend.tracer.dtypes import CachePolicy
 from ascforge.compiler.frontend.tracer.elementwise import from_registry
 from ascforge.compiler.frontend.tracer.options import OTHER_SETTERS
-from ascforge.compiler.frontend.tracer.state import user_location
 from ascforge.compiler.frontend.tracer.tensor import UnsupportedError
 
 # Programs keep tables of every dtype, so these are refused only when a tensor is given one.
@@ -34,9 +32,7 @@ def lookup(name: str, exported: Iterable[str]) -> Any:
         return _SERVED[name]
     if name in _OTHER_DTYPES:
         return name
-    close = difflib.get_close_matches(name, [*exported, *_SERVED], 3, 0.7)
-    way_out = f"the nearest names that are: {', '.join(close)}" if close else "compose it from other ops"
-    raise UnsupportedError(f"{name} is not supported; {way_out}", user_location())
+    raise UnsupportedError(name, [*exported, *_SERVED])
 
 
 class Namespace:
@@ -47,5 +43,4 @@ class Namespace:
         vars(self).update(members)
 
     def __getattr__(self, name: str) -> Any:
-        known = ", ".join(member for member in vars(self) if not member.startswith("_"))
-        raise UnsupportedError(f"{self.__name__}.{name} is not supported; only {known} are", user_location())
+        raise UnsupportedError(f"{self.__name__}.{name}", vars(self))

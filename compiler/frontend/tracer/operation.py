@@ -93,9 +93,10 @@ def constant(number: Any, dtype: DType | None) -> Tensor:
 
 def as_axis(dim: Any, rank: int) -> int:
     axis = as_int(dim, "dim")
-    if not -max(rank, 1) <= axis < rank:
-        raise AscforgeError(f"dim {axis} is out of range for {rank} axes; use {-rank} to {rank - 1}")
-    return axis % max(rank, 1)
+    if not -rank <= axis < rank:
+        way_out = f"use {-rank} to {rank - 1}" if rank else "unsqueeze the tensor first"
+        raise AscforgeError(f"dim {axis} is out of range for {rank} axes; {way_out}")
+    return axis % rank
 
 
 def as_axes(dims: Any, rank: int) -> Shape:

@@ -135,7 +135,8 @@ def as_int(value: Any, what: str) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if not isinstance(value, SymbolicScalar | int | np.integer):
-        raise AscforgeError(f"{what} is {value!r}; give an integer that does not depend on tensor data")
+        shown = "a tensor" if hasattr(value, "shape") else repr(value)
+        raise AscforgeError(f"{what} is {shown}; give an integer that does not depend on tensor data")
     if abs(int(value)) >= 2**62:
         raise AscforgeError(f"{what} is {value}, which is too large; give one below 2**62")
     return int(value)

@@ -1,6 +1,7 @@
 """The tensor that user code holds."""
 
-from collections.abc import Callable, Iterator
+import difflib
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,14 @@ import numpy as np
 
 from ascforge.compiler.frontend.tracer import eager
 from ascforge.compiler.frontend.tracer.declaration import Declaration, is_shape
-from ascforge.compiler.frontend.tracer.dtypes import Axis, TileOpFormat, as_array, as_dtype, default_dtype
+from ascforge.compiler.frontend.tracer.dtypes import (
+    Axis,
+    TileOpFormat,
+    as_array,
+    as_dtype,
+    converted,
+    default_dtype,
+)
 from ascforge.compiler.frontend.tracer.nodes import upstream
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
 from ascforge.compiler.frontend.tracer.state import current, user_call, user_location
@@ -27,6 +35,15 @@ _Operator = Callable[..., "Tensor"]
 
 class UnsupportedError(AscforgeError, AttributeError):
     """A name that we lack. Also an AttributeError, so that `hasattr` works."""
+
+    def __init__(self, name: str, known: Iterable[str]) -> None:
+        public = [other for other in known if not other.startswith("_")]
+        close = difflib.get_close_matches(name.rpartition(".")[2], public, 3, 0.7)
+        way_out = f"the nearest that are: {', '.join(close)}" if close else "compose it from other ops"
+        super().__init__(f"{name} is not supported; {way_out}", user_location())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return AscforgeError, (self.message, self.where)
 
 
 def _operator(name: str) -> _Operator:
@@ -230,10 +247,10 @@ class Tensor:
         return f"Tensor({np.array2string(self.numpy(), separator=', ', prefix='Tensor(')}, {self.dtype})"
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_") or name not in METHODS:
-            raise UnsupportedError(
-                f"Tensor.{name} is not supported; compose it from other ops", user_location()
-            )
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name not in METHODS:
+            raise UnsupportedError(f"Tensor.{name}", METHODS)
         return partial(METHODS[name], self)
 
     def __getitem__(self, key: Any) -> "Tensor":
@@ -266,8 +283,7 @@ def _value_node(value: Any, dtype: DType | None, origin: Origin) -> Node:
     """Outside a function a value is a run-time input, so that a kernel computes with it."""
     array = as_array(value)
     dtype = dtype or default_dtype(array)
-    with np.errstate(all="ignore"):
-        array = array.astype(dtype.numpy, order="C")
+    array = converted(array, dtype)
     return Node(
         "data" if current().scope is None else "const",
         (),

@@ -217,6 +217,9 @@ def index_select(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
     """Replaces axis `dim` by the axes of `index`, as `numpy.take` does."""
     tensor = as_tensor(input)
     axis = as_axis(dim, tensor.dim)
+    if isinstance(index, list | tuple):
+        known = as_array(index)
+        return apply(lambda x: x.op("gather", x.builder.const(known), axis=axis), tensor, tiled=False)
     return apply(lambda x, at: x.op("gather", at, axis=axis), tensor, as_tensor(index), tiled=False)
 
 
@@ -240,6 +243,8 @@ def gather(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
         grid = np.indices(at.shape, sparse=True)
         rows = sum((grid[i] * math.prod(x.shape[i + 1 :]) for i in others), np.zeros((), np.int64))
         flat = at * math.prod(x.shape[axis + 1 :]) + x.builder.const(rows, at.dtype)
-        return x.reshape([-1]).op("gather", flat, axis=0)
+        # An index out of range must fail, not land in a neighbouring row.
+        inside = (at >= 0) & (at < x.shape[axis])
+        return x.reshape([-1]).op("gather", inside.select(flat, x.type.size), axis=0)
 
     return apply(build, tensor, as_tensor(index), tiled=False)
