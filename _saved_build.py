@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ class SavedBuild:
     folder: Path
     options: Options
     shapes: dict[str, Shape]
-    interface: dict[str, Any]
+    interface: dict[str, list[str]]
     weights_digest: object
 
     def merge(self, given: Options) -> Options:
@@ -52,10 +53,10 @@ class SavedBuild:
     def check(self, program: LoweredProgram) -> None:
         """Kernel files may say anything, but they are launched and checked as `program` has them."""
         wanted = _interface(json.loads(json.dumps(describe_program(program))))
-        for key, value in wanted.items():
-            if key not in self.interface or self.interface[key] != value:
-                found = self.interface.get(key)
-                self._refuse(f"does not fit this model: its {key} are {found}, not {value}; {_AGAIN}")
+        for key, items in wanted.items():
+            if (found := self.interface.get(key, [])) != items:
+                theirs, ours = _differing(found, items), _differing(items, found)
+                self._refuse(f"does not fit this model: its {key} have {theirs}, not {ours}; {_AGAIN}")
         if self.weights_digest != digest(WEIGHTS, pack_weights(program)):
             self._refuse(f"was compiled from other weights; give the same model and --weights, or {_AGAIN}")
 
@@ -95,15 +96,21 @@ def _parse(folder: Path, manifest: Any) -> SavedBuild:
     return SavedBuild(folder, options, shapes, _interface(manifest), manifest["files"][WEIGHTS])
 
 
-def _interface(manifest: Any) -> dict[str, Any]:
+def _interface(manifest: Any) -> dict[str, list[str]]:
     """What a launcher relies on, keyed by how a message would name it."""
 
-    def tensors(entries: Any) -> str:
-        return ", ".join(f"{t['name']!r} {t['dtype']}{t['shape']}" for t in entries) or "none"
+    def tensors(entries: Any) -> list[str]:
+        return [f"{t['name']!r} {t['dtype']}{t['shape']}" for t in entries]
 
     facts = {role: tensors(manifest[role]) for role in ("inputs", "outputs")}
-    facts["kernels"] = ", ".join(kernel["name"] for kernel in manifest["kernels"])
+    facts["kernels"] = [str(kernel["name"]) for kernel in manifest["kernels"]]
     for kernel in manifest["kernels"]:
         facts[f"arguments of {kernel['name']}"] = tensors(kernel["arguments"])
-        facts[f"cores for {kernel['name']}"] = f"{kernel['cores']} {kernel['unit']}"
+        facts[f"launches of {kernel['name']}"] = [f"{kernel['cores']} {kernel['unit']} cores"]
     return facts
+
+
+def _differing(items: list[str], others: list[str]) -> str:
+    """The first item that is not matched, since a model may have hundreds."""
+    unmatched = (item for item, other in zip_longest(items, others) if item != other)
+    return next(unmatched) or "nothing more"

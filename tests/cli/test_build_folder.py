@@ -145,8 +145,8 @@ def test_check_sees_new_weights_and_a_missing_folder(kernel):
 @pytest.mark.parametrize(
     ("model", "words", "message"),
     [
-        ({"x": "image"}, ["--dim", "N=2"], "its inputs are 'x' f32[2, 3, 8], not 'image'"),
-        ({"last": "Mul"}, [], "its kernels are k0_prelu_add, not k0_prelu_mul"),
+        ({"x": "image"}, ["--dim", "N=2"], "its inputs have 'x' f32[2, 3, 8], not 'image'"),
+        ({"last": "Mul"}, [], "its kernels have k0_prelu_add, not k0_prelu_mul"),
         ({"slope": SLOPE * 2}, [], "other weights"),
         ({}, ["--shape", "x=5x3x8"], "not 'x' f32[5, 3, 8]"),
         ({}, ["--dim", "N=5"], "N"),

@@ -16,9 +16,9 @@ PACKAGES = ("ir", "compiler", "codegen", "runtime")
 
 
 def sources(package):
-    return [
-        path for path in (ROOT / package).rglob("*") if path.is_file() and "__pycache__" not in path.parts
-    ]
+    """Hidden files are tools' settings, and do not ship."""
+    paths = (ROOT / package).rglob("[!.]*")
+    return [path for path in paths if path.is_file() and "__pycache__" not in path.parts]
 
 
 def imported_parts(path):
