@@ -46,7 +46,7 @@ def test_the_emitted_source_matches_pytorch():
     assert_gradients_match(case_graph(CASES[IDS.index("conv")]), kernels_on("host"))
 
 
-@pytest.mark.parametrize("shapes", [((8, 64, 56, 56), (64, 1, 1)), ((8, 64), (64,))])
+@pytest.mark.parametrize("shapes", [((8, 64, 56, 56), (64, 1, 1)), ((300, 100), (100,))])
 def test_the_backward_pass_of_a_scaled_prelu_is_fused(shapes):
     assert len(compile_traced(differentiate(scaled_prelu(*shapes))).kernels) <= 2
 
