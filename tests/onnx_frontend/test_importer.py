@@ -123,6 +123,14 @@ def test_every_missing_op_is_listed_before_any_other_complaint():
     ]
 
 
+def test_the_manual_lists_the_supported_ops():
+    page = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
+    listed = supported_ops()
+    for family in sorted(set(listed.values())):
+        names = ", ".join(name for name in listed if listed[name] == family)
+        assert f"| {family} | {names} |" in page
+
+
 def test_supported_ops_are_real():
     listed = supported_ops()
     assert (listed["Conv"], listed["Celu"]) == ("convolution", "function")
