@@ -43,7 +43,7 @@ def project_files(program: LoweredProgram) -> dict[str, str | bytes]:
 
 def _addresses(program: LoweredProgram) -> dict[str, str]:
     """Where each global tensor is, as an expression over the members of `Model`."""
-    addresses = {}
+    addresses: dict[str, str] = {}
     for role, member in ((Role.INPUT, "inputs"), (Role.OUTPUT, "outputs")):
         addresses |= {tensor.name: f"{member}[{at}]" for at, tensor in enumerate(program.with_role(role))}
     for role, member in ((Role.WEIGHT, "weights"), (Role.WORKSPACE, "workspace")):

@@ -105,6 +105,7 @@ VALUES = {
         RAMP,
         [1, 5, 6, 1, 1, 1, 1, 1, 0],
     ),
+    "ReduceSum(t, x, t, 4); Muls(y, x, t.GetValue(0), 8);": (RAMP, 6 * RAMP[:8]),
     "Adds(y, t, 1.0f, 8);": (RAMP, [np.nan] * 8),
 }
 
@@ -128,7 +129,8 @@ FAULTS = {
     "TBuf<> more; pipe.InitBuffer(more, 256 * 1024);": "capacity",
     "TBuf<TPosition::A1> l1; pipe.InitBuffer(l1, 32); DataCopy(l1.Get<float>(), gm, 8);": "memory",
     "DataCopy(y, gm, 8); DataCopy(y, gm, 8);": "race",
-    "DataCopy(x, gm, 8); y.SetValue(0, x.GetValue(3));": "race",
+    "DataCopy(Global<float>(output)[96], y, 8);"
+    " for (int n = 0; n < 99; n += 3) Global<float>(output).SetValue(n, 1);": "race",
     "WaitFlag<HardEvent::V_MTE3>(1);": "deadlock",
     "CrossCoreWaitFlag(1);": "deadlock",
     "SetFlag<HardEvent::V_MTE3>(1);": "unpaired flag",

@@ -128,15 +128,14 @@ bool extend(Record& run, const Record& next) {
 void record_scalar(Record::Kind kind, const View& element, int64_t bytes) {
     if (!g_launch->traced) return;
     const Record next = region(kind, element, {bytes});
-    std::vector<ScalarRun>& runs = g_core->scalar_runs;
-    for (const ScalarRun& run : runs) {
-        const bool alike = run.tensor_end == element.end && g_core->trace[run.record].site == next.site;
-        if (alike && extend(g_core->trace[run.record], next)) return;
+    std::vector<size_t>& runs = g_core->scalar_runs;
+    for (const size_t run : runs) {
+        if (g_core->trace[run].site == next.site && extend(g_core->trace[run], next)) return;
     }
     append({Record::kCall, next.site, PIPE_S, true});
     append(next);
     if (runs.size() == kMostScalarRuns) runs.erase(runs.begin());
-    runs.push_back({g_core->trace.size() - 1, element.end});
+    runs.push_back(g_core->trace.size() - 1);
 }
 
 uint8_t* scalar_access(Record::Kind kind, const View& tensor, int64_t index, Site site) {
@@ -145,7 +144,8 @@ uint8_t* scalar_access(Record::Kind kind, const View& tensor, int64_t index, Sit
     const int64_t bytes = size_of(tensor.type);
     const View element = advanced(tensor, index * bytes);
     uint8_t* address = locate(element, "the element", {bytes}, bytes, kind == Record::kWrite);
-    record_scalar(kind, element, bytes);
+    // In UB the vendor's compiler orders scalar accesses against the other pipes by itself.
+    if (tensor.space == Space::kGm) record_scalar(kind, element, bytes);
     return address;
 }
 

@@ -82,12 +82,6 @@ struct PipeState {
     std::vector<QueueBuffer> buffers;
 };
 
-// A record that further scalar accesses to the same tensor, from the same line, may extend.
-struct ScalarRun {
-    size_t record;
-    int64_t tensor_end;
-};
-
 struct Core {
     bool cube;
     int index;
@@ -98,7 +92,7 @@ struct Core {
     bool saturate = false;
     int64_t load_stride = -1;
     std::vector<Record> trace = {};
-    std::vector<ScalarRun> scalar_runs = {};
+    std::vector<size_t> scalar_runs = {};  // records that further scalar accesses may extend
 };
 
 struct Allocation {

@@ -58,6 +58,16 @@ enum class HardEvent : uint8_t {
 
 using TEventID = int8_t;
 
+template <typename T, typename U>
+struct IsSameType {
+    static constexpr bool value = false;
+};
+
+template <typename T>
+struct IsSameType<T, T> {
+    static constexpr bool value = true;
+};
+
 int64_t GetBlockIdx();
 int64_t GetBlockNum();
 int64_t GetSubBlockIdx();
