@@ -1,0 +1,50 @@
+"""When each buffer holds data, counted in the steps of a listing."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ascforge.codegen.report.listing import Listing, Step
+from ascforge.ir.kernel import Loop
+from ascforge.ir.target import Memory
+
+
+def describe_lifetimes(listing: Listing) -> dict[str, Any]:
+    """For each unit: its steps, the loops over them, and each buffer's accesses and lifetime."""
+    by_unit: dict[str, dict[int, Step]] = defaultdict(dict)
+    for number, step in enumerate(listing.steps):
+        by_unit[step.unit.value][number] = step
+    return {unit: _describe_section(steps) for unit, steps in by_unit.items()}
+
+
+def _describe_section(steps: Mapping[int, Step]) -> dict[str, Any]:
+    loops: dict[int, dict[str, Any]] = {}
+    accesses: dict[str, dict[str, list[int]]] = defaultdict(lambda: {"reads": [], "writes": []})
+    for number, step in steps.items():
+        for depth, loop in enumerate(step.loops):
+            entry = loops.setdefault(id(loop), {"name": _loop_name(loop), "depth": depth, "first": number})
+            entry["last"] = number
+        for kind, windows in (("reads", step.instruction.reads), ("writes", step.instruction.writes)):
+            for name in dict.fromkeys(window.name for window in windows if window.memory is not Memory.GM):
+                accesses[name][kind].append(number)
+    buffers = {
+        name: {**found, **_lifetime(sorted(found["reads"] + found["writes"]), steps, loops)}
+        for name, found in accesses.items()
+    }
+    return {"first": min(steps), "last": max(steps), "loops": list(loops.values()), "buffers": buffers}
+
+
+def _lifetime(
+    uses: Sequence[int], steps: Mapping[int, Step], loops: Mapping[int, Mapping[str, Any]]
+) -> dict[str, int]:
+    """A buffer that is used both inside a loop and outside it must last through every trip."""
+    first, last = uses[0], uses[-1]
+    around_first, around_last = ({id(loop) for loop in steps[number].loops} for number in (first, last))
+    return {
+        "first": min((loops[loop]["first"] for loop in around_first - around_last), default=first),
+        "last": max((loops[loop]["last"] for loop in around_last - around_first), default=last),
+    }
+
+
+def _loop_name(loop: Loop) -> str:
+    return f"{loop.var.name} < {loop.count}" if isinstance(loop.count, int) else loop.var.name

@@ -1,0 +1,70 @@
+// One kernel. Its panels share a selection: an op, a call or a buffer, and the calls that belong to it.
+
+function newSelection({ listing: { steps: all } }) {
+  const watchers = [];
+  let chosen = new Set();
+  const selection = {
+    isEmpty: true,
+    keys: {},
+    has: (step) => chosen.has(step),
+    watch: (watcher) => watchers.push(watcher),
+    set({ op, step, buffer, steps = [] }) {
+      if (step !== undefined) [op, steps] = [all[step].op ?? undefined, [step]];
+      else if (op !== undefined) steps = range(all.length).filter((number) => all[number].op === op);
+      chosen = new Set(steps);
+      Object.assign(selection, { op, step, buffer, isEmpty: !chosen.size });
+      for (const watcher of watchers) watcher();
+    },
+  };
+  return selection;
+}
+
+function tensorsPanel(kernel) {
+  const row = DATA.inputs.length + DATA.kernels.indexOf(kernel);
+  const link = (word) => (other) => {
+    const name = DATA.kernels[other - DATA.inputs.length]?.name;
+    return name && [` ${word} `, kernelLink(name, kernelNumber(name))];
+  };
+  const tensor = (argument) => {
+    const edges = argument.role === "weight" ? [] : DATA.edges.filter((edge) => edge.tensor === argument.name);
+    return html("tr", {},
+      html("td", {}, argument.name),
+      html("td.number", {}, typeOf(argument)),
+      html("td.muted", {}, argument.role,
+        edges.filter((edge) => edge.to === row).map((edge) => edge.from).map(link("from")),
+        edges.filter((edge) => edge.from === row).map((edge) => edge.to).map(link("to"))));
+  };
+  return panel("tensors", "Tensors", "the kernel's arguments", html("table", {}, kernel.arguments.map(tensor)));
+}
+
+function kernelFigures(kernel) {
+  return figures([
+    ["Modelled time", micros(kernel.estimated_us), `${percent(kernel.estimated_us / DATA.estimated_us)} of all`],
+    ["Bound by", kernel.bound],
+    ["Tile", shape(kernel.tile), `of ${shape(kernel.space)}`],
+    ["UB", bytes(kernel.ub_bytes), percent(kernel.ub_bytes / DATA.ub_capacity)],
+    ["Footprint", bytes(kernel.footprint_bytes)],
+    ["Moved", bytes(kernel.moved_bytes), `${percent(kernel.moved_bytes / kernel.footprint_bytes)} of that`],
+  ]);
+}
+
+function kernelView(kernel) {
+  const selection = newSelection(kernel);
+  const count = kernel.ops.length;
+  Object.assign(selection.keys, {
+    "]": () => selection.set({ op: ((selection.op ?? -1) + 1) % count }),
+    "[": () => selection.set({ op: ((selection.op ?? 0) + count - 1) % count }),
+    Escape: () => selection.set({}),
+  });
+  const refusals = DATA.refusals.filter((edge) => [edge.producer.kernel, edge.consumer.kernel].includes(kernel.name));
+  const element = html("div", {},
+    html("h2", {}, kernel.name, " ", html(`span.badge.${kernel.unit}`, {}, kernel.unit)),
+    kernelFigures(kernel),
+    notes([...kernel.notes, ...kernel.scalar_loops.map((loop) => `a scalar loop computes ${loop}`)]),
+    html("div.columns", {},
+      html("div.stack", {},
+        timelinePanel(kernel, selection), memoryPanels(kernel, selection), tilesPanel(kernel),
+        rooflinePanel(kernel), refusalsPanel(refusals), tensorsPanel(kernel)),
+      html("div.stack.code", {}, opsPanel(kernel, selection), sourcePanel(kernel, selection))));
+  return { element, keys: selection.keys };
+}

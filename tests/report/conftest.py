@@ -1,0 +1,76 @@
+import shutil
+
+import numpy as np
+import pytest
+from cli_tools import save_model
+from onnx import helper
+
+from ascforge._compile import lower
+from ascforge._models import load_model
+from ascforge._options import Options
+
+QUIET = (
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+)
+
+
+@pytest.fixture(scope="session")
+def lowered():
+    def lower_file(path, **options):
+        loaded = load_model(str(path), Options.parse(**options))
+        return lower(loaded.graph, loaded.options).program
+
+    return lower_file
+
+
+@pytest.fixture(scope="session")
+def layers(lowered, tmp_path_factory):
+    """Two products that cannot share a kernel, and vector work around them. 1000 rows leave a tail."""
+    nodes = [
+        helper.make_node("MatMul", ["x", "w1"], ["a"], name="first"),
+        helper.make_node("PRelu", ["a", "slope"], ["b"], name="act"),
+        helper.make_node("MatMul", ["b", "w2"], ["y"], name="second"),
+        helper.make_node("Exp", ["v"], ["e"], name="grow"),
+        helper.make_node("Mul", ["e", "gain"], ["z"], name="scale"),
+    ]
+    shapes = {"w1": (32, 48), "slope": (48,), "w2": (48, 16), "gain": (200,)}
+    weights = {name: np.random.default_rng(0).random(shape, np.float32) for name, shape in shapes.items()}
+    path = tmp_path_factory.mktemp("layers") / "layers.onnx"
+    save_model(path, nodes, {"x": [1000, 32], "v": [1009, 200]}, ["y", "z"], weights)
+    return lowered(path, cores=3, ub_bytes=32768)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api", reason="needs the playwright package")
+    chromium = shutil.which("chromium")
+    if chromium is None:
+        pytest.skip("needs chromium on PATH")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a page from a file. Any console message, script error or other request fails the test."""
+    context = browser.new_context(viewport={"width": 1500, "height": 1000}, color_scheme="light")
+    path, complaints, requests = tmp_path / "page.html", [], []
+
+    def open_page(content):
+        path.write_bytes(content)
+        page = context.new_page()
+        page.on("console", lambda message: complaints.append(message.text))
+        page.on("pageerror", lambda error: complaints.append(error.stack))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield open_page
+    context.close()
+    assert complaints == []
+    assert set(requests) == {path.as_uri()}
