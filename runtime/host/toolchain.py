@@ -83,5 +83,6 @@ def _explain(output: str) -> CompileError:
     nearby = [*reversed(lines[: first + 1]), *lines[first + 1 : (*errors[1:], len(lines))[0]]]
     places = (re.match(r"(kernels/[^:]+:[0-9]+):", line) for line in nearby)
     where = next((place[1] for place in places if place), None)
-    reason = lines[first].partition("error: ")[2] if where else lines[first]
-    return CompileError(f"this does not compile: {reason}", where)
+    if where is None:  # the linker, or a header of the user's
+        return CompileError("the kernels do not build:\n" + "\n".join(lines[: first + 1][-_QUOTED_LINES:]))
+    return CompileError(f"this does not compile: {lines[first].partition('error: ')[2]}", where)

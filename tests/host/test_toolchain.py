@@ -59,6 +59,12 @@ def test_a_kernel_that_ends_the_process_is_a_crash(tmp_path):
 
 
 @needs_compiler
+def test_a_link_error_names_the_symbol(tmp_path):
+    with pytest.raises(AscforgeError, match="absent"):
+        run_source(tmp_path, "float absent();\n" + SOURCE.replace("VALUE", "absent()"), {"x": ONE}, ONE)
+
+
+@needs_compiler
 def test_a_file_in_utf16_is_refused(tmp_path):
     with pytest.raises(AscforgeError, match="save it as UTF-8"):
         run_source(tmp_path, SOURCE.encode("utf-16"), {"x": ONE}, ONE)

@@ -18,8 +18,8 @@ struct CopyRepeatParams {
     CopyRepeatParams() {}
     CopyRepeatParams(uint16_t dstBlk, uint16_t srcBlk, uint16_t dstRep, uint16_t srcRep)
         : dstStride(dstBlk), srcStride(srcBlk), dstRepeatSize(dstRep), srcRepeatSize(srcRep) {}
-    uint16_t dstStride = 1;
-    uint16_t srcStride = 1;
+    uint16_t dstStride = 0;
+    uint16_t srcStride = 0;
     uint16_t dstRepeatSize = 8;
     uint16_t srcRepeatSize = 8;
 };
