@@ -52,7 +52,7 @@ def list_kernel(kernel: Kernel, program: LoweredProgram) -> Listing:
     ops = {f"{origin.op} ({origin.where})": place for place, origin in reversed([*enumerate(kernel.origins)])}
     listing = Listing(lines)
     for section in kernel.sections:
-        _Reader(listing, marks, ops, section.unit).read(section.body, None, ())
+        _Reader(listing, marks, ops, section.unit).read(section.body)
     return listing
 
 
@@ -83,19 +83,25 @@ class _Reader:
     ops: Mapping[str, int]
     unit: Unit
     comment: str = ""
+    op: int | None = None
+    start: int = 0
+    """The line of that op's comment."""
 
-    def read(self, block: Block, op: int | None, loops: tuple[Loop, ...]) -> None:
-        """An op's comment holds until the next one, or to the end of its block."""
+    def read(self, block: Block, loops: tuple[Loop, ...] = ()) -> None:
+        """An op's comment holds until the next op's: a reduction goes on folding after its loop."""
         for statement in block:
             first = next(self.marks)
             if isinstance(statement, Comment):
-                self.comment, op = statement.text, self.ops.get(statement.text, op)
+                self.comment = statement.text
+                if statement.text in self.ops:
+                    self.op, self.start = self.ops[statement.text], first
             elif isinstance(statement, Loop | If):
-                self.read(statement.body, op, (*loops, statement) if isinstance(statement, Loop) else loops)
+                self.read(statement.body, (*loops, statement) if isinstance(statement, Loop) else loops)
             end = next(self.marks)
-            if op is not None:
-                for number in range(first, end):
-                    self.listing.line_ops.setdefault(number, op)
             if isinstance(statement, Instruction) and (statement.reads or statement.writes):
-                end -= not self.listing.lines[end - 1]
-                self.listing.steps.append(Step(statement, self.unit, (first, end), op, self.comment, loops))
+                self._add_step(statement, first, end - (not self.listing.lines[end - 1]), loops)
+
+    def _add_step(self, instruction: Instruction, first: int, end: int, loops: tuple[Loop, ...]) -> None:
+        self.listing.steps.append(Step(instruction, self.unit, (first, end), self.op, self.comment, loops))
+        if self.op is not None:
+            self.listing.line_ops |= dict.fromkeys(range(self.start, end), self.op)

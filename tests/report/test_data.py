@@ -5,7 +5,9 @@ import math
 from itertools import combinations, pairwise
 
 import pytest
+from cli_tools import save_model
 from graph_tools import normal
+from onnx import helper
 from program_tools import compiled
 
 from ascforge.codegen.emit import emit_kernel
@@ -43,6 +45,15 @@ def test_calls_stand_under_their_ops(report):
     assert kernel["ops"] == ("Exp", "Mul") and kernel["op_edges"] == [(0, 1)]
     calls = {step["text"].partition("(")[0]: step["op"] for step in kernel["listing"]["steps"]}
     assert (calls["Exp"], calls["Mul"]) == (0, 1)
+
+
+def test_a_reduction_keeps_its_calls_after_its_loop(lowered, tmp_path):
+    nodes = [helper.make_node("Exp", ["x"], ["e"]), helper.make_node("ReduceMax", ["e", "axes"], ["y"])]
+    path = save_model(tmp_path / "long.onnx", nodes, {"x": [2, 5000]}, ["y"], {"axes": [1]})
+    (kernel,) = describe_report(lowered(path, cores=1, ub_bytes=8192))["kernels"]
+    folds = [(n, step) for n, step in enumerate(kernel["listing"]["steps"]) if "WholeReduce" in step["text"]]
+    part = next(loop for loop in kernel["lifetimes"]["vector"]["loops"] if loop["name"].startswith("part"))
+    assert folds and all(n > part["last"] and kernel["ops"][step["op"]] == "ReduceMax" for n, step in folds)
 
 
 def test_edges_follow_the_tensors(report):

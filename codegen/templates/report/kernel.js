@@ -38,13 +38,14 @@ function tensorsPanel(kernel) {
 }
 
 function kernelFigures(kernel) {
+  const reread = kernel.moved_bytes / kernel.footprint_bytes;
   return figures([
     ["Modelled time", micros(kernel.estimated_us), `${percent(kernel.estimated_us / DATA.estimated_us)} of all`],
     ["Bound by", kernel.bound],
     ["Tile", shape(kernel.tile), `of ${shape(kernel.space)}`],
     ["UB", bytes(kernel.ub_bytes), percent(kernel.ub_bytes / DATA.ub_capacity)],
     ["Footprint", bytes(kernel.footprint_bytes)],
-    ["Moved", bytes(kernel.moved_bytes), `${percent(kernel.moved_bytes / kernel.footprint_bytes)} of that`],
+    ["Moved", bytes(kernel.moved_bytes), reread > 1.05 ? `${reread.toFixed(1)}× the footprint` : null],
   ]);
 }
 

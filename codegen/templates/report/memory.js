@@ -16,21 +16,24 @@ function addressAxis(buffers, top, height) {
   return y;
 }
 
-/** Inside the buffer if the name fits there, and otherwise on the side where there is most room. */
+/** Inside the buffer if the text fits there, else beside it, else cut short where there is most room. */
 function bufferLabel(buffer, boxes, width) {
-  const { left, right, top } = boxes.get(buffer);
+  const own = boxes.get(buffer);
+  const { left, right, top } = own;
   const level = [...boxes.values()].filter((box) => box.top < top + 12 && box.bottom > top + 2);
   const before = Math.max(MAP_LEFT, ...level.filter((box) => box.right <= left + 1).map((box) => box.labelled));
   const after = Math.min(width, ...level.filter((box) => box.left >= right - 1).map((box) => box.left));
+  const places = [[left, right], [right, after], [before, left], [left, after]];
+  const room = ([from, to]) => Math.floor((to - from - 7) / CHARACTER_WIDTH);
+
   const name = buffer.name.replace(/_(ub|l1|l0[abc]|bt)$/, "");
-  const text = [`${name} ${bytes(buffer.bytes)}`, name]
-    .find((each) => each.length * CHARACTER_WIDTH < Math.max(after - left, left - before) - 8) ?? name;
-  const needed = text.length * CHARACTER_WIDTH + 8;
-  if (needed > after - left && left - before > after - left) {
-    return label("end.strong", left - 4, top + 11, shortened(text, Math.floor((left - before - 6) / CHARACTER_WIDTH)));
-  }
-  boxes.get(buffer).labelled = Math.max(right, Math.min(left + needed, after));
-  return label("strong", left + 3, top + 11, shortened(text, Math.floor((after - left - 5) / CHARACTER_WIDTH)));
+  const size = buffer.slots > 1 ? `${buffer.slots}×${bytes(buffer.bytes / buffer.slots)}` : bytes(buffer.bytes);
+  const most = Math.max(...places.map(room));
+  const text = [`${name} ${size}`, name].find((each) => each.length <= most) ?? shortened(name, most);
+  const [from, to] = places.find((place) => room(place) >= text.length) ?? places[0];
+  if (to === left) return label("end.strong", left - 4, top + 11, text);
+  own.labelled = Math.max(right, from + 7 + text.length * CHARACTER_WIDTH);
+  return label("strong", from + 3, top + 11, text);
 }
 
 function drawBuffer(kernel, selection, buffer, { left, right, top, bottom }, x) {
@@ -42,7 +45,7 @@ function drawBuffer(kernel, selection, buffer, { left, right, top, bottom }, x) 
     svg(`circle.${classes}.${hueOf(steps[step].pipe)}`, { cx: x(step + 0.5), cy: bottom - 3.5, r: 2 });
   const slot = (index) => {
     const y = top + ((index + 1) * (bottom - top)) / buffer.slots;
-    return y > top + 12 && rule("slot", left, y, right, y);
+    return bottom - top > 14 * buffer.slots && rule("slot", left, y, right, y);
   };
   const slots = buffer.slots > 1 ? `${buffer.slots} slots of ${whole(buffer.bytes / buffer.slots)}` : whole(buffer.bytes);
   const pick = () => selection.set({ buffer: buffer.name, steps: uses });

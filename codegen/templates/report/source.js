@@ -58,9 +58,10 @@ function sourcePanel(kernel, selection) {
     const [step, op] = [stepAt[number], lineOps[number]];
     const classes = step === undefined ? (op < 0 ? "" : "linked") : `linked.step.${hueOf(steps[step].pipe)}`;
     const pick = () => getSelection().isCollapsed && selection.set(step === undefined ? { op } : { step });
-    const style = `--indent: ${line.length - line.trimStart().length}`;
+    const [, indent, code] = /^( *)(.*)$/s.exec(line);
     const sync = SYNC.test(line) ? "sync" : "";
-    return html(`div.line.${classes}.${sync}`, { style, onclick: classes ? pick : null }, highlighted(line));
+    return html(`div.line.${classes}.${sync}`, { style: `--indent: ${indent.length}`, onclick: classes ? pick : null },
+      html("span.indent", {}, indent), highlighted(code));
   });
   const scroller = html("div.scroll", { tabindex: 0 }, html("pre.listing", {}, elements));
   selection.watch(() => {

@@ -48,8 +48,8 @@ function tilesPanel(kernel) {
     [...new Set([Math.min(...values), Math.max(...values)].map(format))].join(" to ");
   const subtitle = `${counted(sum(counts), "tile")} on ${counts.length} of ${available} ${unit} cores`;
   const key = caption(
-    `For each core: ${between(counts, whole)} of them, and ${between(moved, bytes)} copied. `,
-    cores.flat().some((tile) => tile.tails) && "An outlined tile is a tail. ",
+    `A core gets ${between(counts, whole)} and copies ${between(moved, bytes)}. `,
+    cores.flat().some((tile) => tile.tails) && "Tails are outlined. ",
     kernel.unit === "mix" && "Two vector cores help with each.");
   return panel("tiles", "Tiles over cores", subtitle, [chart("Tiles", (width) => drawTiles(kernel.tiles, width)), key]);
 }

@@ -56,7 +56,7 @@ function timelineCaption(kernel, drawnUs) {
     `It shows ${micros(drawnUs)} of the ${micros(runUs)} after the launch; the rest is ` +
     `${kernel.bound === "memory" ? "time that the shared memory needs, or " : ""}trips that are not drawn. `;
   const skips = kernel.timeline.lanes.some((lane) => lane.spans.some(([, , step]) => step < 0));
-  return caption(rest, skips && "A faint span stands for further trips at a steady pace. ", "Drag to zoom; click a span for its line.");
+  return caption(rest, skips && "Faint spans are further trips. ", "Drag to zoom; click a span for its line.");
 }
 
 function timelinePanel(kernel, selection) {
