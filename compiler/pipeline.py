@@ -13,6 +13,7 @@ from ascforge.compiler.passes.partition import partition
 from ascforge.compiler.passes.shapes import infer_shapes
 from ascforge.compiler.passes.split_reductions import split_reductions
 from ascforge.compiler.passes.tile_rules import check_tiles
+from ascforge.compiler.passes.widen_gathers import widen_gathers
 from ascforge.compiler.tiling.plan import Schedule
 from ascforge.compiler.tiling.schedule_text import format_schedule
 from ascforge.compiler.tiling.schedule_verify import verify_schedule
@@ -52,6 +53,7 @@ def compile_graph(
         graph = _checked(autocast(graph, amp))
     graph = _checked(decompose(graph))
     graph = _checked(choose_layouts(graph))
+    graph = _checked(widen_gathers(graph))
     graph = _checked(split_reductions(graph, target))
     graph = _checked(separate_outputs(graph))
 

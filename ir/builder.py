@@ -14,11 +14,15 @@ from ascforge.ir.limits import check_node_count, check_size
 from ascforge.ir.value import Operand, Value
 
 _SHARED_CONSTANT_BYTES = 256
+_LARGE_CONSTANT = 2**24
+_MOST_GROWTH = 4
 
 
 class Builder:
-    def __init__(self, name: str = "model") -> None:
+    def __init__(self, name: str = "model", *, fold_all: bool = False) -> None:
+        """Unless `fold_all`, a large constant made from small ones is left for a kernel to compute."""
         self.name = name
+        self._fold_all = fold_all
         self.origin = Origin("", name)
         self._nodes: list[Node] = []
         self._inputs: dict[str, Node] = {}
@@ -62,11 +66,12 @@ class Builder:
         ]
         type = schema.infer(*(value.type for value in values), **attrs)
         check_size(type, "the result")
+        values = [value if value.type.size else self._empty(value.type) for value in values]
         known = [value.constant for value in values if value.constant is not None]
-        if len(known) == len(values):
+        if len(known) == len(values) and (self._fold_all or not _balloons(type, known)):
             return self.const(schema.evaluate(type, known, attrs))
         if type.size == 0:
-            return self.const(np.zeros(type.shape, type.dtype.numpy))
+            return self._empty(type)
         if schema.simplify and (simpler := schema.simplify(*values, **attrs)) is not None:
             return simpler
         inputs = tuple(value.node for value in values)
@@ -100,6 +105,10 @@ class Builder:
             return self.const(node.constant)
         return self.op(node.op, *operands, **node.attrs)
 
+    def _empty(self, type: TensorType) -> Value:
+        """A tensor without elements is known, whatever computes it."""
+        return self.const(np.zeros(type.shape, type.dtype.numpy))
+
     def _add(
         self, op: str, inputs: tuple[Node, ...], type: TensorType, attrs: Mapping[str, Any], key: Hashable
     ) -> Value:
@@ -108,6 +117,10 @@ class Builder:
             self._seen[key] = Node(op, inputs, type, self.origin, attrs)
             self._nodes.append(self._seen[key])
         return Value(self, self._seen[key])
+
+
+def _balloons(result: TensorType, operands: Sequence[Array]) -> bool:
+    return result.size > max(_LARGE_CONSTANT, _MOST_GROWTH * sum(operand.size for operand in operands))
 
 
 Rule = Callable[[Builder, Node, list[Value]], Value | None]
@@ -129,7 +142,7 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
 
 def fold(function: Callable[..., Value], arrays: Sequence[Array], attrs: Mapping[str, Any]) -> Array:
     """What a composition of ops gives for known operands."""
-    builder = Builder()
+    builder = Builder(fold_all=True)
     result = function(*(builder.const(array) for array in arrays), **attrs).constant
     assert result is not None
     return result

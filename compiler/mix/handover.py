@@ -49,7 +49,9 @@ class Handover:
 
     def origin(self, spans: list[Span]) -> Expr:
         """How far the block's first element is from where the tensor's would be, at the ring's strides."""
-        return sum(span.start * stride for span, stride in zip(spans, self.strides, strict=True))
+        placed = zip(spans, self.sides, self.strides, strict=True)
+        # Along a side that one block can cover, all of it is handed over, wherever a tile starts reading.
+        return sum(span.start * stride for span, side, stride in placed if side.size < side.extent)
 
 
 def result_blocks(product: Product, blocking: Blocking) -> Handover:

@@ -103,3 +103,9 @@ def test_targets_are_found_in_any_case_and_limited():
     assert find_target("ascend910b4").limited(cores=30, ub_bytes=10**6).ub_bytes == 188416
     with pytest.raises(AscforgeError, match="use one of a2"):
         find_target("a100")
+
+
+def test_a_huge_constant_made_from_small_ones_is_not_folded():
+    column = Builder().const(np.ones((2**15, 1), np.float32))
+    assert (column + column.transpose((1, 0))).constant is None
+    assert (column + column).constant.shape == (2**15, 1)

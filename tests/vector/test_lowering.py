@@ -113,3 +113,17 @@ def test_dead_temporaries_give_up_their_bytes():
 def test_the_allocator_says_what_it_needs():
     with pytest.raises(PlanError, match="need 24,576 bytes of UB, over the 16,384 allowed"):
         finish_section(chain_of_temporaries(20), find_target("a2").limited(ub_bytes=16384))
+
+
+def test_a_gather_along_short_runs_copies_whole_rows():
+    x, i = normal(40, 10, 30, 2), np.array([[29, -30, 3], [0, -1, 7]] * 4)
+    program = checked(lambda x, i: x.op("gather", i, axis=2), x=x, i=i)
+    (gather,) = (node for k in program.kernels for node in k.reference.nodes if node.op == "gather")
+    assert gather.attrs["axis"] == 0
+
+
+def test_an_empty_input_is_never_read():
+    def empties(x, y):
+        return x.reduce("sum", (1,)), x.pad([(0, 0), (1, 1), (0, 0)], 3) + y
+
+    checked(empties, x=normal(2, 0, 4), y=normal(4))

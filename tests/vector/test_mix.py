@@ -65,3 +65,9 @@ def test_one_vector_core_is_too_few_for_a_pair():
     program = checked(BLOCKS["edge transposes"], cores=1, x=normal(1, 3, 8, 8))
     assert "mix" not in [kernel.unit for kernel in program.kernels]
     assert any("two vector cores" in refusal.reason for refusal in program.refusals)
+
+
+@pytest.mark.parametrize("height", [2, 3, 4, 5, 7])
+def test_a_block_that_can_span_the_whole_image_stays_in_its_slot(height):
+    program = checked(lambda x: conv(x.op("exp"), 5, 5), x=normal(2, 3, height, 20))
+    assert [kernel.unit for kernel in program.kernels] == ["mix"]
