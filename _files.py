@@ -1,7 +1,7 @@
 """Whole-file reads and writes whose failures are messages."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -33,6 +33,16 @@ def check_spared(output: Path, sources: Iterable[object]) -> None:
         with suppress(OSError):
             if isinstance(source, str | Path) and output.samefile(source):
                 raise AscforgeError("this command reads that file; write to another", str(output))
+
+
+def check_outputs(outputs: Iterable[Path | None], sources: Sequence[object]) -> None:
+    """Nor must one result take the place of another."""
+    taken = set()
+    for output in filter(None, outputs):
+        check_spared(output, sources)
+        if os.path.realpath(output) in taken:
+            raise AscforgeError("two options write this file; give each its own", str(output))
+        taken.add(os.path.realpath(output))
 
 
 def write_whole(path: Path, content: bytes) -> None:

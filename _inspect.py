@@ -1,25 +1,39 @@
 """Gathers what `inspect` shows."""
 
+from pathlib import Path
 from typing import Any
 
 from ascforge._compile import lower
+from ascforge._files import check_outputs, write_whole
 from ascforge._models import load_model
 from ascforge._options import Options
 from ascforge.codegen.emit import emit_kernel
+from ascforge.codegen.report import format_report, format_trace
 from ascforge.codegen.summary import find_kernel, summarise
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph_text import format_graph
 from ascforge.ir.kernel_text import format_kernel, format_program
 
 
-def inspect_model(model: str, options: Options, kernel: str | None = None) -> dict[str, Any]:
-    """The summary of the whole program, or of one kernel with its source `text`."""
+def inspect_model(
+    model: str,
+    options: Options,
+    kernel: str | None = None,
+    html: Path | None = None,
+    trace: Path | None = None,
+) -> dict[str, Any]:
+    """The summary of the whole program, or of one kernel with its source `text`. The files cover it all."""
+    check_outputs([html, trace], [model, model.rpartition(":")[0], options.weights])
     loaded = load_model(model, options)
     program = lower(loaded.graph, loaded.options).program
+    number = None if kernel is None else find_kernel(program, kernel)
+    if html:
+        write_whole(html, format_report(program, loaded.notes))
+    if trace:
+        write_whole(trace, format_trace(program))
     summary = {**summarise(program), "notes": loaded.notes}
-    if kernel is None:
+    if number is None:
         return summary
-    number = find_kernel(program, kernel)
     entry = summary["kernels"][number]
     edges = [
         refusal

@@ -11,7 +11,7 @@ from ascforge._arrays import write_arrays
 from ascforge._build_folder import build_files, save_folder, stale_files
 from ascforge._cli_support import PATH, choice, compile_options, reported, run_options, say
 from ascforge._compile import lower
-from ascforge._files import check_spared, write_whole
+from ascforge._files import check_outputs, check_spared, write_whole
 from ascforge._inspect import inspect_model, stage_text
 from ascforge._models import load_model
 from ascforge._options import Options
@@ -21,6 +21,7 @@ from ascforge.codegen.manifest import MANIFEST, format_json
 from ascforge.codegen.outcome import Status, counted, printable
 from ascforge.codegen.summary import list_ops, list_targets
 from ascforge.ir.dtypes import DType, format_shape
+from ascforge.ir.errors import AscforgeError
 from ascforge.runtime.random_inputs import KINDS
 
 _STAGES = ("graph", "shapes", "tiles", "fused", "kernel", "source")
@@ -78,16 +79,26 @@ def _report_stale(folder: Path, stale: dict[str, str], as_json: bool) -> Status:
 @click.argument("model")
 @click.option("--stage", type=choice(*_STAGES), help="Print the program after this stage.")
 @click.option("--kernel", metavar="NAME|N", help="One kernel: its buffers and its source.")
+@click.option("--html", type=PATH, metavar="FILE", help="Write the whole report as one page.")
+@click.option("--trace", type=PATH, metavar="FILE", help="Write the modelled timeline for Perfetto.")
 @reported
 @compile_options
 def inspect_command(
-    model: str, stage: str | None, kernel: str | None, options: Options, as_json: bool
+    model: str, stage: str | None, kernel: str | None, options: Options, as_json: bool, **files: Path | None
 ) -> None:
     """Show the kernels, and why ops did not fuse."""
+    written = [str(path) for path in files.values() if path]
+    if stage and written:
+        raise AscforgeError("--stage only prints text; drop it to write --html or --trace")
     with terminal.progress_bar():
-        report = stage_text(model, options, stage, kernel) if stage else inspect_model(model, options, kernel)
+        if stage:
+            report = stage_text(model, options, stage, kernel)
+        else:
+            report = inspect_model(model, options, kernel, **files)
     if as_json:
         _print_json(report)
+    elif written and kernel is None:
+        click.echo(printable(f"Wrote {' and '.join(written)}"))
     elif stage:
         terminal.show_code(report["text"], "cpp" if stage == "source" else "text")
     elif kernel is not None:
@@ -129,20 +140,22 @@ def run_command(model: str, output: Path, as_json: bool, **arguments: Any) -> No
 )
 @click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, metavar="N", help="Models at a time.")
 @click.option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML too.")
+@click.option("--html", type=PATH, metavar="FILE", help="Write a page that shows where the errors lie.")
 @run_options
 @reported
 @compile_options
 def diff_command(
-    models: tuple[str, ...], jobs: int, junit: Path | None, as_json: bool, **arguments: Any
+    models: tuple[str, ...], jobs: int, junit: Path | None, html: Path | None, as_json: bool, **arguments: Any
 ) -> Status:
     """Run the kernels and compare them with a reference."""
     from ascforge._diff import DiffJob
     from ascforge._diff_many import find_jobs, run_jobs
     from ascforge.codegen.junit import format_junit
+    from ascforge.codegen.report import format_diff_page
 
     found, outcomes = find_jobs(models, DiffJob(None, **arguments)), []
-    if junit:
-        check_spared(junit, [path for job in found for path in (job.model, job.inputs, job.expected)])
+    sources = [path for job in found for path in (job.model, job.inputs, job.expected, job.options.weights)]
+    check_outputs([junit, html], sources)
     with terminal.progress_bar() as progress:
         for outcome in run_jobs(found, jobs, progress):
             outcomes.append(outcome)
@@ -157,6 +170,8 @@ def diff_command(
         terminal.show_tally(outcomes)
     if junit:
         write_whole(junit, format_junit(outcomes))
+    if html:
+        write_whole(html, format_diff_page(outcomes))
     return status
 
 
