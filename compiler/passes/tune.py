@@ -1,5 +1,6 @@
 """Gives a plan its final form: its likeliest variants are lowered, and the pipeline model times them."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ascforge.compiler.lowering.allocate import CapacityError
@@ -13,11 +14,11 @@ from ascforge.ir.timing import time_kernel
 from ascforge.ir.timing.constants import LAUNCH_US
 
 _SMALLEST_BUDGET = 64
-_MOST_VARIANTS = 12
+_MOST_VARIANTS = 24
+_THOROUGH = 4
+"""The effort from which a third buffer and passing L2 by are tried too."""
 _US_PER_VARIANT = 1.5
 """One more variant is timed for each stretch that a kernel runs, so effort goes where the time is."""
-_WORTHWHILE = 0.99
-"""A later variant has to be this much faster, since the model's last percent means nothing."""
 
 
 @dataclass(frozen=True)
@@ -29,31 +30,41 @@ class Trial:
 
 def tune(plan: Plan, target: Target, read_last: frozenset[Node]) -> Trial:
     """Raises PlanError if nothing fits. `read_last` holds the inputs that no other kernel reads."""
-    best, others = _first_that_fits(plan, target)
+    best, budget = _first_that_fits(plan, target)
     effort = min(int((best.us - LAUNCH_US) / _US_PER_VARIANT), _MOST_VARIANTS)
-    for variant in others[:effort]:
-        best = _better(best, variant, target)
-    if effort >= 4 and best.plan.depth == 2:
-        best = _better(best, replace(best.plan, depth=3), target)
-    if effort >= 4 and read_last:
+    if effort >= _THOROUGH and read_last:
         tensors = _placeholders(best.plan)
         hinted = bypass_l2(best.kernel, {tensors[node].name for node in read_last})
-        trial = _timed(replace(best.plan, uncached=read_last), hinted, target)
-        best = trial if trial.us < best.us * _WORTHWHILE else best
+        best = _faster(best, _timed(replace(best.plan, uncached=read_last), hinted, target))
+    tried = {best.plan.layout}
+    pending = list(best.plan.variants(target, budget)) if effort else []
+    while pending and len(tried) <= effort:
+        variant = pending.pop(0)
+        if variant.layout not in tried:
+            tried.add(variant.layout)
+            try:
+                best = _faster(best, _try(variant, target))
+            except PlanError as error:
+                if isinstance(error, CapacityError) and error.memory is Memory.UB:
+                    budget = budget * target.ub_bytes // error.needed
+                    pending = list(best.plan.variants(target, budget))
+    if effort >= _THOROUGH and best.plan.depth == 2:
+        with suppress(PlanError):
+            best = _faster(best, _try(replace(best.plan, depth=3), target))
     return best
 
 
-def _first_that_fits(plan: Plan, target: Target) -> tuple[Trial, list[Plan]]:
+def _first_that_fits(plan: Plan, target: Target) -> tuple[Trial, int]:
     """UB use is only estimated, so the budget starts too high and falls by what the allocator reports."""
     failures: dict[tuple[object, ...], PlanError] = {}
     for depth in (2, 1):
         budget = target.ub_bytes * 3 // 2
         while budget >= _SMALLEST_BUDGET:
-            first, *others = (replace(variant, depth=depth) for variant in plan.variants(target, budget))
+            first = replace(plan.variants(target, budget)[0], depth=depth)
             key = (depth, first.layout)
             if key not in failures:
                 try:
-                    return _try(first, target), others
+                    return _try(first, target), budget
                 except PlanError as error:
                     failures[key] = error
             failure = failures[key]
@@ -63,12 +74,8 @@ def _first_that_fits(plan: Plan, target: Target) -> tuple[Trial, list[Plan]]:
     raise failure
 
 
-def _better(best: Trial, variant: Plan, target: Target) -> Trial:
-    try:
-        trial = _try(variant, target)
-    except PlanError:
-        return best
-    return trial if trial.us < best.us * _WORTHWHILE else best
+def _faster(best: Trial, other: Trial) -> Trial:
+    return other if other.us < best.us else best
 
 
 def _try(plan: Plan, target: Target) -> Trial:

@@ -13,8 +13,8 @@ from ascforge.ir.target import MAX_REPEATS, Target
 
 _SMALLEST = 256
 """Elements below which another core costs more than it brings."""
-_COLUMN_STEP = 128
-"""Split rows start on a multiple of this, which is 512 bytes of f32 in global memory."""
+_LINE_BLOCKS = 16
+"""Split rows start on a multiple of this many blocks, which is a 512-byte line of global memory."""
 
 
 def rank_tiles(
@@ -42,7 +42,19 @@ def _rank(key: _Outlined, target: Target, ub_bytes: int, thorough: bool) -> list
         for height, width in _sizes(nest, rows, columns, step, room, target.vector_cores, thorough):
             tile = Tile(nest, rows if height > 1 else None, columns, height, width, step, target.vector_cores)
             tiles[tile] = None
+        if thorough and not nest.requested and (even := _in_even_shares(tile)):
+            tiles[even] = None
     return sorted(((estimate_us(tile, target), tile) for tile in tiles), key=lambda pair: pair[0])
+
+
+def _in_even_shares(tile: Tile) -> Tile | None:
+    """Large tiles leave cores idle in the last round, unless the cores split the axis first."""
+    axes = tile.spanned(tile.nest.parallel)
+    if len(axes) != 1 or len(tile.nest.parallel) != 1 or tile.steps == 1:
+        return None
+    unit = _LINE_BLOCKS * tile.lanes if axes[0] == tile.columns else 1
+    share = round_up(ceil_div(tile.nest.extents[axes[0]], tile.max_cores), unit)
+    return replace(tile, share=share) if share > tile.size(axes[0]) else None
 
 
 def _axis_pairs(nest: Nest) -> list[tuple[int | None, int | None]]:
@@ -101,7 +113,7 @@ def _sizes(
 def _cut(height: int, width: int, step: int, elements: int, longest_row: int) -> tuple[int, int]:
     """Near-equal pieces of at most `elements`, keeping rows whole up to `longest_row`."""
     if round_up(width, step) > longest_row:
-        unit = _COLUMN_STEP if longest_row >= 2 * _COLUMN_STEP else step
+        unit = _LINE_BLOCKS * step if longest_row >= 2 * _LINE_BLOCKS * step else step
         width = round_up(ceil_div(width, ceil_div(width, longest_row // unit * unit)), unit)
     most = min(max(elements // round_up(width, step), 1), MAX_REPEATS)
     return ceil_div(height, ceil_div(height, most)), width

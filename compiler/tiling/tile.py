@@ -33,6 +33,9 @@ class Tile:
     width: int
     lanes: int
     max_cores: int
+    share: int | None = None
+    """If set, each core takes one run of this length along the only parallel axis, and tiles that.
+    Otherwise the tiles are dealt out in turn."""
 
     @property
     def pitch(self) -> int:
@@ -57,11 +60,15 @@ class Tile:
 
     @property
     def cores(self) -> int:
+        if self.share:
+            return ceil_div(self.nest.extents[min(self.nest.parallel)], self.share)
         return min(self.max_cores, self.count(self.nest.parallel))
 
     @property
     def steps(self) -> int:
         """The tiles of the busiest core."""
+        if self.share:
+            return ceil_div(self.share, self.size(min(self.nest.parallel)))
         return ceil_div(self.count(self.nest.parallel), self.cores)
 
     def spanned(self, axes: Axes) -> list[int]:

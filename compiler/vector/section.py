@@ -29,7 +29,7 @@ from ascforge.compiler.vector.guards import Box, guarded_box, keep_box
 from ascforge.compiler.vector.logic import to_bits
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import CORE, Expr, Var, ceil_div, less, minimum
+from ascforge.ir.expr import CORE, Expr, Var, ceil_div, chunks, less, minimum
 from ascforge.ir.graph import Node, Origin
 from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.kernel import Comment, Let, Section
@@ -62,14 +62,23 @@ class NestLowering:
 
     @contextmanager
     def tiles(self) -> Iterator[None]:
-        """The loop over this core's tiles. Neighbouring tiles go to different cores."""
-        bench, writer, root = self.bench, self.bench.writer, self.bench.root
-        axes = self.tile.looped(self.tile.nest.parallel)
+        """The loop over this core's tiles."""
+        bench, writer, root, tile = self.bench, self.bench.writer, self.bench.root, self.tile
+        axes = tile.looped(tile.nest.parallel)
         number = Var(writer.names.fresh("tile"))
-        with writer.into(root.body), writer.loop("step", writer.share(self.tile.count(axes))) as step:
+        ranges: Ranges = {}
+        steps = writer.share(tile.count(axes))
+        if tile.share:
+            (axis,) = axes
+            share = bench.constant("core_share", tile.share)
+            with writer.into(root.head):
+                first = writer.let("first", CORE * share)
+                ranges = {axis: (first, writer.let("own", minimum(share, tile.nest.extents[axis] - first)))}
+            steps = chunks(ranges[axis][1], tile.size(axis))
+        with writer.into(root.body), writer.loop("step", steps) as step:
             scope = root if step == 0 else Scope(root)
-            scope.head.append(Let(number, CORE + step * writer.cores))
-            self._bind(scope, axes, number)
+            scope.head.append(Let(number, CORE * tile.steps + step if ranges else CORE + step * writer.cores))
+            self._bind(scope, axes, step if ranges else number, ranges)
             with bench.at(scope):
                 yield
             if scope is not root:

@@ -1,14 +1,17 @@
 """The substitutes for what a chip lacks, the staged loads, and the passes over a section."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from graph_tools import normal
+from graph_tools import graph_of, normal
 from program_tools import checked, compiled
 
+from ascforge.compiler.lowering.assemble import assemble
 from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.lowering.writer import SectionWriter
+from ascforge.compiler.pipeline import compile_graph
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.dtypes import GRAPH_DTYPES, INTEGERS, DType, TensorType
 from ascforge.ir.isa.base import Window
@@ -18,6 +21,7 @@ from ascforge.ir.isa.vector import Elementwise
 from ascforge.ir.kernel import instructions
 from ascforge.ir.kernel_text import format_kernel
 from ascforge.ir.target import Memory, Unit, find_target
+from ascforge.runtime.diff import diff
 from ascforge.runtime.launch import collect_outputs
 from ascforge.runtime.sim import run_sim
 
@@ -127,3 +131,14 @@ def test_an_empty_input_is_never_read():
         return x.reduce("sum", (1,)), x.pad([(0, 0), (1, 1), (0, 0)], 3) + y
 
     checked(empties, x=normal(2, 0, 4), y=normal(4))
+
+
+@pytest.mark.parametrize("shape", [(100_003,), (1001, 50)], ids=str)
+def test_cores_can_split_the_axis_before_they_tile_it(shape):
+    x, target = normal(*shape), find_target("a2").limited(5, 16384)
+    stages = compile_graph(
+        graph_of(lambda x: x.op("prelu", x.builder.const(normal(*shape[1:]))), x=x), target
+    )
+    plan = next(v for v in stages.fused.plans[0].variants(target, target.ub_bytes // 2) if v.tiling.share)
+    program = assemble(stages.program.model, replace(stages.fused, plans=(plan,)), target)
+    assert diff(program, run_sim(program, {"x": x}), {"x": x}).passed
