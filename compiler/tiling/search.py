@@ -49,8 +49,8 @@ def _rank(key: _Outlined, target: Target, ub_bytes: int, thorough: bool) -> list
 
 def _in_even_shares(tile: Tile) -> Tile | None:
     """Large tiles leave cores idle in the last round, unless the cores split the axis first."""
-    axes = tile.spanned(tile.nest.parallel)
-    if len(axes) != 1 or len(tile.nest.parallel) != 1 or tile.steps == 1:
+    axes = list(tile.looped(tile.nest.parallel))
+    if len(axes) != 1 or tile.size(axes[0]) == 1 or tile.steps == 1:
         return None
     unit = _LINE_BLOCKS * tile.lanes if axes[0] == tile.columns else 1
     share = round_up(ceil_div(tile.nest.extents[axes[0]], tile.max_cores), unit)

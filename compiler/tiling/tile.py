@@ -34,7 +34,7 @@ class Tile:
     lanes: int
     max_cores: int
     share: int | None = None
-    """If set, each core takes one run of this length along the only parallel axis, and tiles that.
+    """If set, each core takes one run of this length along the one axis that cores share, and tiles it.
     Otherwise the tiles are dealt out in turn."""
 
     @property
@@ -61,14 +61,14 @@ class Tile:
     @property
     def cores(self) -> int:
         if self.share:
-            return ceil_div(self.nest.extents[min(self.nest.parallel)], self.share)
+            return ceil_div(self.nest.extents[min(self.looped(self.nest.parallel))], self.share)
         return min(self.max_cores, self.count(self.nest.parallel))
 
     @property
     def steps(self) -> int:
         """The tiles of the busiest core."""
         if self.share:
-            return ceil_div(self.share, self.size(min(self.nest.parallel)))
+            return ceil_div(self.share, self.size(min(self.looped(self.nest.parallel))))
         return ceil_div(self.count(self.nest.parallel), self.cores)
 
     def spanned(self, axes: Axes) -> list[int]:
