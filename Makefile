@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 EXAMPLE := examples/prelu_block.py
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint benchmark clean
 
 # Compiles an example, shows its fused kernel and checks it.
 demo: $(VENV)/.package
@@ -22,6 +22,9 @@ lint: $(VENV)/.extra-lint
 	rm -rf .mypy_root && mkdir -p .mypy_root/ascforge
 	ln -s $(addprefix ../../,$(wildcard *.py) py.typed codegen compiler ir runtime) .mypy_root/ascforge
 	$(BIN)/mypy
+
+benchmark: $(VENV)/.extra-benchmark
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 clean:
 	rm -rf .venv .mypy_root build dist *.egg-info

@@ -1,0 +1,82 @@
+"""Measures ascforge, prints tables and draws a plot. docs/performance.md gives the method."""
+
+import os
+
+# Before NumPy loads, and inherited by every process that is timed. Spinning threads would swell CPU times.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import click
+from rich.console import Console
+from suite import chain, commands, kernels, simulation
+from suite.measure import describe_machine
+from suite.models import NETWORKS, ROOT, Setup, UnavailableError
+from suite.table import Table, rewrite_section
+
+PAGE = ROOT / "docs/performance.md"
+PAGE_PLOT = ROOT / "docs/images/performance.png"
+SECTIONS: dict[str, Callable[[Setup], Iterator[Table]]] = {
+    "kernels": kernels.measure_kernels,
+    "limit": kernels.measure_limit,
+    "scaling": simulation.measure_scaling,
+    "runtime": simulation.measure_runtime,
+    "compile": commands.measure_compile,
+    "diff": commands.measure_diff,
+    "chain": chain.measure_chain,
+    "host": commands.measure_host,
+}
+UNTIMED = ("kernels", "limit")
+"""Their figures are the same on every machine."""
+_LISTING = "\b\nSECTIONS, all by default:\n" + "\n".join(f"  {n:9}{f.__doc__}" for n, f in SECTIONS.items())
+
+
+@click.command(help=__doc__, epilog=_LISTING)
+@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)), metavar="[SECTIONS]...")
+@click.option(
+    "--models",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    default=ROOT.parent / "shared/models",
+    help="The folder of pretrained networks; ../shared/models by default.",
+)
+@click.option("--repeats", type=click.IntRange(1), default=3, help="Short timings are the best of this many.")
+@click.option("--update-docs", is_flag=True, help="Rewrite the figures and the plot of docs/performance.md.")
+def main(sections: tuple[str, ...], models: Path, repeats: int, update_docs: bool) -> None:
+    console = Console(width=120, markup=False, highlight=False)
+    plot = PAGE_PLOT if update_docs else ROOT / "build/performance.png"
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(models, Path(scratch), plot, repeats)
+        if len(setup.networks()) < len(NETWORKS):
+            lack = f"{models} lacks some of {', '.join(NETWORKS)}"
+            if update_docs:
+                raise click.UsageError(f"{lack}, so the page would lose rows; pass --models")
+            console.print(f"{lack}; their rows are left out.")
+        for name in sections or SECTIONS:
+            console.rule(name)
+            text = run_section(name, setup, console)
+            if update_docs and text:
+                rewrite_section(PAGE, name, text)
+    if "kernels" in (sections or SECTIONS):
+        console.print(f"Drew {plot}")
+
+
+def run_section(name: str, setup: Setup, console: Console) -> str | None:
+    """Prints each table as it is measured. The result is their Markdown, unless a model was missing."""
+    parts = []
+    try:
+        for table in SECTIONS[name](setup):
+            console.print(table)
+            parts.append(table.markdown())
+    except UnavailableError as error:
+        console.print(f"Skipped: {error}")
+        return None
+    if name not in UNTIMED:
+        parts.append(f"Wall time, with CPU time in brackets, on {describe_machine()}.")
+        console.print(parts[-1])
+    return "\n\n".join(parts)
+
+
+if __name__ == "__main__":
+    main()
