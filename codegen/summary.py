@@ -110,13 +110,11 @@ def _scalar_loops(kernel: Kernel) -> list[str]:
 
 
 def _refusals(program: LoweredProgram) -> list[dict[str, Any]]:
-    """An op may span kernels. Its result leaves from the last of them, and its operands enter the first."""
-    last = {origin: kernel.name for kernel in program.kernels for origin in kernel.origins}
-    first = {origin: kernel.name for kernel in reversed(program.kernels) for origin in kernel.origins}
+    names = [kernel.name for kernel in program.kernels]
     return [
         {
-            "producer": {**_origin(refusal.producer), "kernel": last.get(refusal.producer)},
-            "consumer": {**_origin(refusal.consumer), "kernel": first.get(refusal.consumer)},
+            "producer": {**_origin(refusal.producer), "kernel": names[refusal.kernels[0]]},
+            "consumer": {**_origin(refusal.consumer), "kernel": names[refusal.kernels[1]]},
             "reason": refusal.reason,
         }
         for refusal in program.refusals

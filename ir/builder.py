@@ -69,7 +69,10 @@ class Builder:
         values = [value if value.type.size else self._empty(value.type) for value in values]
         known = [value.constant for value in values if value.constant is not None]
         if len(known) == len(values) and (self._fold_all or not _balloons(type, known)):
-            return self.const(schema.evaluate(type, known, attrs))
+            folded = self.const(schema.evaluate(type, known, attrs))
+            # A weight keeps its name while it is transposed and padded into shape.
+            moved = schema.kind in (ops.Kind.VIEW, ops.Kind.MOVE) and self._names.get(values[0].node)
+            return self.label(folded, moved) if moved else folded
         if type.size == 0:
             return self._empty(type)
         if schema.simplify and (simpler := schema.simplify(*values, **attrs)) is not None:

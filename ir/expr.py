@@ -91,7 +91,49 @@ def binary(op: str, left: Expr, right: Expr) -> Expr:
                 return binary("*", left.left, left.right * right)
             if op == "/" and left.right % right == 0:
                 return binary("*", left.left, left.right // right)
+    elif op in "+-" and (flat := _flat_sum(op, left, right)) is not None:
+        return flat
+    if (
+        op in ("min", "max")
+        and isinstance(right, Binary)
+        and right.op == op
+        and left in (right.left, right.right)
+    ):
+        return right
     return Binary(op, left, right)
+
+
+def _flat_sum(op: str, left: Expr, right: Expr) -> "Expr | None":
+    """The sum with like terms joined and the constant last, or None if it is that already."""
+    terms: dict[Expr, int] = {}
+    count = _collect(left, 1, terms) + _collect(right, 1 if op == "+" else -1, terms)
+    nested = isinstance(right, Binary) and right.op in "+-"
+    if count == len(terms) and not nested and (isinstance(left, int) or 1 not in terms):
+        return None
+    constant = terms.pop(1, 0)
+    total: Expr = 0
+    if all(factor <= 0 for factor in terms.values()):
+        total, constant = constant, 0
+    for term, factor in sorted(terms.items(), key=lambda item: item[1] < 0):
+        if factor:
+            scaled = binary("*", term, abs(factor))
+            total = scaled if factor > 0 and total == 0 else Binary("+" if factor > 0 else "-", total, scaled)
+    return binary("+", total, constant)
+
+
+def _collect(expr: Expr, sign: int, terms: dict[Expr, int]) -> int:
+    """Adds the terms of a sum to `terms`, the constant under 1, and says how many there were."""
+    if isinstance(expr, Binary) and expr.op in "+-":
+        return _collect(expr.left, sign, terms) + _collect(
+            expr.right, sign if expr.op == "+" else -sign, terms
+        )
+    term, factor = expr, 1
+    if isinstance(expr, int):
+        term, factor = 1, expr
+    elif isinstance(expr, Binary) and expr.op == "*" and isinstance(expr.right, int):
+        term, factor = expr.left, expr.right
+    terms[term] = terms.get(term, 0) + sign * factor
+    return 1
 
 
 def minimum(left: Expr, right: Expr) -> Expr:
@@ -156,6 +198,9 @@ def format_expr(expr: Expr, context: int = 0) -> str:
     if expr.op in ("min", "max"):
         return f"I{expr.op.title()}({format_expr(expr.left)}, {format_expr(expr.right)})"
     level = _PRECEDENCE[expr.op]
+    if (expr.op, expr.left) == ("-", 0):
+        text = f"-{format_expr(expr.right, level + 1)}"
+        return f"({text})" if level < context else text
     chained = level < 3  # compilers warn about `a < b == c`
     left = format_expr(expr.left, 3 if chained else level)
     text = f"{left} {expr.op} {format_expr(expr.right, 3 if chained else level + 1)}"

@@ -42,6 +42,8 @@ class Refusal:
     producer: Origin
     consumer: Origin
     reason: str
+    kernels: tuple[int, int]
+    """Their places in launch order. An op may span several kernels, and these are the two that meet."""
 
 
 @dataclass(frozen=True, eq=False)

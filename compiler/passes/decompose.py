@@ -87,11 +87,12 @@ def _find_bias(graph: Graph, product: Node, builder: Builder) -> tuple[Node, Val
     if not (multiplies_on_cube(x, w, product.dtype) if product.op == "matmul" else takes_bias(product)):
         return None, None
     add = users[0]
-    numbers = per_channel(add.inputs[add.inputs[0] is product], product, channel_axis(product))
+    constant = add.inputs[add.inputs[0] is product]
+    numbers = per_channel(constant, product, channel_axis(product))
     if numbers is None:
         return None, None
     with builder.at(add.origin):
-        return add, builder.const(numbers, DType.F32)
+        return add, builder.label(builder.const(numbers, DType.F32), graph.names.get(constant, "bias"))
 
 
 def _name_product(result: Value, name: str | None) -> None:

@@ -186,11 +186,13 @@ class _Fuser:
     def explain(self, plans: tuple[Plan, ...], across_ops: bool) -> tuple[Refusal, ...]:
         """A reason for each value that one kernel hands to another."""
         refusals = []
-        for plan in plans:
+        writer = {node: number for number, plan in enumerate(plans) for node in plan.writes}
+        for number, plan in enumerate(plans):
             for node in plan.nodes:
                 for read in self.singles[node].reads if node in self.singles else ():
-                    if read in self.singles and read in plan.reads:
+                    if read in writer and read in plan.reads:
                         tried = across_ops or read.origin is node.origin
                         reason = self.reasons.get((read, node), _CYCLE) if tried else "fusion is off"
-                        refusals.append(Refusal(read.origin, node.origin, reason))
+                        ends = read.origin.parts[-1], node.origin.parts[0]
+                        refusals.append(Refusal(*ends, reason, (writer[read], number)))
         return tuple(dict.fromkeys(refusals))

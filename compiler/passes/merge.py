@@ -11,6 +11,7 @@ from ascforge.ir.target import Target
 
 _MAX_NODES = 64
 """Keeps a kernel readable, and the time to compile a long chain linear."""
+_STREAMED_BYTES = 2**20
 
 
 class Merger:
@@ -47,8 +48,9 @@ class Merger:
         )
 
     def read_only_by(self, members: Collection[Node], plan: Plan) -> frozenset[Node]:
-        """The model's inputs and weights that nothing else reads."""
-        return frozenset(node for node in plan.reads if not node.inputs and not self._escapes(node, members))
+        """The model's large inputs and weights that nothing else reads. Small ones go to every core."""
+        large = (node for node in plan.reads if node.type.nbytes >= _STREAMED_BYTES)
+        return frozenset(node for node in large if not node.inputs and not self._escapes(node, members))
 
     def _in_order(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self.position.__getitem__)

@@ -1,4 +1,6 @@
+import random
 from dataclasses import replace
+from operator import add, mul, sub
 
 import numpy as np
 import pytest
@@ -87,7 +89,7 @@ def test_an_index_divides_only_where_the_remainder_cannot_carry():
 def test_expressions_print_as_they_evaluate():
     i = Var("i")
     expr = minimum(10 - (i - 3), (i + 1) * 4 // 2) * less(i % 2, 1)
-    assert format_expr(expr) == "IMin(10 - (i - 3), (i + 1) * 2) * (i % 2 < 1)"
+    assert format_expr(expr) == "IMin(13 - i, (i + 1) * 2) * (i % 2 < 1)"
     assert [evaluate(expr, {"i": value}) for value in (2, 3, 8)] == [6, 0, 5]
 
 
@@ -109,3 +111,17 @@ def test_a_huge_constant_made_from_small_ones_is_not_folded():
     column = Builder().const(np.ones((2**15, 1), np.float32))
     assert (column + column.transpose((1, 0))).constant is None
     assert (column + column).constant.shape == (2**15, 1)
+
+
+def test_sums_are_flattened_without_changing_their_value():
+    i, j = Var("i"), Var("j")
+    assert format_expr(j * 8 + (0 - i * 16) + i * 16) == "j * 8"
+    assert format_expr(i - 7 + (j * 2 + i)) == "i * 2 + j * 2 - 7"
+    rng = random.Random(0)
+    for _ in range(500):
+        pairs = [(i, 5), (j, -3), (2, 2), (-4, -4)]
+        for _ in range(6):
+            (a, x), (b, y), combine = *rng.choices(pairs, k=2), rng.choice([add, sub, add, sub, mul])
+            pairs.append((combine(a, b), combine(x, y)))
+        expr, value = pairs[-1]
+        assert evaluate(expr, {"i": 5, "j": -3}) == eval(format_expr(expr), {"i": 5, "j": -3}) == value
