@@ -28,7 +28,7 @@ class Speller:
         self.needed: set[str] = set()
         """Variables and buffers that were spelled and are not declared yet."""
         self.helpers: set[str] = set()
-        """The functions that the file must define."""
+        """The functions and constants that the file must define."""
 
     def spell(self, argument: Argument) -> str:
         match argument:
@@ -36,7 +36,9 @@ class Speller:
                 return argument
             case Call(name, arguments):
                 return f"{name}({', '.join(map(self.spell, arguments))})"
-            case Text(template, arguments):
+            case Text(template, arguments, helper):
+                if helper:
+                    self.helpers.add(helper)
                 return template.format(*map(self.spell, arguments))
             case Window():
                 return self._window(argument)

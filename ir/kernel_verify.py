@@ -31,7 +31,7 @@ def check_kernel(kernel: Kernel, tensors: Mapping[str, GlobalTensor], target: Ta
         _check_cores(kernel, target)
         for section in kernel.sections:
             for buffer in section.buffers.values():
-                _check_buffer(buffer, section.unit, target)
+                _check_buffer(buffer, _owner(buffer, section, kernel), target)
             _SectionCheck(kernel, section, target).block(section.body, {CORE.name})
     except KernelError as error:
         error.where = ", ".join(filter(None, (f"kernel {kernel.name}", error.where)))
@@ -56,6 +56,16 @@ def _check_cores(kernel: Kernel, target: Target) -> None:
         layout = [(section.unit, section.cores) for section in kernel.sections]
         paired = bool(layout) and layout == [(Unit.CUBE, kernel.blocks), (Unit.VECTOR, 2 * kernel.blocks)]
         require(paired, "sections", "a mix kernel has a cube section, then a vector one with twice the cores")
+
+
+def _owner(buffer: Buffer, section: Section, kernel: Kernel) -> Unit:
+    """A cube core may name a buffer in its vector cores' UB, if they declare the same one."""
+    if section.unit is Unit.VECTOR or buffer.memory is not Memory.UB or kernel.unit != "mix":
+        return section.unit
+    theirs = kernel.sections[1].buffers.get(buffer.name)
+    same = theirs is not None and dataclasses.replace(theirs, slot=buffer.slot) == buffer
+    require(same, "memory", f"the cube core's {buffer.name} is not laid out as its vector cores' is")
+    return Unit.VECTOR
 
 
 def _check_buffer(buffer: Buffer, unit: Unit, target: Target) -> None:

@@ -1,8 +1,11 @@
 """Runs the cube nodes of a graph as kernels, one by one, on operands from the reference."""
 
+from dataclasses import replace
+
 from product_cases import assert_close
 
 from ascforge.compiler.cube import plan_cube
+from ascforge.compiler.lowering.uses import map_body
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.passes.layout import choose_layouts
 from ascforge.ir.builder import Builder
@@ -42,6 +45,18 @@ def program_of(plan, target):
         plan.tile,
     )
     return LoweredProgram(target, reference, {tensor.name: tensor for tensor in tensors.values()}, (kernel,))
+
+
+def edited(program, kind, change):
+    """A program of one kernel with each instruction of one kind changed. None drops it."""
+
+    def edit(block):
+        changed = (change(s) if isinstance(s, kind) else map_body(s, edit) for s in block)
+        return tuple(statement for statement in changed if statement is not None)
+
+    (kernel,) = program.kernels
+    sections = tuple(replace(section, body=edit(section.body)) for section in kernel.sections)
+    return replace(program, kernels=(replace(kernel, sections=sections),))
 
 
 def check_products(graph, inputs, target, run=run_sim):

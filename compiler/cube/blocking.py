@@ -1,7 +1,7 @@
 """The ways in which a product can be cut up for the cores and for L1 and L0."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ascforge.compiler.cube.product import Image, Matrix, Product, Sweep
 from ascforge.compiler.cube.slots import SLOTS
@@ -10,11 +10,14 @@ from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, block_elements
 from ascforge.ir.isa.cube_loads import MAX_DILATION, MAX_PADDING, MAX_STRIDE
 from ascforge.ir.target import Memory, Target
+from ascforge.ir.timing.constants import chip_of
 
 _PIXELS = (512, 256, 128, 64, 32, 16)
 _COLUMNS = (256, 128, 64, 32, 16)
 _STEPS_PER_CHUNK = 4
 _SHORTEST_READ_BYTES = 128
+_CHUNK_SCALES = (1, 2, 1 / 2, 1 / 4)
+_L2_SHARES = (1 / 2, 1 / 4)
 # Two slots of one block of channels, for the smallest tile and 16 filters, fit L1 within these.
 _MAX_TAPS = 224
 _MAX_REACH = 4096
@@ -31,6 +34,8 @@ class Blocking:
     """The channels that are in L1 at a time."""
     step: int
     """The terms of each sum that are in L0 at a time."""
+    panel: int = 0
+    """How many strips of columns are finished, for all rows, before the next ones. 0 stands for all."""
 
     @property
     def rows(self) -> int:
@@ -55,6 +60,14 @@ class Blocking:
     def overlaps_stores(self, target: Target) -> bool:
         """Whether L0C holds two tiles, so that one is summed while the other is stored."""
         return SLOTS * _sum_bytes(self.rows, self.columns) <= target.capacity(Memory.L0C)
+
+    def interlocks(self, product: Product, target: Target) -> bool:
+        """Whether a tile that fills L0C is handed to `Fixpipe` and back by unit flags, block by block.
+
+        Every block that is summed has to be stored, so no tile may end in part of a fractal.
+        """
+        whole = self.rows % FRACTAL_ROWS == _last_rows(product, self.height, self.width) % FRACTAL_ROWS == 0
+        return whole and not self.overlaps_stores(target)
 
 
 def window_fits(down: Sweep, across: Sweep) -> bool:
@@ -85,7 +98,8 @@ def left_elements(product: Product, height: int, width: int, chunk: int) -> int:
 
 def candidates(product: Product, target: Target) -> Iterator[Blocking]:
     """Every one fits. Larger tiles come first, and so win a tie."""
-    for columns in dict.fromkeys(_even_split(product.columns, most, FRACTAL_ROWS) for most in _COLUMNS):
+    widths = {_even_split(product.columns, most, FRACTAL_ROWS) for most in _COLUMNS}
+    for columns in sorted(widths.union(_divisors(product.columns, _COLUMNS[0])), reverse=True):
         fullest = target.capacity(Memory.L0C) // _sum_bytes(FRACTAL_ROWS, columns) * FRACTAL_ROWS
         others = product.groups * ceil_div(product.columns, columns) * product.images
         share = ceil_div(product.height * product.width, max(target.cube_cores // others, 1))
@@ -125,16 +139,12 @@ def _sum_bytes(rows: int, columns: int) -> int:
 
 def fill_tile(product: Product, height: int, width: int, columns: int, target: Target) -> Blocking | None:
     """The deepest step and chunk that suit a tile, if it fits and leaves no tail of a single pixel."""
-    last = ((product.height - 1) % height + 1) * ((product.width - 1) % width + 1)
-    if (last == 1 and not product.is_gemv) or _sum_bytes(height * width, columns) > target.capacity(
-        Memory.L0C
-    ):
+    if _last_rows(product, height, width) == 1 and not product.is_gemv:
         return None
-    widest = max(round_up(height * width, FRACTAL_ROWS), columns)
-    step = target.capacity(Memory.L0A) // (SLOTS * widest * product.dtype.size) // FRACTAL_ROWS * FRACTAL_ROWS
-    if not step:
+    step = _deepest_step(product, height * width, columns, target)
+    if not step or _sum_bytes(height * width, columns) > target.capacity(Memory.L0C):
         return None
-    unit = FRACTAL_ROWS if isinstance(product.a, Matrix) else block_elements(product.dtype)
+    unit = _chunk_unit(product)
     whole = round_up(product.channels, unit)
     if weights_stay(product, columns, whole) and _fits_l1(product, height, width, columns, whole, target):
         chunk = whole
@@ -146,7 +156,49 @@ def fill_tile(product: Product, height: int, width: int, columns: int, target: T
         if not chunk:
             return None
         chunk = _even_split(whole, chunk, unit)
-    return Blocking(height, width, columns, chunk, _even_split(product.depth(chunk), step, FRACTAL_ROWS))
+    step = _even_split(product.depth(chunk), step, FRACTAL_ROWS)
+    return Blocking(height, width, columns, chunk, step, _panel(product, columns, _L2_SHARES[0], target))
+
+
+def neighbours(product: Product, blocking: Blocking, target: Target) -> Iterator[Blocking]:
+    """The same tile in other orders, and with other chunks and steps. Every one fits."""
+    for share in _L2_SHARES:
+        yield replace(blocking, panel=_panel(product, blocking.columns, share, target))
+    unit = _chunk_unit(product)
+    deepest = _deepest_step(product, blocking.rows, blocking.columns, target)
+    for scale in _CHUNK_SCALES:
+        most = round_up(max(int(blocking.chunk * scale), 1), unit)
+        chunk = _even_split(round_up(product.channels, unit), most, unit)
+        if _fits_l1(product, blocking.height, blocking.width, blocking.columns, chunk, target):
+            depth = round_up(product.depth(chunk), FRACTAL_ROWS)
+            for step in (_even_split(depth, deepest, FRACTAL_ROWS), _divisors(depth, deepest)[0]):
+                yield replace(blocking, chunk=chunk, step=step)
+
+
+def _divisors(extent: int, most: int) -> list[int]:
+    """Those that are whole fractals, the largest first."""
+    return [size for size in range(most, 0, -FRACTAL_ROWS) if extent % size == 0]
+
+
+def _last_rows(product: Product, height: int, width: int) -> int:
+    return ((product.height - 1) % height + 1) * ((product.width - 1) % width + 1)
+
+
+def _chunk_unit(product: Product) -> int:
+    return FRACTAL_ROWS if isinstance(product.a, Matrix) else block_elements(product.dtype)
+
+
+def _deepest_step(product: Product, rows: int, columns: int, target: Target) -> int:
+    widest = max(round_up(rows, FRACTAL_ROWS), columns)
+    return target.capacity(Memory.L0A) // (SLOTS * widest * product.dtype.size) // FRACTAL_ROWS * FRACTAL_ROWS
+
+
+def _panel(product: Product, columns: int, share: float, target: Target) -> int:
+    """As many strips of the right operand as stay in this share of L2 while the left one streams past."""
+    strips = product.groups * ceil_div(product.columns, columns)
+    strip_bytes = columns * product.depth(product.channels) * product.dtype.size
+    most = max(int(share * chip_of(target).l2_bytes) // strip_bytes, 1)
+    return 0 if most >= strips else _even_split(strips, most, 1)
 
 
 def _fits_l1(product: Product, height: int, width: int, columns: int, chunk: int, target: Target) -> bool:

@@ -9,7 +9,6 @@ from ascforge.compiler.cube.product import Product, describe
 from ascforge.compiler.cube.ranking import rank_blockings
 from ascforge.compiler.cube.strided import view_chain
 from ascforge.compiler.cube.tiles import TileWriter, global_window
-from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.compiler.tiling.plan import Plan
 from ascforge.ir.expr import CORE, Var
@@ -43,7 +42,7 @@ class CubePlan(Plan):
             tile = tiles.locate(number)
             tiles.compute(tile, step)
             tiles.store(tile, result[tile.rows.start * pitch + tile.columns.start], pitch)
-        return (finish_section(writer.finish(), target, depth=1),)
+        return (tiles.finish(),)
 
 
 def plan_cube(graph: Graph, node: Node, target: Target) -> CubePlan:

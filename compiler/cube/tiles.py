@@ -1,21 +1,24 @@
 """Writes the instructions that compute one tile of a product and store it."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ascforge.compiler.cube.blocking import Blocking, left_elements, weights_stay
 from ascforge.compiler.cube.operands import ImageBlock, MatrixBlock, Route, Span, Stretch, VectorBlock, padded
 from ascforge.compiler.cube.product import Image, Matrix, Product
 from ascforge.compiler.cube.slots import Slots, next_turn
+from ascforge.compiler.lowering.finish import finish_section
+from ascforge.compiler.lowering.uses import map_body
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import Expr, ceil_div, chunks, equal, less, minimum, round_up
+from ascforge.ir.expr import Expr, ceil_div, chunks, equal, less, maximum, minimum, round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
-from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, Fixpipe, Mmad
-from ascforge.ir.isa.sync import PipeBarrier
-from ascforge.ir.kernel import Comment
+from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, UNIT_FLIP, UNIT_KEEP, Fixpipe, Mmad
+from ascforge.ir.isa.sync import Flag, PipeBarrier
+from ascforge.ir.kernel import Block, Comment, Section
 from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import Memory, Pipe, Target
 
@@ -36,10 +39,7 @@ class Tile:
 
 
 class TileWriter:
-    """Call `preload` once, then `locate`, `compute` and `store` for each tile of a core.
-
-    It sets its own double buffers, so the section is finished with a depth of 1.
-    """
+    """Call `preload` once, then `locate`, `compute` and `store` for each tile of a core, then `finish`."""
 
     def __init__(
         self,
@@ -48,7 +48,10 @@ class TileWriter:
         blocking: Blocking,
         tensors: Mapping[Node, GlobalTensor],
         target: Target,
+        *,
+        in_pieces: bool = False,
     ) -> None:
+        """`in_pieces` says that the caller takes the sums out of L0C itself, and maybe not all of them."""
         self.writer, self.product, self.blocking = writer, product, blocking
         self.target, self.slots = target, Slots(writer)
         rows, columns = round_up(blocking.rows, FRACTAL_ROWS), blocking.columns
@@ -72,6 +75,7 @@ class TileWriter:
             )
             self.bias = Route(writer, target.arch, global_window(tensors[product.bias]), l1, table)
         self.weights_stay = weights_stay(product, columns, blocking.chunk)
+        self.interlocks = blocking.interlocks(product, target) and not in_pieces
         self.bias_stays = product.groups * product.columns == columns
 
     def preload(self) -> None:
@@ -84,10 +88,15 @@ class TileWriter:
             self._right_block(0, columns).to_l1(Span(0, self.product.depth(self.product.channels)))
 
     def locate(self, tile: Expr) -> Tile:
-        """Tiles are numbered in the order of the result: columns change fastest, images slowest."""
+        """Within a panel, tiles follow the order of the result: columns change fastest, images slowest."""
         product, blocking, let = self.product, self.blocking, self.writer.let
         down, across, deep = blocking.grid(product)
-        image, band, part, group, strip = unravel(tile, (product.images, down, across, product.groups, deep))
+        rows, strips = (product.images, down, across), (product.groups, deep)
+        if blocking.panel:
+            row, column = self._in_panel(tile, math.prod(rows), math.prod(strips))
+            image, band, part, group, strip = *unravel(row, rows), *unravel(column, strips)
+        else:
+            image, band, part, group, strip = unravel(tile, (*rows, *strips))
         image, group = let("image", image), let("group", group)
         is_conv = isinstance(product.a, Image)
         y = self._piece(("out_y", "height"), band, blocking.height, product.height)
@@ -130,7 +139,20 @@ class TileWriter:
     def store(self, tile: Tile, destination: Window, pitch: Expr) -> None:
         """`destination` is where the tile's first element goes."""
         n, m = tile.columns.count, tile.rows.count
-        self.writer.emit(Fixpipe(destination, self.sums, n, m, tile.padded_rows, pitch))
+        unit_flag = UNIT_FLIP if self.interlocks else 0
+        self.writer.emit(Fixpipe(destination, self.sums, n, m, tile.padded_rows, pitch, unit_flag))
+
+    def finish(self) -> Section:
+        """The section with its addresses and flags. Unit flags stand in for those between M and FIX."""
+        section = finish_section(self.writer.finish(), self.target, depth=1)
+        return replace(section, body=_without_fixpipe_flags(section.body)) if self.interlocks else section
+
+    def _in_panel(self, tile: Expr, rows: int, strips: int) -> tuple[Expr, Expr]:
+        """A tile's row and strip in the grid. The last panel may be narrower."""
+        size, let = self.blocking.panel, self.writer.let
+        first, within = let("panel", tile // (rows * size) * size), let("in_panel", tile % (rows * size))
+        width = let("strips", maximum(minimum(strips - first, size), 1)) if strips % size else size
+        return within // width, first + within % width
 
     def _piece(self, names: tuple[str, str], index: Expr, size: int, extent: Expr) -> Span:
         if isinstance(extent, int) and extent <= size:
@@ -153,7 +175,7 @@ class TileWriter:
             k = Span(0, terms.count) if most == 1 else self._piece(("k_start", "k"), step, size, terms.count)
             left.to_l0(terms.count, k)
             right.to_l0(terms.count, k)
-            self._multiply(tile, k.count, equal(terms.start + k.start, 0))
+            self._multiply(tile, Span(terms.start + k.start, k.count))
 
     def _batch_offsets(self, image: Expr) -> tuple[Expr, Expr]:
         a: Expr = 0
@@ -186,25 +208,38 @@ class TileWriter:
                 DataCopy(self.bias.l0, self.bias.l1, columns.count),
             )
 
-    def _multiply(self, tile: Tile, k: Expr, first: Expr) -> None:
+    def _multiply(self, tile: Tile, k: Span) -> None:
         writer, m, n = self.writer, tile.rows.count, tile.columns.count
-        operands = (self.sums, self.left.l0, self.right.l0, m, n, k)
+        first, mmad = equal(k.start, 0), Mmad(self.sums, self.left.l0, self.right.l0, m, n, k.count)
+        if self.interlocks:
+            last = writer.let("last", equal(k.start + k.count, self.product.depth(self.product.channels)))
+            mmad = replace(mmad, unit_flag=UNIT_KEEP + last * (UNIT_FLIP - UNIT_KEEP))
         if first != 1:
             self._order_small_sums(m, n)
         if self.bias is None:
-            writer.emit(Mmad(*operands, from_zero=first))
+            writer.emit(replace(mmad, from_zero=first))
             return
         first = writer.let("first", first)
         with writer.when(first):
-            writer.emit(Mmad(*operands, bias=self.bias.l0))
+            writer.emit(replace(mmad, bias=self.bias.l0))
         with writer.when(equal(first, 0)):
-            writer.emit(Mmad(*operands))
+            writer.emit(mmad)
 
     def _order_small_sums(self, m: Expr, n: Expr) -> None:
         largest = (self.blocking.rows // FRACTAL_ROWS) * (self.blocking.columns // FRACTAL_ROWS)
         fractals = largest if largest < ORDERED_FRACTALS else (m // FRACTAL_ROWS) * (n // FRACTAL_ROWS)
         with self.writer.when(less(fractals, ORDERED_FRACTALS)):
             self.writer.emit(PipeBarrier(Pipe.M))
+
+
+def _without_fixpipe_flags(block: Block) -> Block:
+    return tuple(
+        map_body(statement, _without_fixpipe_flags)
+        for statement in block
+        if not (
+            isinstance(statement, Flag) and Pipe.FIX in (statement.event.source, statement.event.destination)
+        )
+    )
 
 
 def global_window(tensor: GlobalTensor) -> Window:

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ascforge.compiler.cube.plan import CubePlan
-from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.mix.search import rank_designs
-from ascforge.compiler.mix.sections import Design, lower_cube_side, lower_vector_side
+from ascforge.compiler.mix.sections import Design, lower_design
 from ascforge.compiler.tiling.inline import inline
 from ascforge.compiler.tiling.plan import Plan
 from ascforge.compiler.tiling.terms import Nest
@@ -30,23 +29,23 @@ class MixPlan(Plan):
         return {
             half.node: TensorType(half.node.dtype, self.design.ring_shape(half))
             for half in self.design.halves
+            if not half.landing
         }
 
     def lower(self, tensors: Mapping[Node, GlobalTensor], target: Target) -> tuple[Section, ...]:
         own = {node: tensors[node] for node in (*self.reads, *self.writes, *self.rings)}
-        vector = finish_section(
-            lower_vector_side(self.design, own, self.names, target), target, depth=self.depth
-        )
-        cube = lower_cube_side(self.design, own, target)
-        return finish_section(cube, target, depth=1), vector
+        return lower_design(self.design, own, self.names, target, self.depth)
 
     @property
     def layout(self) -> Hashable:
         tiles = (half.tile for half in self.design.halves)
-        return self.design.blocking, *((tile.rows, tile.columns, tile.height, tile.width) for tile in tiles)
+        shapes = ((tile.rows, tile.columns, tile.height, tile.width) for tile in tiles)
+        return self.design.blocking, self.design.landing and self.design.landing.slots, *shapes
 
     def variants(self, target: Target, ub_bytes: int) -> list["MixPlan"]:
-        ranked = rank_designs(self.design.product, self.prologue, self.epilogue, target, ub_bytes)
+        ranked = rank_designs(
+            self.design.product, self.prologue, self.epilogue, target, ub_bytes, thorough=True
+        )
         return [replace(self, **_describe(design, time)) for time, design in ranked]
 
 

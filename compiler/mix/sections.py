@@ -1,7 +1,8 @@
 """Lowers a mix kernel.
 
 Each cube core has a ring of two slots for what its vector cores prepare, and one for what it leaves
-them. One flag says that a slot is full, and another that it may be filled again.
+them. One flag says that a slot is full, and another that it may be filled again. On 950 the second
+ring may lie in the vector cores' UB.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -13,12 +14,15 @@ from ascforge.compiler.cube.operands import Span
 from ascforge.compiler.cube.product import Image, Product
 from ascforge.compiler.cube.tiles import Tile as CubeTile
 from ascforge.compiler.cube.tiles import TileWriter, global_window
+from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.compiler.mix.handover import operand_spans, result_spans
+from ascforge.compiler.mix.landing import Landing
 from ascforge.compiler.mix.stage import Stage
 from ascforge.compiler.tiling.tile import Tile
 from ascforge.compiler.vector.bench import Bench
 from ascforge.compiler.vector.section import NestLowering
+from ascforge.compiler.vector.transfers import borrow
 from ascforge.ir.expr import CORE, Expr, Var, ceil_div, chunks, less
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Window
@@ -38,6 +42,14 @@ class Half:
     """The tensor that is handed over, which exists only as blocks in the ring."""
     stage: Stage
     tile: Tile
+    block_us: float
+    """A quick estimate for the two cores' work on one block."""
+    landing: Landing | None = None
+    """Where the blocks go instead, if not through global memory."""
+
+    @property
+    def slots(self) -> int:
+        return self.landing.slots if self.landing else SLOTS
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,10 @@ class Design:
     @property
     def halves(self) -> list[Half]:
         return [half for half in (self.prologue, self.epilogue) if half]
+
+    @property
+    def landing(self) -> Landing | None:
+        return self.epilogue.landing if self.epilogue else None
 
     @property
     def steps(self) -> int:
@@ -72,7 +88,10 @@ class _Side:
         total = design.blocking.tiles(design.product)
         even = total % design.cores == 0
         self.trips = design.steps if even else writer.let("tiles", chunks(total - self.block, design.cores))
-        self.tiles = TileWriter(writer, _reading_the_ring(design), design.blocking, tensors, target)
+        product = _reading_the_ring(design)
+        self.tiles = TileWriter(
+            writer, product, design.blocking, tensors, target, in_pieces=bool(design.landing)
+        )
 
     def locate(self, step: Expr) -> CubeTile:
         number = Var(self.writer.names.fresh("tile"))
@@ -88,7 +107,7 @@ class _Side:
 
     @contextmanager
     def filling(self, half: Half, step: Expr, pipe: Pipe) -> Iterator[None]:
-        with self.writer.when(less(SLOTS - 1, step) if self.design.steps > SLOTS else 0):
+        with self.writer.when(less(half.slots - 1, step) if self.design.steps > half.slots else 0):
             self.writer.emit(CrossCoreWaitFlag(self._flag(half, "free")))
         yield
         self.writer.emit(CrossCoreSetFlag(pipe, self._flag(half, "full")))
@@ -98,9 +117,10 @@ class _Side:
         if half:
             self.writer.emit(CrossCoreWaitFlag(self._flag(half, "full")))
         yield
-        if half and self.design.steps > SLOTS:
-            with self.writer.when(less(step + SLOTS, self.trips)):
-                self.writer.emit(CrossCoreSetFlag(Pipe.MTE2, self._flag(half, "free")))
+        if half and self.design.steps > half.slots:
+            with self.writer.when(less(step + half.slots, self.trips)):
+                reader = Pipe.V if half.landing else Pipe.MTE2
+                self.writer.emit(CrossCoreSetFlag(reader, self._flag(half, "free")))
 
 
 def _reading_the_ring(design: Design) -> Product:
@@ -113,7 +133,19 @@ def _reading_the_ring(design: Design) -> Product:
     return replace(product, a=a, batch=tuple(replace(axis, a_stride=0) for axis in product.batch))
 
 
-def lower_cube_side(design: Design, tensors: Mapping[Node, GlobalTensor], target: Target) -> Section:
+def lower_design(
+    design: Design,
+    tensors: Mapping[Node, GlobalTensor],
+    names: Mapping[Node, str],
+    target: Target,
+    depth: int,
+) -> tuple[Section, ...]:
+    vector = finish_section(_vector_side(design, tensors, names, target), target, depth=depth)
+    cube = _cube_side(design, tensors, target)
+    return design.landing.declare(cube, vector, target) if design.landing else (cube, vector)
+
+
+def _cube_side(design: Design, tensors: Mapping[Node, GlobalTensor], target: Target) -> Section:
     side = _Side(design, Unit.CUBE, tensors, target)
     writer, tiles, node = side.writer, side.tiles, design.product.node
     tiles.preload()
@@ -127,16 +159,20 @@ def lower_cube_side(design: Design, tensors: Mapping[Node, GlobalTensor], target
             tiles.compute(tile, step)
         if design.epilogue:
             with side.filling(design.epilogue, step, Pipe.FIX):
-                tiles.store(tile, side.slot(design.epilogue, step), design.blocking.columns)
+                if design.landing:
+                    design.landing.pick_slot(writer, step)
+                    design.landing.fill(writer, tiles.sums, tile)
+                else:
+                    tiles.store(tile, side.slot(design.epilogue, step), design.blocking.columns)
         else:
             pitch = node.shape[-1]
             tiles.store(
                 tile, global_window(tensors[node])[tile.rows.start * pitch + tile.columns.start], pitch
             )
-    return writer.finish()
+    return tiles.finish()
 
 
-def lower_vector_side(
+def _vector_side(
     design: Design, tensors: Mapping[Node, GlobalTensor], names: Mapping[Node, str], target: Target
 ) -> Section:
     """With work on both sides, a core prepares the next tile before it finishes this one."""
@@ -151,13 +187,21 @@ def lower_vector_side(
 
     def run(half: Half, step: Expr, find: Callable[[CubeTile], list[Span]]) -> None:
         spans = find(side.locate(step))
-        ring = side.slot(half, step)
-        memory[half.node] = replace(
-            ring, offset=writer.let("ring", ring.offset - half.stage.blocks.origin(spans))
-        )
+        lowering, landing = lowerings[half.node], half.landing
+        if landing:
+            landing.pick_slot(writer, step)
+            memory[half.node] = landing.piece(0)
+        else:
+            ring = side.slot(half, step)
+            offset = writer.let("ring", ring.offset - half.stage.blocks.origin(spans))
+            memory[half.node] = replace(ring, offset=offset)
         ranges = {axis: (span.start, span.count) for axis, span in half.stage.ranges(spans).items()}
-        with lowerings[half.node].block(ranges, lane):
-            lowerings[half.node].stores()
+        with lowering.block(ranges, lane) as turn:
+            if landing:
+                borrow(
+                    lowering.bench, landing.load, landing.piece(turn), landing.piece_elements, landing.strides
+                )
+            lowering.stores()
 
     lag = int(len(design.halves) == 2 and design.steps > 1)
     with writer.into([]) as work, writer.loop("step", side.trips + lag) as step:

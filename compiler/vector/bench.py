@@ -110,6 +110,8 @@ class Bench:
         self.root = self.scope = Scope()
         self.label = "tile"
         """What new buffers are named after."""
+        self.lent: set[str] = set()
+        """Buffers that a cube core fills. It gets them back from the vector pipe, so no store reads them."""
 
     @contextmanager
     def at(self, scope: Scope, label: str | None = None) -> Iterator[None]:

@@ -100,8 +100,11 @@ class NestLowering:
             bench.emit(*scope.head, *scope.body, *scope.tail)
 
     @contextmanager
-    def block(self, ranges: Ranges, lane: Expr) -> Iterator[None]:
-        """The tiles of one block of a larger nest, which two cores take in turn. `lane` is 0 or 1."""
+    def block(self, ranges: Ranges, lane: Expr) -> Iterator[Expr]:
+        """The tiles of one block of a larger nest, which two cores take in turn. `lane` is 0 or 1.
+
+        Yields how many of them this core has had before.
+        """
         bench, writer = self.bench, self.bench.writer
         looped = self.tile.looped(self.tile.nest.parallel)
         tiles = self.tile.count(looped)
@@ -116,7 +119,7 @@ class NestLowering:
                 wanted *= 1 if isinstance(ranges.get(axis, (0, 0))[1], int) else less(0, valid)
             with writer.when(wanted):
                 with bench.at(scope):
-                    yield
+                    yield turn
                 writer.emit(*scope.head, *scope.body, *scope.tail)
 
     def _bind(self, scope: Scope, axes: Axes, number: Expr, ranges: Ranges | None = None) -> None:

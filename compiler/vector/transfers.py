@@ -45,6 +45,20 @@ def load(bench: Bench, term: Load, source: Window, index: Resident | None) -> Re
 Strides = Mapping[int | None, int]
 
 
+def borrow(bench: Bench, term: Load, held: Window, elements: int, strides: Strides) -> None:
+    """Serves a load, in the current scope, from `elements` that a cube core has put in UB."""
+    layout = bench.layout(term.axes)
+
+    def arrange() -> Resident:
+        if strides == _tile_strides(bench, layout):
+            return Resident(held, held.dtype, layout, bench.scope)
+        by_layout = (strides.get(bench.tile.rows, 0), strides.get(bench.tile.columns, 0))
+        return rearrange(bench, held, elements, layout, by_layout)
+
+    bench.lent.add(held.name)
+    bench.once(bench.scope, term, arrange, term.node.op)
+
+
 def _tile_strides(bench: Bench, layout: Layout) -> Strides:
     both = {bench.tile.rows: bench.tile.pitch if layout is Layout.FULL else 1, bench.tile.columns: 1}
     return {
@@ -156,4 +170,5 @@ def _as_stored(bench: Bench, value: Operand, layout: Layout, dtype: DType) -> Re
     if dtype.size == 1:
         for step in (DType.F32, DType.F16, dtype) if ready.dtype is DType.I32 else (dtype,):
             ready = cast(bench, ready, step)
-    return ready if ready.scope is bench.scope else copy(bench, ready)
+    own = ready.scope is bench.scope and ready.window.name not in bench.lent
+    return ready if own else copy(bench, ready)

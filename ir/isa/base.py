@@ -52,6 +52,8 @@ class Text:
 
     template: str
     arguments: tuple["Argument", ...]
+    helper: str = ""
+    """Something that it names, which the kernel's file has to define."""
 
 
 Argument: TypeAlias = "Window | Scalar | Call | Text | Expr | str"
@@ -95,6 +97,12 @@ class Core(Protocol):
         self, window: Window, data: Data, strides: Shape | None = None, *, align: int | None = None
     ) -> None:
         """The shape is that of `data.values`, which are converted to the window's type as NumPy assigns."""
+
+    def send(self, window: Window, sub_block: int, data: Data, strides: Shape) -> None:
+        """Like `write`, from a cube core into the UB of the first or second of its vector cores."""
+
+    def interlock(self, unit_flag: int) -> None:
+        """This call's blocks of L0C follow their unit flags, unless it is 0."""
 
     def may_overtake(self) -> None:
         """This call need not wait for earlier ones on its pipe. Copies never do; S, V and M otherwise do."""

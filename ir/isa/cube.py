@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ascforge.ir.dtypes import FLOATS, Array, DType, widen
+from ascforge.ir.dtypes import FLOATS, Array, DType, Shape, widen
 from ascforge.ir.expr import Expr, ceil_div, round_up
-from ascforge.ir.isa.base import Call, Core, Instruction, Window, call, require
+from ascforge.ir.isa.base import Argument, Call, Core, Instruction, Text, Window, call, require
 from ascforge.ir.isa.copies import Transfer
 from ascforge.ir.isa.data import ALL_JUNK, Data, any_junk
 from ascforge.ir.target import BLOCK_BYTES, Arch, Memory, Pipe
@@ -20,6 +20,9 @@ FRACTAL_BYTES = 512
 MAX_EXTENT = 4095
 ORDERED_FRACTALS = 10
 """An `Mmad` with fewer result fractals than this can overtake the one that it accumulates onto."""
+UNIT_KEEP, UNIT_FLIP = 2, 3
+"""Values of `unitFlag`. Each 512 bytes of L0C has a flag: `Mmad` waits until it is clear, and `Fixpipe`
+until it is set. Then the call leaves it as it is, or flips it for the other."""
 
 _NARROWING = {DType.F16: "QuantMode_t::F322F16", DType.BF16: "QuantMode_t::F322BF16"}
 
@@ -62,6 +65,7 @@ class Mmad(Instruction):
     k: Expr
     from_zero: Expr = 0
     bias: Window | None = None
+    unit_flag: Expr = 0
 
     @property
     def pipe(self) -> Pipe:
@@ -77,7 +81,7 @@ class Mmad(Instruction):
 
     def spell(self) -> Call:
         from_zero = self.from_zero if not isinstance(self.from_zero, int) else spell_bool(self.from_zero)
-        params = call("MmadParams", self.m, self.n, self.k, 0, spell_bool(self.bias), from_zero)
+        params = call("MmadParams", self.m, self.n, self.k, self.unit_flag, spell_bool(self.bias), from_zero)
         return call("Mmad", self.dst, self.a, self.b, *([self.bias] if self.bias else []), params)
 
     def check(self, arch: Arch) -> None:
@@ -96,6 +100,7 @@ class Mmad(Instruction):
         m = core.field("m", self.m, MAX_EXTENT)
         n = core.field("n", self.n, MAX_EXTENT)
         k = core.field("k", self.k, MAX_EXTENT)
+        core.interlock(_unit_flag(core, self.unit_flag))
         if not (m and n and k):
             return
         a, b = self._left(core, m, k), self._right(core, n, k)
@@ -146,6 +151,12 @@ def spell_bool(value: object) -> str:
     return "true" if value else "false"
 
 
+def _unit_flag(core: Core, expr: Expr) -> int:
+    value = core.value(expr)
+    require(value in (0, UNIT_KEEP, UNIT_FLIP), "field", f"unitFlag is {value}, which is not 0, 2 or 3")
+    return value
+
+
 def _result_layout(m: int, n: int) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
     """The shape and strides of the first `m` rows of a result, whose strips are 16 wide."""
     strip = round_up(m, FRACTAL_ROWS) * FRACTAL_ROWS
@@ -174,32 +185,78 @@ class Fixpipe(Transfer):
     strip_rows: Expr
     dst_pitch: Expr
     """In elements."""
+    unit_flag: Expr = 0
 
     def spell(self) -> Call:
         narrowing = _NARROWING.get(self.dst.dtype)
-        options = (narrowing, 0, 1, 0, 0, 0) if narrowing else ()
+        plain = narrowing is None and self.unit_flag == 0
+        options = () if plain else (narrowing or "QuantMode_t::NoQuant", 0, 1, 0, 0, self.unit_flag)
         params = call("FixpipeParamsV220", self.n, self.m, self.strip_rows, self.dst_pitch, "false", *options)
         return call("Fixpipe", self.dst, self.src, params)
 
     def check(self, arch: Arch) -> None:
         path = (self.src.memory, self.dst.memory)
         require(path == (Memory.L0C, Memory.GM), "memory", "this Fixpipe copies from L0C to global memory")
-        require(
-            self.src.dtype is DType.F32 and self.dst.dtype in FLOATS,
-            "dtype",
-            f"this Fixpipe cannot turn {self.src.dtype} into {self.dst.dtype}",
-        )
+        _check_narrowing(self)
 
     def execute(self, core: Core) -> None:
-        n, m = core.field("nSize", self.n, MAX_EXTENT), core.field("mSize", self.m, 8192)
-        strip_rows = core.field("srcStride", self.strip_rows, 2**16 - 1)
-        pitch = core.field("dstStride", self.dst_pitch, 2**32 - 1, 1)
-        require(n % FRACTAL_ROWS == 0, "field", f"nSize is {n}, which is not a multiple of 16")
-        require(m < 2 or pitch >= n, "field", f"rows of {n} elements overlap when they are {pitch} apart")
-        if not (m and n):
-            return
-        shape, strides = (n // FRACTAL_ROWS, m, FRACTAL_ROWS), (strip_rows * FRACTAL_ROWS, FRACTAL_ROWS, 1)
-        result = core.read(self.src, shape, strides, align=64).map(from_strips)
-        with np.errstate(over="ignore"):
-            rounded = result.values.astype(self.dst.dtype.numpy, copy=False)
-        core.write(self.dst, Data(rounded, any_junk(result)), (pitch, 1))
+        core.interlock(_unit_flag(core, self.unit_flag))
+        if result := _drain(core, self, most_rows=8192):
+            core.write(self.dst, *result)
+
+
+@dataclass(frozen=True)
+class FixpipeToUb(Transfer):
+    """950: like `Fixpipe`, into the UB of one of the cube core's two vector cores."""
+
+    n: Expr
+    m: Expr
+    strip_rows: Expr
+    dst_pitch: Expr
+    sub_block: Expr
+
+    def spell(self) -> Text:
+        narrowing = _NARROWING.get(self.dst.dtype)
+        sizes = (self.n, self.m, self.strip_rows, self.dst_pitch)
+        lines: list[Argument] = [
+            call("FixpipeParamsArch3510<CO2Layout::ROW_MAJOR> params", *sizes),
+            *([f"params.quantPre = {narrowing}"] if narrowing else []),
+            Text("params.subBlockId = {}", (self.sub_block,)),
+            call(f"Fixpipe<{self.dst.dtype.ctype}, float, TO_UB>", self.dst, self.src, "params"),
+        ]
+        return Text("{{\n" + "    {};\n" * len(lines) + "}}", tuple(lines), helper="TO_UB")
+
+    def check(self, arch: Arch) -> None:
+        require(arch is Arch.A950, "call", "only 950 has a path from L0C to UB")
+        path = (self.src.memory, self.dst.memory)
+        require(path == (Memory.L0C, Memory.UB), "memory", "this Fixpipe copies from L0C to UB")
+        _check_narrowing(self)
+
+    def execute(self, core: Core) -> None:
+        sub_block = core.field("subBlockId", self.sub_block, 1)
+        if result := _drain(core, self, most_rows=2**16 - 1):
+            core.send(self.dst, sub_block, *result)
+
+
+def _check_narrowing(copy: Transfer) -> None:
+    require(
+        copy.src.dtype is DType.F32 and copy.dst.dtype in FLOATS,
+        "dtype",
+        f"this Fixpipe cannot turn {copy.src.dtype} into {copy.dst.dtype}",
+    )
+
+
+def _drain(core: Core, copy: Fixpipe | FixpipeToUb, most_rows: int) -> tuple[Data, Shape] | None:
+    """The rounded rows, and their strides at the destination. Nothing, if a size of zero skips the call."""
+    n, m = core.field("nSize", copy.n, MAX_EXTENT), core.field("mSize", copy.m, most_rows)
+    strip_rows = core.field("srcStride", copy.strip_rows, 2**16 - 1)
+    pitch = core.field("dstStride", copy.dst_pitch, 2**32 - 1, 1)
+    require(n % FRACTAL_ROWS == 0, "field", f"nSize is {n}, which is not a multiple of 16")
+    require(m < 2 or pitch >= n, "field", f"rows of {n} elements overlap when they are {pitch} apart")
+    if not (m and n):
+        return None
+    shape, strides = (n // FRACTAL_ROWS, m, FRACTAL_ROWS), (strip_rows * FRACTAL_ROWS, FRACTAL_ROWS, 1)
+    result = core.read(copy.src, shape, strides, align=64).map(from_strips)
+    with np.errstate(over="ignore"):
+        rounded = result.values.astype(copy.dst.dtype.numpy, copy=False)
+    return Data(rounded, any_junk(result)), (pitch, 1)

@@ -11,7 +11,7 @@ from ascforge.ir.isa.arrange import Brcb, Copy, CreateVecIndex, Duplicate, Gathe
 from ascforge.ir.isa.base import Instruction, Window
 from ascforge.ir.isa.cache import SetL2CacheHint
 from ascforge.ir.isa.copies import DataCopy, Transfer
-from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, Fixpipe, Mmad, block_elements
+from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, Fixpipe, FixpipeToUb, Mmad, block_elements
 from ascforge.ir.isa.cube_loads import Load2D, Load2DV2, Load3D, Nd2Nz
 from ascforge.ir.isa.operands import Repeats
 from ascforge.ir.isa.scalar import ReadScalar, ScalarLoop
@@ -49,6 +49,8 @@ class Tariff:
                 return self._vector(instruction)
             case Mmad():
                 return self._mmad(instruction)
+            case FixpipeToUb():
+                return self._to_ub(instruction)
             case Transfer():
                 return self._local_copy(instruction)
             case ScalarLoop():
@@ -87,6 +89,15 @@ class Tariff:
             return max(held, bursts * constants.LEAST_ROW, chip.least_copy), max(latency - queued, 0)
 
         return Price(rows_of(copy), cycles)
+
+    def _to_ub(self, copy: FixpipeToUb) -> Price:
+        """Its latency is assumed to be that of a store to global memory."""
+        chip, per_element = self.chip, copy.src.dtype.size / constants.L0C_RATE
+
+        def cycles(m: int, n: int) -> tuple[float, float]:
+            return max(m * (n * per_element + chip.row_cycles), chip.least_copy), chip.store_latency
+
+        return Price((copy.m, copy.n), cycles)
 
     def _local_copy(self, copy: Transfer) -> Price:
         rates = {Memory.L0B: self.chip.l0b_rate, Memory.BT: constants.BIAS_RATE}

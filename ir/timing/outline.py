@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from ascforge.ir.expr import Binary, Expr, Var
 from ascforge.ir.isa.base import Instruction
+from ascforge.ir.isa.cube import Fixpipe, Mmad
 from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Event, Flag, PipeBarrier, SetFlag
 from ascforge.ir.isa.vector import VectorInstruction
 from ascforge.ir.kernel import Block, Comment, If, Let, Loop, instructions
@@ -114,10 +115,13 @@ class Outline:
         price, source = self.tariff.price(instruction), (instruction, self.op)
         lane, issue = PIPES.index(instruction.pipe), self._issued(CALL_ISSUE)
         fixed = self._fixed_part(instruction) if isinstance(instruction, VectorInstruction) else 0
+        follows = 0
+        if isinstance(instruction, Mmad | Fixpipe) and instruction.unit_flag != 0:
+            follows = PIPES.index(Pipe.FIX if isinstance(instruction, Mmad) else Pipe.M)
 
         def make(*sizes: int) -> Step:
             cycles, latency = price.cycles(*sizes)
-            return Step(Kind.WORK, lane, issue, fixed + cycles, latency, 0, source)
+            return Step(Kind.WORK, lane, issue, fixed + cycles, latency, follows, source)
 
         return _step(price.sizes, make, _COST)
 

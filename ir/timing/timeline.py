@@ -37,6 +37,7 @@ class Step(NamedTuple):
     cycles: float = 0
     latency: float = 0
     flag: int = 0
+    """For work, the pipe whose last call it follows block by block, if unit flags join the two."""
     source: tuple[Instruction, str] | None = None
     """The instruction, and the comment that it stands under."""
 
@@ -69,6 +70,8 @@ class Timeline:
         self.lanes, self.clock_mhz, self.room = lanes, clock_mhz, room
         self.signals: defaultdict[int, deque[float]] = defaultdict(deque)
         self.spans: list[Span] = []
+        self.interlocked = [0.0] * len(PIPES)
+        """The cycles of each pipe's last call with a unit flag."""
 
     @property
     def end(self) -> float:
@@ -89,6 +92,9 @@ class Timeline:
             state[_BUSY] += issue
             now = state[pipe] if state[pipe] > state[0] else state[0]
             if kind is work:
+                if flag:  # it neither starts before the other call starts, nor ends before it ends
+                    now = max(now, state[flag] - min(cycles, self.interlocked[flag]))
+                    self.interlocked[pipe] = cycles
                 state[pipe] = now + cycles
                 state[_BUSY + pipe] += cycles
                 if now + cycles + latency > state[_LANDED + pipe]:

@@ -98,8 +98,12 @@ def _play(cohort: Cohort) -> None:
         blocked = {member: wait for member, run in running.items() if (wait := next(run, None))}
         running = {member: running[member] for member in blocked}
         if before == (len(running), sum(core.position for core in cores)):
-            member, wait = next(iter(blocked.items()))
+            (member, wait), *others = blocked.items()
             message = f"it waits for cross-core flag {wait.id}, which is never set"
+            for other, held in others[:1]:
+                message += (
+                    f", while {cohort.core_name(other)} waits for cross-core flag {held.id} at {held.label}"
+                )
             raise cohort.fault("deadlock", message, member, wait.label)
     for (sender, _, id), channel in channels.items():
         if channel.pending:

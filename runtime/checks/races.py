@@ -12,6 +12,7 @@ from ascforge.ir.target import Memory
 from ascforge.runtime.checks.order import Cohort, Stamp
 from ascforge.runtime.checks.spans import Neighbours, Pattern, Spans, are_disjoint, expand, neighbours, reach
 from ascforge.runtime.checks.trace import Region
+from ascforge.runtime.checks.unit_flags import check_unit_flags
 
 _SPACE_BYTES = 2**40
 """Memories and allocations are laid end to end, so that one pass checks them all."""
@@ -26,6 +27,8 @@ class _Touch(NamedTuple):
 
 
 def check_races(cohorts: Sequence[Cohort]) -> None:
+    for cohort in cohorts:
+        check_unit_flags(cohort)
     local, shared = _Touches(), _Touches()
     written = {
         region.allocation
@@ -56,7 +59,8 @@ class _Touches:
         self.spaces: dict[object, int] = {}
 
     def add_local(self, cohort: Cohort, stamp: Stamp, region: Region, writes: bool) -> None:
-        space = (id(cohort), stamp.member, id(region.memory))
+        owner = stamp.member if region.sub_block is None else 1 + region.sub_block
+        space = (id(cohort), owner, id(region.memory))
         self.touches.append(_Touch(cohort, 0, stamp, region, writes))
         self.starts.append(self.spaces.setdefault(space, len(self.spaces)) * _SPACE_BYTES + int(region.start))
         self.patterns.append((region.length, region.repeats))
@@ -97,6 +101,13 @@ class _Touches:
         ]
         return (*np.array(table).T, np.array(list(clocks)))
 
+    @cached_property
+    def _interlocked(self) -> Array:
+        """Unit flags order these between M and FIX, as `check_unit_flags` has made sure."""
+        return np.array(
+            [t.stamp.access.unit_flag and t.region.memory is Memory.L0C for t in self.touches], bool
+        )
+
     def _unordered(self, spans: Spans) -> Neighbours:
         cohort, cluster, lane, number, drained, writes, clock, clocks = self._columns
         found = []
@@ -104,6 +115,7 @@ class _Touches:
             together = (cohort[earlier] == cohort[later]) & (cluster[earlier] == cluster[later])
             step, other = number[earlier], number[later]
             queued = (lane[earlier] == lane[later]) & ((drained[later] >= step) | (step == other))
+            queued |= (lane[earlier] != lane[later]) & self._interlocked[earlier] & self._interlocked[later]
             racing = ~(together & (queued | (clocks[clock[later], lane[earlier]] >= step)))
             found.append((earlier[racing], later[racing], position[racing]))
         return Neighbours(*(np.concatenate(column) for column in zip(*found, strict=True)))

@@ -26,6 +26,8 @@ class Region(NamedTuple):
     """Counts are positive and strides are not negative."""
     allocation: str = ""
     """Global memory only: what `start` counts from. Different allocations never overlap."""
+    sub_block: int | None = None
+    """For a cube core's write to UB: which of its two vector cores owns that memory."""
 
 
 class Access(NamedTuple):
@@ -38,6 +40,8 @@ class Access(NamedTuple):
     in_order: bool
     """Whether it waits for earlier calls on its pipe: `pipe in IN_ORDER_PIPES`, but for an `Mmad` that
     accumulates into fewer than ten fractals."""
+    unit_flag: int = 0
+    """The `unitFlag` of an `Mmad` or a `Fixpipe`."""
 
 
 class Set(NamedTuple):

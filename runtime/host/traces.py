@@ -90,7 +90,8 @@ class Recording:
         for row, (kind, site, place, number, start, *span) in enumerate(self.records[cores[0]].tolist()):
             if kind == _CALL:
                 regions = ([], [])
-                steps.append(Access(_PIPES[place], *regions, self.labels[site], bool(number)))
+                unit_flag, in_order = divmod(number, 2)
+                steps.append(Access(_PIPES[place], *regions, self.labels[site], bool(in_order), unit_flag))
             elif kind > _WRITE:
                 steps.append(_flag(kind, place, number, self.labels[site]))
             elif place == _GM:

@@ -18,14 +18,18 @@ from ascforge.runtime.sim.global_memory import Store, TensorBytes
 from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse, evaluate
 from ascforge.runtime.sim.layout import Layout, layout_of
 from ascforge.runtime.sim.local_memory import Cause, LocalMemory, Placement, Slot, worse
+from ascforge.runtime.sim.signals import Parcel, Place, Signals
 from ascforge.runtime.sim.sites import Crew, Site
 
 
 class Batch:
     """Implements `ir.isa.base.Core`."""
 
-    def __init__(self, section: Section, title: str, tensors: Mapping[str, TensorBytes], arch: Arch) -> None:
+    def __init__(
+        self, section: Section, title: str, tensors: Mapping[str, TensorBytes], arch: Arch, signals: Signals
+    ) -> None:
         self.arch = arch
+        self.signals = signals
         self.unit = section.unit
         self.title = title
         self.cores = list(range(section.cores))
@@ -59,7 +63,17 @@ class Batch:
         if self._reads or self._writes:
             pipe = instruction.pipe
             in_order = pipe in IN_ORDER_PIPES and not self._overtakes
-            self.steps.append(Access(pipe, self._reads, self._writes, site, in_order))
+            self.steps.append(Access(pipe, self._reads, self._writes, site, in_order, self._unit_flag))
+
+    def arrived(self, id: int) -> list[bool]:
+        """For each core, whether this cross-core flag is set."""
+        return self.signals.arrived(self.unit, self.cores, id)
+
+    def take(self, id: int) -> None:
+        for (name, index, start, layout, dtype), data, cause in self.signals.take(self.unit, self.cores, id):
+            slot = self.memory.placement.by_name[name][index]
+            self.memory.retire(slot, start, layout)
+            self.memory.write(slot, start, layout, dtype, data, cause)
 
     def _begin(self, site: Site) -> None:
         self._site = site
@@ -68,6 +82,7 @@ class Batch:
         self._commits: list[Callable[[], None]] = []
         self._cause: Cause | None = None
         self._overtakes = self._loads = False
+        self._unit_flag = 0
 
     def value(self, expr: Expr) -> int:
         return expr if isinstance(expr, int) else agreed(evaluate(expr, self.env))
@@ -87,6 +102,9 @@ class Batch:
 
     def room(self, window: Window) -> int:
         return self._slot(window).end - self.address(window)
+
+    def interlock(self, unit_flag: int) -> None:
+        self._unit_flag = unit_flag
 
     def may_overtake(self) -> None:
         self._overtakes = True
@@ -128,6 +146,14 @@ class Batch:
             self._commits.append(
                 partial(self.memory.write, slot, start, layout, window.dtype, data, self._cause)
             )
+
+    def send(self, window: Window, sub_block: int, data: Data, strides: Shape) -> None:
+        layout = layout_of(data.values.shape[1:], strides, window.dtype.size)
+        slot, start = self._in_slot(window, layout, None, self._writes)
+        self._writes[-1] = self._writes[-1]._replace(sub_block=sub_block)
+        index = self.memory.placement.by_name[window.name].index(slot)
+        parcel = Parcel(Place(window.name, index, start, layout, window.dtype), data, self._cause)
+        self._commits.append(partial(self.signals.post, self.cores, sub_block, parcel))
 
     def _slot(self, window: Window) -> Slot:
         slots = self.memory.placement.by_name[window.name]
@@ -179,4 +205,4 @@ def _restrict_step(step: Step, rows: Array) -> Step:
         [r if isinstance(r.start, int) else r._replace(start=r.start[rows]) for r in regions]
         for regions in (step.reads, step.writes)
     )
-    return Access(step.pipe, reads, writes, step.label, step.in_order)
+    return step._replace(reads=reads, writes=writes)

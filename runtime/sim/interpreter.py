@@ -1,6 +1,6 @@
 """Runs a kernel's statements. All cores of a section start as one batch, which splits where they differ."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -12,22 +12,23 @@ from ascforge.ir.expr import CORE, Expr
 from ascforge.ir.isa.base import Instruction
 from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Flag, PipeBarrier, SetFlag, WaitFlag
 from ascforge.ir.kernel import Block, Comment, If, Kernel, Let, Loop, Statement
-from ascforge.ir.target import Arch, Unit
+from ascforge.ir.target import Arch
 from ascforge.runtime.checks.trace import Barrier, CrossSet, CrossWait, Set, Trace, Wait
 from ascforge.runtime.sim.batch import Batch
 from ascforge.runtime.sim.global_memory import TensorBytes
 from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse, evaluate, restrict
+from ascforge.runtime.sim.signals import Signals
 from ascforge.runtime.sim.sites import Site
 
 
 def run_kernel(kernel: Kernel, tensors: Mapping[str, TensorBytes], arch: Arch) -> list[Trace]:
     """Runs until every core has ended or none can go on. The checker tells which from the traces."""
-    signals = _Signals()
+    signals = Signals()
     ready: deque[_Thread] = deque()
     for section in kernel.sections:
         title = f"{section.unit.value} core" if len(kernel.sections) > 1 else "core"
         frame = _Frame(section.body, {CORE.name: collapse(np.arange(section.cores))}, ())
-        ready.append(_Thread(Batch(section, title, tensors, arch), [frame], signals))
+        ready.append(_Thread(Batch(section, title, tensors, arch, signals), [frame]))
     traces: list[Trace] = []
     waiting: list[_Thread] = []
     while ready:
@@ -50,28 +51,6 @@ def run_kernel(kernel: Kernel, tensors: Mapping[str, TensorBytes], arch: Arch) -
     return traces + [thread.stuck_trace() for thread in waiting]
 
 
-class _Signals:
-    """The cross-core sets that wait to be taken, counted by receiving unit, vector core and id."""
-
-    def __init__(self) -> None:
-        self.counts: Counter[tuple[Unit, int, int]] = Counter()
-
-    def send(self, batch: Batch, id: int) -> None:
-        receiver = Unit.VECTOR if batch.unit is Unit.CUBE else Unit.CUBE
-        self.counts.update((receiver, end, id) for core in batch.cores for end in _ends(batch.unit, core))
-
-    def arrived(self, batch: Batch, id: int) -> list[bool]:
-        unit = batch.unit
-        return [all(self.counts[unit, end, id] for end in _ends(unit, core)) for core in batch.cores]
-
-    def take(self, batch: Batch, id: int) -> None:
-        self.counts.subtract((batch.unit, end, id) for core in batch.cores for end in _ends(batch.unit, core))
-
-
-def _ends(unit: Unit, core: int) -> tuple[int, ...]:
-    return (2 * core, 2 * core + 1) if unit is Unit.CUBE else (core,)
-
-
 @dataclass
 class _Frame:
     block: Block
@@ -87,7 +66,6 @@ class _Thread:
 
     batch: Batch
     frames: list[_Frame]
-    signals: _Signals
     comment: str = ""
     blocked_on: CrossWait | None = None
 
@@ -117,11 +95,11 @@ class _Thread:
                 replace(frame, env={name: restrict(index, rows) for name, index in frame.env.items()})
                 for frame in self.frames
             ]
-            parts.append(_Thread(self.batch.restrict(rows), frames, self.signals, self.comment))
+            parts.append(_Thread(self.batch.restrict(rows), frames, self.comment))
         return parts
 
     def is_signalled(self) -> bool:
-        return self.blocked_on is not None and any(self.signals.arrived(self.batch, self.blocked_on.id))
+        return self.blocked_on is not None and any(self.batch.arrived(self.blocked_on.id))
 
     def stuck_trace(self) -> Trace:
         assert self.blocked_on is not None
@@ -160,7 +138,7 @@ class _Thread:
             batch.steps.append(Barrier(instruction.on, site))
         elif isinstance(instruction, CrossCoreSetFlag):
             step = CrossSet(instruction.after, batch.value(instruction.id), site)
-            self.signals.send(batch, step.id)
+            batch.signals.send(batch.unit, batch.cores, step.id)
             batch.steps.append(step)
         elif isinstance(instruction, CrossCoreWaitFlag):
             return self._cross_wait(instruction.id, site)
@@ -176,9 +154,9 @@ class _Thread:
 
     def _cross_wait(self, id: Expr, site: Site) -> bool:
         step = CrossWait(self.batch.value(id), site)
-        arrived = self.signals.arrived(self.batch, step.id)
+        arrived = self.batch.arrived(step.id)
         if all(arrived):
-            self.signals.take(self.batch, step.id)
+            self.batch.take(step.id)
             self.batch.steps.append(step)
             self.blocked_on = None
             return True

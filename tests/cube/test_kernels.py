@@ -2,14 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from cube_tools import check_products, cube_plans, program_of
+from cube_tools import check_products, cube_plans, edited, program_of
 from graph_tools import graph_of, normal
 from product_cases import CASES, conv
 
 from ascforge.codegen.emit import emit_kernel
 from ascforge.compiler.cube import plan_cube
-from ascforge.compiler.cube.blocking import candidates
-from ascforge.compiler.lowering.uses import map_body
+from ascforge.compiler.cube.blocking import candidates, fill_tile, neighbours
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.dtypes import DType, TensorType
@@ -98,13 +97,29 @@ def test_every_candidate_blocking_gives_the_same_result(case, target):
     (plan,) = cube_plans(case()[0], target)[1]
     inputs = {f"x{i}": np.round(normal(*node.shape, dtype=node.dtype)) for i, node in enumerate(plan.reads)}
     results = []
-    for blocking in candidates(plan.product, target):
+    for blocking in dict.fromkeys(
+        (*candidates(plan.product, target), *neighbours(plan.product, plan.blocking, target))
+    ):
         cores = min(blocking.tiles(plan.product), 7)
         program = program_of(replace(plan, blocking=blocking, cores=cores), target)
         results.append(collect_outputs(program, run_sim(program, inputs))["y"])
     assert len(results) > 10
     for result in results:
         np.testing.assert_array_equal(result, results[0])
+
+
+@both_architectures
+@pytest.mark.parametrize("panel", [1, 2, 3])
+def test_panels_only_change_the_order_of_the_tiles(panel, target):
+    graph, _ = conv_case((2, 9, 11, 20), (96, 10, 3, 3), pads=1, groups=2)
+    (plan,) = cube_plans(graph, target)[1]
+    inputs = {f"x{i}": normal(*node.shape) for i, node in enumerate(plan.reads)}
+    plain = fill_tile(plan.product, 4, 11, 32, target)
+    programs = [
+        program_of(replace(plan, blocking=b, cores=5), target) for b in (plain, replace(plain, panel=panel))
+    ]
+    assert programs[0].kernels[0].sections != programs[1].kernels[0].sections
+    np.testing.assert_array_equal(*(collect_outputs(p, run_sim(p, inputs))["y"] for p in programs))
 
 
 @pytest.mark.parametrize(("target", "tile"), [(A2, (128, 256, 64)), (A950, (256, 256, 64))])
@@ -128,17 +143,7 @@ def test_an_operand_that_needs_a_copy_is_refused():
 
 def damaged(kind, change):
     """A runner that changes each instruction of one kind first. None drops it."""
-
-    def edit(block):
-        changed = (change(s) if isinstance(s, kind) else map_body(s, edit) for s in block)
-        return tuple(statement for statement in changed if statement is not None)
-
-    def run(program, inputs):
-        (kernel,) = program.kernels
-        sections = tuple(replace(section, body=edit(section.body)) for section in kernel.sections)
-        return run_sim(replace(program, kernels=(replace(kernel, sections=sections),)), inputs)
-
-    return run
+    return lambda program, inputs: run_sim(edited(program, kind, change), inputs)
 
 
 @pytest.mark.parametrize(

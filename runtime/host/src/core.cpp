@@ -227,7 +227,13 @@ void begin(const char* call, pipe_t pipe, Site site) {
 }
 
 void may_overtake() {
-    if (g_launch->traced) g_core->trace.back().number = false;
+    if (g_launch->traced) g_core->trace.back().number &= ~int64_t{1};
+}
+
+void interlock(int64_t unit_flag) {
+    if (unit_flag == 1 || unit_flag > 3)
+        fail("field", "unitFlag is %d, which is not 0, 2 or 3", static_cast<int>(unit_flag));
+    if (g_launch->traced) g_core->trace.back().number |= unit_flag << 1;
 }
 
 void record(Record::Kind kind, int64_t place, int64_t number) {

@@ -140,6 +140,7 @@ void fill_junk(uint8_t* bytes, int64_t count);
 void enter(const char* call, Site site);
 void begin(const char* call, pipe_t pipe, Site site);
 void may_overtake();
+void interlock(int64_t unit_flag);  // kept in the call's record, above the bit that says it is in order
 void record(Record::Kind kind, int64_t place, int64_t number);
 
 // Each checks the span and returns the tensor's address. An alignment of 0 means the memory's own.

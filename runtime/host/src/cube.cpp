@@ -155,7 +155,7 @@ void multiply(const View& c, const View& a, const View& b, const View* bias, con
     check_range("m", p.m, 0, kMostExtent);
     check_range("n", p.n, 0, kMostExtent);
     check_range("k", p.k, 0, kMostExtent);
-    check_modelled(p.unitFlag == 0, "unitFlag");
+    interlock(p.unitFlag);
     if (!p.m || !p.n || !p.k) return;
     const View whole_table{Space::kBt, c.type, -1, 0, capacity(Space::kBt)};
     if (!bias && p.cmatrixSource) bias = &whole_table;
@@ -174,7 +174,8 @@ void drain(const View& dst, const View& src, const Drain& how, Site site) {
     check_range("dstStride", p.dstStride, 1, UINT32_MAX);
     check_range("dualDstCtl", how.split, 0, 2);
     if (p.nSize % kStrip) fail("field", "nSize is %d, which is not a multiple of 16", p.nSize);
-    check_modelled(p.unitFlag == 0 && p.ndNum == 1, "unitFlag, or an ndNum other than 1");
+    check_modelled(p.ndNum == 1, "an ndNum other than 1");
+    interlock(p.unitFlag);
     if (!p.mSize || !p.nSize) return;
     const uint8_t* source =
         read(src, "src", {p.mSize * kStripBytes, p.nSize / kStrip, p.srcStride * kStripBytes});
