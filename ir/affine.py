@@ -59,10 +59,14 @@ Index = tuple[Affine, ...]
 
 def flatten(index: Sequence[Affine], shape: Sequence[int]) -> Affine:
     """The row-major position of an index."""
-    position = Affine()
-    for coordinate, extent in zip(index, shape, strict=True):
-        position = position * extent + coordinate
-    return position
+    constant, stride = 0, 1
+    coefficients: dict[int, int] = {}
+    for coordinate, extent in zip(reversed(index), reversed(shape), strict=True):
+        constant += coordinate.constant * stride
+        for axis, coefficient in coordinate.terms:
+            coefficients[axis] = coefficients.get(axis, 0) + coefficient * stride
+        stride *= extent
+    return Affine.of(constant, coefficients)
 
 
 def broadcast_index(index: Index, shape: Sequence[int]) -> Index:

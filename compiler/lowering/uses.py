@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ascforge.ir.isa.base import Instruction
 from ascforge.ir.kernel import Block, If, Loop, Section, Statement
@@ -28,15 +29,15 @@ class Use:
     """The innermost loop that repeats the home block."""
     phases: tuple[Phase, ...]
 
-    @property
+    @cached_property
     def crosses_pipes(self) -> bool:
         return len(self.phases) > 1
 
-    @property
+    @cached_property
     def start(self) -> Path:
         return (*self.home, self.phases[0].first)
 
-    @property
+    @cached_property
     def end(self) -> Path:
         """Just past the last access."""
         return (*self.home, self.phases[-1].last + 1)

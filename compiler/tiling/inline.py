@@ -78,9 +78,10 @@ class _Inliner:
 
     def term(self, node: Node, index: Index, guards: Guards) -> Term:
         known = self.visited.setdefault(node, {})
-        if (index, guards) not in known:
-            known[index, guards] = self._build(node, index, guards)
-        return known[index, guards]
+        found = known.get((index, guards)) if known else None
+        if found is None:
+            found = known[index, guards] = self._build(node, index, guards)
+        return found
 
     def _build(self, node: Node, index: Index, guards: Guards) -> Term:
         source, place = self._through_views(node, index)
@@ -136,7 +137,10 @@ class _Inliner:
 
     def _apply(self, node: Node, index: Index, guards: Guards) -> Term:
         self._request_tile(node, index)
-        operands = tuple(self.term(x, broadcast_index(index, x.shape), guards) for x in node.inputs)
+        operands = tuple(
+            self.term(x, index if x.shape == node.shape else broadcast_index(index, x.shape), guards)
+            for x in node.inputs
+        )
         return operands[0] if node.op == "copy" else self._make(Apply, node, operands)
 
     def _request_tile(self, node: Node, index: Index) -> None:

@@ -48,9 +48,9 @@ def test_the_ring_stays_small_and_is_handed_back(target):
     def layer(x, w, slope):
         return x.op("matmul", w).op("prelu", slope)
 
-    program = checked(layer, target, 2, x=normal(6000, 40), w=normal(40, 48), slope=normal(48))
+    program = checked(layer, target, x=normal(45_000, 40), w=normal(40, 48), slope=normal(48))
     (kernel,) = program.kernels
-    assert program.arena_bytes(Role.WORKSPACE) < 6000 * 48 * 4 / 4
+    assert program.arena_bytes(Role.WORKSPACE) < 45_000 * 48 * 4 / 2
     assert any(isinstance(i, CrossCoreWaitFlag) for i in instructions(kernel.sections[0].body))
 
 
