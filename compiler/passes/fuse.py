@@ -16,6 +16,7 @@ from ascforge.ir.program import Refusal
 from ascforge.ir.target import Target
 
 _CYCLE = "another kernel has to run between them"
+_LARGE = 16
 _Allow = Callable[[Node, Node], bool]
 """Given a value and its reader, whether to try to merge their plans now."""
 
@@ -74,10 +75,25 @@ class _Fuser:
         return len(loads) == 1 and not (windowed or loads[0].guards or loads[0].operands)
 
     def merge_producers(self, allow: _Allow) -> None:
-        for node in self.singles:
-            # A merge can bring in a producer's own producers, or make a refused one worth it.
-            while any(allow(*edge) and self._try(edge) for edge in self._edges_into(self.owner[node])):
-                pass
+        """Each merge plans all of its ops afresh, so a large plan grows only once in a round."""
+        resting: set[Plan] = set()
+
+        def merged(edge: tuple[Node, Node]) -> bool:
+            if not resting.isdisjoint(map(self.owner.get, edge)) or not (allow(*edge) and self._try(edge)):
+                return False
+            if len(self.members[self.owner[edge[1]]]) >= _LARGE:
+                resting.add(self.owner[edge[1]])
+            return True
+
+        while True:
+            for plan in dict.fromkeys(self.owner.values()):
+                node = self.members[plan][0]
+                # A merge can bring in a producer's own producers, or make a refused one worth it.
+                while any(map(merged, self._edges_into(self.owner[node]))):
+                    pass
+            if not resting:
+                return
+            resting.clear()
 
     def _edges_into(self, plan: Plan) -> list[tuple[Node, Node]]:
         """The latest producer comes first, since merging it cannot form a cycle."""
