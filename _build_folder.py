@@ -18,6 +18,8 @@ from ascforge.ir.program import LoweredProgram
 
 STAGING = ".ascforge-staging"
 _LISTED_FILES = 5
+_ENTRY_POINTS = ("CMakeLists.txt", MANIFEST)
+"""A folder is built through the one and run through the other."""
 
 
 def build_files(program: LoweredProgram, options: Mapping[str, object]) -> dict[str, bytes]:
@@ -34,11 +36,14 @@ def build_files(program: LoweredProgram, options: Mapping[str, object]) -> dict[
 def save_folder(folder: Path, files: Mapping[str, bytes], *, force: bool = False) -> None:
     """Writes what has changed to a staging folder, and only then renames it all into place."""
     with explained("write the build folder", folder), _claimed(folder):
-        ours = _recorded(folder) | _recorded(folder / STAGING / "new")  # a killed run may have got halfway
+        # A killed run may have got halfway.
+        ours = _recorded(folder) | _recorded(folder / STAGING / "old") | _recorded(folder / STAGING / "new")
         changed = [path for path, content in files.items() if not _holds(folder, path, content)]
         obsolete = sorted({path for path, _ in ours if path not in files and _is_inside(folder, path)})
         _refuse_to_lose(folder, [*changed, *obsolete], ours, force)
         shutil.rmtree(folder / STAGING, ignore_errors=True)
+        if not changed and not obsolete:
+            return
         try:
             for path in changed:
                 _with_parents(folder / STAGING / "new" / path).write_bytes(files[path])
@@ -51,6 +56,8 @@ def save_folder(folder: Path, files: Mapping[str, bytes], *, force: bool = False
 def stale_files(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
     """A unified diff for each file that compiling would change."""
     with explained("read the build folder", folder):
+        if not (folder / MANIFEST).exists():
+            return {MANIFEST: f"{folder / MANIFEST} is missing, so there is no build to compare with\n"}
         obsolete = {path for path, _ in _recorded(folder) if path not in files and _is_inside(folder, path)}
         stale = [path for path, content in files.items() if not _holds(folder, path, content)]
         # The weights need not be committed, since the manifest holds their digest.
@@ -88,6 +95,12 @@ def _refuse_to_lose(folder: Path, paths: list[str], ours: set[tuple[str, str]], 
     present = [path for path in paths if (folder / path).exists()]
     theirs = [path for path in present if (path, digest(path, (folder / path).read_bytes())) not in ours]
     if theirs and not force:
+        if MANIFEST in theirs:
+            raise AscforgeError(
+                "this is damaged or not ascforge's, so its files cannot be told from yours; "
+                "restore it, choose another folder, or overwrite with --force",
+                str(folder / MANIFEST),
+            )
         more = f" and {len(theirs) - _LISTED_FILES} more" if len(theirs) > _LISTED_FILES else ""
         raise AscforgeError(
             f"compiling would lose what was edited by hand or not written by ascforge: "
@@ -97,15 +110,21 @@ def _refuse_to_lose(folder: Path, paths: list[str], ours: set[tuple[str, str]], 
 
 
 def _swap(folder: Path, changed: list[str], obsolete: list[str]) -> None:
-    """Either every rename happens or none does. The manifest is last, so it vouches for the rest."""
+    """Every rename happens, or on an error none does.
+
+    The entry points leave first and come back last, so what a SIGKILL leaves can be neither built nor run.
+    """
     old, new = folder / STAGING / "old", folder / STAGING / "new"
+    others = [path for path in changed if path not in _ENTRY_POINTS]
+    leaving = [path for path in (*_ENTRY_POINTS, *obsolete, *others) if os.path.lexists(folder / path)]
+    renames = [(folder / path, old / path) for path in leaving]
+    renames += [
+        ((new if path in changed else old) / path, folder / path) for path in (*others, *_ENTRY_POINTS)
+    ]
     with ExitStack() as undo:
-        for path in [*obsolete, *changed]:
-            steps = [(folder / path, old / path)] if os.path.lexists(folder / path) else []
-            steps += [(new / path, folder / path)] if path in changed else []
-            for source, destination in steps:
-                source.replace(_with_parents(destination))
-                undo.callback(destination.replace, source)
+        for source, destination in renames:
+            source.replace(_with_parents(destination))
+            undo.callback(destination.replace, source)
         undo.pop_all()
 
 
@@ -140,11 +159,11 @@ def _remove_if_empty(folder: Path) -> None:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Puts off Ctrl-C and a CI runner's SIGTERM until the block ends."""
+    """Puts off Ctrl-C, a CI runner's SIGTERM and a closed terminal's SIGHUP until the block ends."""
     caught: list[int] = []
     with ExitStack() as stack:
         with suppress(ValueError):  # only the main thread may set handlers
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")):
                 earlier = signal.signal(number, lambda number, _: caught.append(number))
                 stack.callback(signal.signal, number, earlier)
         yield

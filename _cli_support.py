@@ -1,7 +1,9 @@
 """The options that the commands share, and the turning of errors into messages and exit statuses."""
 
 import functools
+import gc
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,7 +17,48 @@ from ascforge.codegen.outcome import Status, printable
 from ascforge.ir.errors import AscforgeError, KernelError
 
 Command = Callable[..., Any]
-PATH = click.Path(path_type=Path, readable=False)
+_INTERRUPTED = 130
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+
+
+class Commands(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """As a process. What the imports made lives to its end, so the collector need not walk it."""
+        gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        return super().__call__(*args, **kwargs)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        as_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if as_json:
+                click.echo(json.dumps({"error": error.format_message()}))
+            raise
+        except KeyboardInterrupt:
+            # Left to click, this exits 1, which stands for a mismatch.
+            say("error", "interrupted")
+            sys.exit(_INTERRUPTED)
+
+
+class _Path(click.Path):
+    """`pathlib` takes "" for this folder, and "out/" for the file out."""
+
+    def __init__(self, *, may_be_folder: bool) -> None:
+        super().__init__(path_type=Path, readable=False)
+        self.may_be_folder = may_be_folder
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":
+            self.fail("the path is empty; is a shell variable unset?", param, ctx)
+        if not self.may_be_folder and str(value).endswith(("/", os.sep)):
+            self.fail(f"{value} is a folder; name a file in it", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+PATH = _Path(may_be_folder=True)
+FILE = _Path(may_be_folder=False)
 
 
 def choice(*words: str) -> "click.Choice[str]":

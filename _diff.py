@@ -1,10 +1,12 @@
 """One model's diff: every input set against its witness, then the budgets."""
 
+import math
 import os
 import shlex
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 
 from ascforge._backends import Progress, silent
@@ -43,6 +45,7 @@ class DiffJob:
         return str(self.model) if named else getattr(self.model, "__name__", type(self.model).__name__)
 
     def validate(self) -> None:
+        """The options alone. A folder may yet bring expected outputs, so `run_job` asks for a witness."""
         self.options.chip()
         if self.against not in (None, *WITNESSES):
             raise AscforgeError(f"cannot compare against {self.against!r}; use {' or '.join(WITNESSES)}")
@@ -52,6 +55,9 @@ class DiffJob:
             raise AscforgeError("--inputs and --input-set both say what to run on; drop one")
         if self.backend == "reference" and (self.max_kernels, self.max_us) != (None, None):
             raise AscforgeError("the reference backend has no kernels to hold to a budget; use sim or host")
+        for budget in (self.max_kernels, self.max_us):
+            if budget is not None and not (isinstance(budget, Real) and 0 <= float(budget) < math.inf):
+                raise AscforgeError(f"{budget!r} is not a budget; give a finite number from 0 up")
 
     def command(self) -> str | None:
         """The command line for this job, unless part of it exists only in Python."""
@@ -85,6 +91,11 @@ class DiffJob:
 def run_job(job: DiffJob, progress: Progress = silent) -> Iterator[Outcome]:
     """Raises `AscforgeError` for bad input."""
     job.validate()
+    if job.backend == "reference" and job.expected is None and job.against != "onnxruntime":
+        raise AscforgeError(
+            "the reference would be compared with itself, which cannot fail; "
+            "add --against onnxruntime or --expected, or use sim or host"
+        )
     started = time.perf_counter()
     data = None if job.inputs is None else open_arrays(job.inputs, "input")
     progress("Compiling", 0, None)
@@ -115,8 +126,6 @@ def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Out
         report = diff(runner.program, runner.launches(inputs, progress), inputs, expected)
     else:
         report = diff_outputs(graph, inputs, runner.outputs(inputs), expected)
-        if expected is None:
-            notes.append("the reference was compared with itself; add --against onnxruntime or --expected")
     status = Status.PASSED if report.passed else Status.FAILED
     message = report.failure.message if report.failure else _agreement(job, runner, report)
     notes += report.notes

@@ -1,7 +1,7 @@
 """Diffs many models, side by side, and goes on whatever happens to one of them."""
 
 import multiprocessing
-import re
+import os
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -10,12 +10,9 @@ from pathlib import Path
 
 from ascforge._backends import Progress, silent
 from ascforge._diff import DiffJob, run_job
-from ascforge._files import read_bytes
+from ascforge._find_models import find_models
 from ascforge.codegen.outcome import Outcome, Status
 from ascforge.ir.errors import AscforgeError
-
-_JIT = re.compile(rb"^@[\w.]*\bjit\b", re.MULTILINE)
-_SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 
 def find_jobs(models: Sequence[str], template: DiffJob) -> list[DiffJob]:
@@ -23,14 +20,17 @@ def find_jobs(models: Sequence[str], template: DiffJob) -> list[DiffJob]:
     template.validate()
     jobs = []
     for model in dict.fromkeys(models):
-        if Path(model).is_dir():
-            jobs += [job for path in _models_in(Path(model)) for job in _with_data_sets(path, template)]
+        if not model:
+            raise AscforgeError("a model's path is empty; is a shell variable unset?")
+        if os.path.isdir(model):
+            jobs += [job for path in find_models(Path(model)) for job in _with_data_sets(path, template)]
         else:
             jobs.append(replace(template, model=model))
     several = len({job.label for job in jobs}) > 1
     if several and template.build:
         raise AscforgeError("a build folder belongs to one model; give only that model with --build")
-    return [replace(job, shared_options=several) for job in jobs]
+    shared = several or any(map(os.path.isdir, models))
+    return [replace(job, shared_options=shared) for job in jobs]
 
 
 def run_jobs(jobs: Sequence[DiffJob], workers: int = 1, progress: Progress = silent) -> Iterator[Outcome]:
@@ -43,22 +43,6 @@ def run_jobs(jobs: Sequence[DiffJob], workers: int = 1, progress: Progress = sil
     for done, outcomes in enumerate(results, 1):
         yield from outcomes
         progress("Checking models", done, len(jobs))
-
-
-def _models_in(folder: Path) -> list[Path]:
-    def is_model(path: Path) -> bool:
-        parts = path.relative_to(folder).parts
-        if not path.is_file() or any(part.startswith(".") or part in _SKIPPED_FOLDERS for part in parts):
-            return False
-        suffix = path.suffix.lower()
-        return suffix in (".onnx", ".pt2") or (suffix == ".py" and bool(_JIT.search(read_bytes(path))))
-
-    models = sorted(filter(is_model, folder.rglob("*")))
-    if not models:
-        raise AscforgeError(
-            "this folder holds no .onnx, .pt2 or jit .py file; give one that does", str(folder)
-        )
-    return models
 
 
 def _with_data_sets(model: Path, template: DiffJob) -> list[DiffJob]:

@@ -23,7 +23,7 @@ def inspect_model(
     trace: Path | None = None,
 ) -> dict[str, Any]:
     """The summary of the whole program, or of one kernel with its source `text`. The files cover it all."""
-    check_outputs([html, trace], [model, model.rpartition(":")[0], options.weights])
+    check_outputs([html, trace], [model, options.weights])
     loaded = load_model(model, options)
     program = lower(loaded.graph, loaded.options).program
     number = None if kernel is None else find_kernel(program, kernel)

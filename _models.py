@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,7 @@ def load_model(
 ) -> Model:
     hints = hints or Hints()
     if isinstance(model, str | os.PathLike):
-        # A model file may be code, and what that prints must stay out of --json.
-        with redirect_stdout(sys.stderr):
+        with _contained():
             return _load_file(*_split_function(os.fspath(model)), options, hints)
     if type(model).__name__ == "ModelProto":
         return _load_onnx(model, options, hints)
@@ -32,6 +31,21 @@ def load_model(
     return _load_function(
         model if isinstance(model, Function) else Function(model), options, hints, example_inputs
     )
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """A model file may be code. What it or its children print stays out of --json, and a chdir is undone."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the folder may be gone
+            stack.callback(os.chdir, Path.cwd())
+        with suppress(OSError):  # or a stream closed
+            stdout = os.dup(1)
+            stack.callback(os.close, stdout)
+            stack.callback(os.dup2, stdout, 1)
+            os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield
 
 
 def _split_function(text: str) -> tuple[Path, str | None]:

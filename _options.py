@@ -36,14 +36,32 @@ class Options:
         shapes: Mapping[str, Sequence[int] | str] | None = None,
         dims: Mapping[str, int | str] | None = None,
         amp: str | DType | None = None,
-        **others: Any,
+        *,
+        target: str | None = None,
+        cores: int | None = None,
+        ub_bytes: int | None = None,
+        fuse: bool = True,
+        grad: bool = False,
+        weights: ArraySource | None = None,
+        seed: int = 0,
     ) -> "Options":
         """From options as users write them."""
+        for name, value in (("shapes", shapes), ("dims", dims)):
+            if not isinstance(value, Mapping | None):
+                raise AscforgeError(f"{name} cannot be {value!r}; pass a dict by name")
+        if not isinstance(target, str | None):
+            raise AscforgeError(f"target cannot be {target!r}; pass a name, such as {DEFAULT_TARGET!r}")
         return Options(
+            target=target,
             shapes={name: parse_shape(shape) for name, shape in (shapes or {}).items()},
             dims={name: parse_extent(extent) for name, extent in (dims or {}).items()},
+            cores=None if cores is None else _whole_number("cores", cores),
+            ub_bytes=None if ub_bytes is None else _whole_number("ub_bytes", ub_bytes),
+            fuse=_switch("fuse", fuse),
             amp=parse_amp(amp),
-            **others,
+            grad=_switch("grad", grad),
+            weights=weights,
+            seed=_whole_number("seed", seed),
         )
 
     def chip(self) -> Target:
@@ -63,6 +81,20 @@ class Options:
             "grad": self.grad,
             "seed": self.seed,
         }
+
+
+def _whole_number(name: str, value: Any) -> int:
+    """As a plain `int`, which a manifest can hold."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise AscforgeError(f"{name} cannot be {value!r}; pass a whole number") from None
+
+
+def _switch(name: str, value: object) -> bool:
+    if value not in (True, False):
+        raise AscforgeError(f"{name} cannot be {value!r}; pass True or False")
+    return bool(value)
 
 
 def parse_amp(amp: str | DType | None) -> DType | None:

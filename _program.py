@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Program:
-    """The kernels of one model, for one target and one set of shapes. `compile` makes it."""
+    """The kernels of one model, for one target and one set of shapes. Only `compile` makes one."""
 
     def __init__(self, lowered: LoweredProgram, options: Options | None = None) -> None:
         self._lowered = lowered

@@ -1,7 +1,7 @@
 """The steps that `run` and `diff` share: load a model to suit its data, compile it, launch it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ascforge._arrays import Arrays, read_arrays
@@ -68,6 +68,7 @@ def _checked(runner: Runner, saved: SavedBuild | None) -> Runner:
     check_memory(runner.model.graph)
     if saved and runner.program:
         saved.check(runner.program)
+        return replace(runner, model=replace(runner.model, notes=(*runner.model.notes, *saved.notes())))
     return runner
 
 

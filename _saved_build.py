@@ -6,6 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+from ascforge._build_folder import STAGING
 from ascforge._files import read_bytes
 from ascforge._options import Options, parse_amp, parse_shape
 from ascforge.codegen.manifest import (
@@ -60,12 +61,21 @@ class SavedBuild:
         if self.weights_digest != digest(WEIGHTS, pack_weights(program)):
             self._refuse(f"was compiled from other weights; give the same model and --weights, or {_AGAIN}")
 
+    def notes(self) -> tuple[str, ...]:
+        """The weights run as they stand too, and then a kernel would get the blame."""
+        path = self.folder / WEIGHTS
+        if path.is_file() and digest(WEIGHTS, read_bytes(path)) != self.weights_digest:
+            return (f"{path} is not the file that was compiled; delete it to run on the model's weights",)
+        return ()
+
     def _refuse(self, complaint: str) -> None:
         raise AscforgeError(f"this build {complaint}", str(self.folder))
 
 
 def read_build(folder: Path) -> SavedBuild:
     path = folder / MANIFEST
+    if not path.is_file() and (folder / STAGING).exists():
+        raise AscforgeError(f"a compile into this folder was killed or is under way; {_AGAIN}", str(folder))
     if not path.is_file():
         raise AscforgeError(
             f"there is no {MANIFEST} here; give a folder that `compile -o` wrote", str(folder)

@@ -9,25 +9,24 @@ import click
 
 from ascforge._arrays import write_arrays
 from ascforge._build_folder import build_files, save_folder, stale_files
-from ascforge._cli_support import PATH, choice, compile_options, reported, run_options, say
+from ascforge._cli_support import FILE, PATH, Commands, choice, compile_options, reported, run_options, say
 from ascforge._compile import lower
-from ascforge._files import check_outputs, check_spared, write_whole
-from ascforge._inspect import inspect_model, stage_text
+from ascforge._files import check_outputs, write_whole
 from ascforge._models import load_model
 from ascforge._options import Options
-from ascforge._runner import run_model
 from ascforge.codegen import terminal
 from ascforge.codegen.manifest import MANIFEST, format_json
 from ascforge.codegen.outcome import Status, counted, printable
-from ascforge.codegen.summary import list_ops, list_targets
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.runtime.random_inputs import KINDS
 
+__all__ = ["main"]
+
 _STAGES = ("graph", "shapes", "tiles", "fused", "kernel", "source")
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="ascforge", prog_name="ascforge")
 def main() -> None:
     """Compile models into fused AscendC kernels, and check them without an NPU.
@@ -50,6 +49,8 @@ def compile_command(
     model: str, output: Path, check: bool, force: bool, options: Options, as_json: bool
 ) -> Status:
     """Write the kernels, their manifest, the weights and a host project."""
+    if check and force:
+        raise AscforgeError("--check writes nothing, so there is nothing to --force; drop one")
     with terminal.progress_bar():
         loaded = load_model(model, options)
         program = lower(loaded.graph, loaded.options).program
@@ -79,14 +80,16 @@ def _report_stale(folder: Path, stale: dict[str, str], as_json: bool) -> Status:
 @click.argument("model")
 @click.option("--stage", type=choice(*_STAGES), help="Print the program after this stage.")
 @click.option("--kernel", metavar="NAME|N", help="One kernel: its buffers and its source.")
-@click.option("--html", type=PATH, metavar="FILE", help="Write the whole report as one page.")
-@click.option("--trace", type=PATH, metavar="FILE", help="Write the modelled timeline for Perfetto.")
+@click.option("--html", type=FILE, metavar="FILE", help="Write the whole report as one page.")
+@click.option("--trace", type=FILE, metavar="FILE", help="Write the modelled timeline for Perfetto.")
 @reported
 @compile_options
 def inspect_command(
     model: str, stage: str | None, kernel: str | None, options: Options, as_json: bool, **files: Path | None
 ) -> None:
     """Show the kernels, and why ops did not fuse."""
+    from ascforge._inspect import inspect_model, stage_text
+
     written = [str(path) for path in files.values() if path]
     if stage and written:
         raise AscforgeError("--stage only prints text; drop it to write --html or --trace")
@@ -109,13 +112,15 @@ def inspect_command(
 
 @main.command("run")
 @click.argument("model")
-@click.option("-o", "--output", type=PATH, required=True, metavar="OUT.npz", help="Where the outputs go.")
+@click.option("-o", "--output", type=FILE, required=True, metavar="OUT.npz", help="Where the outputs go.")
 @run_options
 @reported
 @compile_options
 def run_command(model: str, output: Path, as_json: bool, **arguments: Any) -> None:
     """Run a model on your inputs, and save its outputs."""
-    check_spared(output, [model, arguments["inputs"], arguments["options"].weights])
+    from ascforge._runner import run_model
+
+    check_outputs([output], [model, arguments["inputs"], arguments["options"].weights], arrays=True)
     with terminal.progress_bar() as progress:
         outputs, notes = run_model(model, progress=progress, **arguments)
     write_arrays(output, outputs)
@@ -139,8 +144,8 @@ def run_command(model: str, output: Path, as_json: bool, **arguments: Any) -> No
     "--max-us", type=click.FloatRange(min=0), metavar="T", help="Fail above T modelled microseconds."
 )
 @click.option("-j", "--jobs", type=click.IntRange(min=1), default=1, metavar="N", help="Models at a time.")
-@click.option("--junit", type=PATH, metavar="FILE", help="Write the results as JUnit XML too.")
-@click.option("--html", type=PATH, metavar="FILE", help="Write a page that shows where the errors lie.")
+@click.option("--junit", type=FILE, metavar="FILE", help="Write the results as JUnit XML too.")
+@click.option("--html", type=FILE, metavar="FILE", help="Write a page that shows where the errors lie.")
 @run_options
 @reported
 @compile_options
@@ -164,14 +169,14 @@ def diff_command(
             elif not as_json:
                 terminal.show_outcome(outcome)
     status = max(outcome.status for outcome in outcomes)
-    if as_json:
-        _print_json({"passed": not status, "results": [outcome.to_json() for outcome in outcomes]})
-    elif len(outcomes) > 1:
-        terminal.show_tally(outcomes)
     if junit:
         write_whole(junit, format_junit(outcomes))
     if html:
         write_whole(html, format_diff_page(outcomes))
+    if as_json:
+        _print_json({"passed": not status, "results": [outcome.to_json() for outcome in outcomes]})
+    elif len(outcomes) > 1:
+        terminal.show_tally(outcomes)
     return status
 
 
@@ -179,6 +184,7 @@ def diff_command(
 @reported
 def ops_command(as_json: bool) -> None:
     """List the ops, and the ONNX ops that can be imported."""
+    from ascforge.codegen.summary import list_ops
     from ascforge.compiler.frontend.onnx import supported_ops
 
     if as_json:
@@ -191,6 +197,8 @@ def ops_command(as_json: bool) -> None:
 @reported
 def targets_command(as_json: bool) -> None:
     """List the chips."""
+    from ascforge.codegen.summary import list_targets
+
     if as_json:
         _print_json({"targets": list_targets()})
     else:

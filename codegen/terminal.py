@@ -4,14 +4,13 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
-
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from typing import TYPE_CHECKING, Any
 
 from ascforge.codegen.outcome import Outcome, Status, counted, printable
 from ascforge.ir.dtypes import format_shape
+
+if TYPE_CHECKING:  # rich is imported where it draws, since `compile` into a log draws nothing
+    from rich.console import Console
 
 Record = Mapping[str, Any]
 
@@ -62,7 +61,7 @@ def show_kernel(kernel: Record) -> None:
 def show_code(text: str, language: str) -> None:
     """Highlighted on a terminal, and byte for byte anywhere else."""
     if not sys.stdout.isatty():
-        print(text.rstrip("\n"))
+        print(text.rstrip("\n"), flush=True)
         return
     from rich.syntax import Syntax
 
@@ -96,6 +95,8 @@ def show_targets(targets: Sequence[Record]) -> None:
 
 
 def show_outcome(outcome: Outcome) -> None:
+    from rich.text import Text
+
     verdict, style = _VERDICTS[outcome.status]
     heading = printable(f" {outcome.model} ({outcome.case})")
     _console().print(Text.assemble((verdict, style), heading), soft_wrap=True)
@@ -113,6 +114,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
     if not sys.stderr.isatty():
         yield lambda activity, done, total: None
         return
+    from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
@@ -183,6 +185,9 @@ def _paragraph(title: str, lines: Sequence[str]) -> None:
 
 def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A header that starts with > is for numbers, and one with * for the column that gives way first."""
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, pad_edge=False)
     for header in headers:
         justify, width = header.startswith(">"), 80 if header.startswith("*") else None
@@ -197,8 +202,12 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def _line(text: str, style: str = "") -> None:
+    from rich.text import Text
+
     _console().print(Text(printable(text), style), soft_wrap=True)
 
 
-def _console() -> Console:
+def _console() -> "Console":
+    from rich.console import Console
+
     return Console(width=None if sys.stdout.isatty() else _LOG_WIDTH)

@@ -1,14 +1,19 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cli_tools import SLOPE, cli, cli_json, contents, refused, save_block
 
 import ascforge as af
+from ascforge._options import Options
+from ascforge._runner import prepare
+from ascforge._saved_build import read_build
 
 OUT = Path("out")
 COMPILE = ("compile", "block.onnx", "--dim", "N=2", "-o", OUT)
@@ -87,14 +92,14 @@ def test_a_failed_write_leaves_the_earlier_build_whole(kernel, monkeypatch, meth
     assert contents(OUT) == before
 
 
-def compile_until_signal(method, number):
-    """Recompiles in a process that sends itself the signal on its third call of the `Path` method."""
+def compile_until_signal(method, number, successes=2):
+    """Recompiles in a process that sends itself the signal after some calls of the `Path` method."""
     script = f"""
 import pathlib, signal, sys
 from ascforge.cli import main
 real, calls = pathlib.Path.{method}, iter(range(1000))
 def signalling(*arguments):
-    if next(calls) == 2:
+    if next(calls) == {successes}:
         signal.raise_signal({int(number)})
     return real(*arguments)
 pathlib.Path.{method} = signalling
@@ -108,16 +113,58 @@ def test_a_killed_compile_leaves_the_earlier_build_whole(kernel):
     cli(*COMPILE, "--check")
 
 
-def test_a_request_to_stop_waits_for_the_renames(kernel):
-    compile_until_signal("replace", signal.SIGTERM)
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_request_to_stop_waits_for_the_renames(kernel, number):
+    compile_until_signal("replace", number)
     cli(*COMPILE, "--no-fuse", "--check")
 
 
 def test_a_kill_between_renames_is_mended_without_force(kernel):
     before = contents(OUT)
-    compile_until_signal("replace", signal.SIGKILL)
+    compile_until_signal("replace", signal.SIGKILL, successes=4)
+    assert "was killed" in refused("diff", "block.onnx", "--build", OUT)
+    cli(*COMPILE, "--check", status=1)
     cli(*COMPILE)
     assert contents(OUT) == before
+
+
+def test_no_mixture_can_be_built_or_run_and_each_is_mended(kernel, monkeypatch):
+    entry_points, real, moments = {"CMakeLists.txt", "manifest.json"}, Path.replace, []
+
+    def copying(*arguments):
+        moments.append(shutil.copytree(OUT, Path(f"moment{len(moments)}")))
+        return real(*arguments)
+
+    def sources(folder):
+        return {k: v for k, v in contents(folder).items() if k not in entry_points and k[0] != "."}
+
+    earlier, whole = sources(OUT), contents(OUT)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copying)
+        cli(*COMPILE, "--no-fuse")
+    mixtures = [folder for folder in moments if sources(folder) not in (earlier, sources(OUT))]
+    assert mixtures and not any(entry_points & set(contents(folder)) for folder in mixtures)
+    program = af.compile("block.onnx", dims={"N": 2})
+    for folder in moments:
+        program.save(folder)
+        assert contents(folder) == whole
+
+
+def test_a_damaged_manifest_is_named_as_the_cause(kernel):
+    (OUT / "manifest.json").write_text("<<<<<<< HEAD\n")
+    assert "manifest.json: this is damaged" in refused(*COMPILE, "--no-fuse")
+
+
+def test_weights_that_are_not_the_compiled_ones_get_a_note(kernel):
+    assert read_build(OUT).notes() == ()
+    (OUT / "weights.bin").write_bytes(bytes((OUT / "weights.bin").stat().st_size))
+    (note,) = prepare("block.onnx", Options(), None, None, OUT).model.notes
+    assert "weights.bin is not the file that was compiled" in note
+
+
+def test_numpy_integers_are_options_like_any_others():
+    af.compile("block.onnx", dims={"N": 2}, cores=np.int64(2), seed=np.int32(1), fuse=0).save(OUT)
+    cli(*COMPILE, "--cores", 2, "--seed", 1, "--no-fuse", "--check")
 
 
 def test_check_shows_what_is_stale_and_writes_nothing(kernel):
@@ -138,7 +185,8 @@ def test_check_shows_what_is_stale_and_writes_nothing(kernel):
 def test_check_sees_new_weights_and_a_missing_folder(kernel):
     save_block("block.onnx", slope=SLOPE * 2)
     assert list(cli_json(*COMPILE, "--check", status=1)["stale"]) == ["weights.bin", "manifest.json"]
-    cli(*COMPILE[:-1], "absent", "--check", status=1)
+    (line,) = cli(*COMPILE[:-1], "absent", "--check", status=1).stdout.splitlines()
+    assert "no build" in line
     assert not Path("absent").exists()
 
 

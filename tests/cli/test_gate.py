@@ -82,6 +82,10 @@ def test_expected_outputs(backend):
         (["--inputs", "in.npz", "--input-set", "nan"], "drop one"),
         (["--grad", "--against", "onnxruntime"], "forward pass"),
         (["--build", ".", "--backend", "sim"], "drop --backend sim"),
+        (["--backend", "reference"], "cannot fail"),
+        (["--backend", "reference", "--against", "reference"], "cannot fail"),
+        (["--max-us", "nan"], "not a budget"),
+        (["--max-us", "inf"], "not a budget"),
     ],
 )
 def test_options_that_contradict_each_other(words, message):
@@ -128,6 +132,39 @@ def test_a_name_stays_text_in_junit(miscompiled):
     cli("diff", "odd.onnx", "--dim", "N=2", "--junit", "junit.xml", status=1)
     (failure,) = ElementTree.parse("junit.xml").iter("failure")
     assert "</script><b>\\x01]]>" in failure.text and "repeat: ascforge diff" in failure.text
+
+
+def jit_function(name, body="x + 1", decorator="@af.jit"):
+    return f"{decorator}\ndef {name}(x: af.Tensor([4, 8], af.DT_FP32)):\n    return {body}\n"
+
+
+def test_a_folder_passes_over_no_model():
+    Path("models").mkdir()
+    Path("elsewhere").mkdir()
+    save_block("elsewhere/linked.onnx")
+    Path("models/link").symlink_to("../elsewhere")
+    Path("models/loop").symlink_to(".")
+    Path("models/lost.onnx").symlink_to("gone.onnx")
+    header = "import ascforge as af\n"
+    functions = jit_function("inner") + jit_function("one", "inner(x)") + jit_function("two")
+    Path("models/pair.py").write_text(header + functions, "utf-8-sig", newline="\r\n")
+    Path("models/wrapped.py").write_text(header + jit_function("f", decorator="") + "f = af.jit(f)\n")
+    Path("models/theirs.py").write_text("import numba\n@numba.jit\ndef f(x): ...\n")
+    results = cli_json("diff", "models", "--dim", "N=2", status=2)["results"]
+    assert {Path(result["model"]).name: result["status"] for result in results} == {
+        "linked.onnx": "passed",
+        "lost.onnx": "refused",
+        "pair.py:one": "passed",
+        "pair.py:two": "passed",
+        "wrapped.py": "passed",
+    }
+
+
+def test_a_folder_of_one_model_takes_dims_as_a_folder_of_many_does():
+    Path("models").mkdir()
+    Path("models/only.py").write_text("import ascforge as af\n" + jit_function("f"))
+    cli("diff", "models", "--dim", "N=1")
+    assert "'N'" in refused("diff", "models/only.py", "--dim", "N=1")
 
 
 def test_an_empty_folder_is_not_a_pass():

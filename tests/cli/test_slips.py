@@ -1,0 +1,98 @@
+"""Slips on the command line lose nothing, and --json stays one document."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cli_tools import cli, cli_json, contents, refused, sample, save_block
+
+import ascforge as af
+from ascforge._options import Options
+
+BLOCK = ("block.onnx", "--dim", "N=2")
+MODEL = """
+import os
+import ascforge as af
+{}
+@af.jit
+def f(x: af.Tensor([2, 3, 8], af.DT_FP32)):
+    return x + 1
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("diff", "--junit", "other.onnx", *BLOCK),
+        ("diff", "model.py:f", "--html", "model.py"),
+        ("diff", *BLOCK, "--junit", "in.npz"),
+        ("diff", *BLOCK, "--junit", "data"),
+        ("diff", ""),
+        ("inspect", *BLOCK, "--trace", "kernel.cpp"),
+        ("run", "model.py:f", "--inputs", "in.npz", "-o", "model.py"),
+        ("run", "block.onnx", "--inputs", "data", "-o", "data/input_0.npy"),
+        ("run", "block.onnx", "--inputs", "in.npz", "-o", "out.pb"),
+        ("run", "block.onnx", "--inputs", "in.npz", "-o", "results/"),
+        ("compile", *BLOCK, "-o", ""),
+        ("compile", *BLOCK, "-o", "out", "--check", "--force"),
+    ],
+    ids=" ".join,
+)
+def test_a_slip_is_refused_and_changes_nothing(workdir, words):
+    save_block("other.onnx")
+    Path("model.py").write_text(MODEL.format(""))
+    Path("kernel.cpp").write_text("// mine")
+    Path("data").mkdir()
+    np.save("data/input_0.npy", sample())
+    before = contents(workdir)
+    refused(*words)
+    assert contents(workdir) == before
+
+
+def test_outputs_may_be_written_again_beside_the_inputs():
+    Path("data").mkdir()
+    np.save("data/input_0.npy", sample())
+    for _ in range(2):
+        cli("run", "block.onnx", "--inputs", "data", "-o", "data/output_0.npy")
+    cli("diff", "block.onnx", "--inputs", "data", "--expected", "data")
+
+
+@pytest.mark.parametrize("words", [("--bogus",), ("--cores", "many"), ("--junit", "in.npz/junit.xml")])
+def test_json_is_one_document_whatever_goes_wrong(words):
+    assert list(cli_json("diff", *BLOCK, *words, status=2)) == ["error"]
+
+
+def test_a_model_file_can_neither_print_into_json_nor_move_the_output():
+    Path("elsewhere").mkdir()
+    Path("model.py").write_text(MODEL.format("os.system('echo noise'); os.chdir('elsewhere')"))
+    command = [sys.executable, "-m", "ascforge", "compile", "model.py", "-o", "out", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert json.loads(result.stdout) == json.loads(Path("out/manifest.json").read_text())
+    assert "noise" in result.stderr
+
+
+def test_an_interrupt_is_not_taken_for_a_mismatch(monkeypatch):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Options, "chip", interrupt)
+    cli("diff", *BLOCK, status=130)
+
+
+@pytest.mark.parametrize(
+    "option", [{"cores": "3"}, {"cores": 2.5}, {"target": 3}, {"shapes": [1]}, {"fuse": "no"}]
+)
+def test_an_option_of_the_wrong_type_is_named(option):
+    with pytest.raises(af.AscforgeError, match=f"{next(iter(option))} cannot be"):
+        af.compile("block.onnx", dims={"N": 2}, **option)
+
+
+def test_compile_imports_nothing_that_only_other_commands_need():
+    script = "import atexit, sys, ascforge.cli as c; atexit.register(lambda: print(*sys.modules)); c.main()"
+    command = [sys.executable, "-c", script, "compile", *BLOCK, "-o", "out"]
+    imported = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "jinja2" in imported
+    assert not imported & {"rich", "torch", "onnxruntime", "ascforge.codegen.report", "ascforge.runtime.sim"}
