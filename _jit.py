@@ -1,13 +1,15 @@
 """Joins the tracer to the compiler and a runtime, so that a traced function can be called."""
 
 import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from ascforge._compile import compile_traced
+from ascforge._indices import check_gathers
 from ascforge._inputs import open_arrays
 from ascforge._program import Program
 from ascforge.compiler.frontend.tracer import eager
@@ -19,10 +21,17 @@ from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.tracing import Slot, Traced, definition
 from ascforge.compiler.frontend.tracer.training import with_gradient
 from ascforge.compiler.frontend.tracer.trees import map_tree
+from ascforge.compiler.passes.bind import bind_inputs
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 
-eager.set_runner(lambda graph, arrays: compile_traced(graph).run(arrays))
+
+def _run(program: Program, inputs: Mapping[str, Array], backend: str = "sim") -> dict[str, Array]:
+    check_gathers(program._lowered.model, inputs)
+    return program.run(inputs, backend)
+
+
+eager.set_runner(lambda graph, arrays: _run(compile_traced(graph), arrays))
 
 _COMPILER_OPTIONS = ("target", "cores", "ub_bytes", "fuse", "amp")
 _PYPTO_OPTIONS = (
@@ -77,7 +86,7 @@ class Jitted(Function):
             for name in traced.written:
                 _check_writable(name, call.given[name])
         inputs = {name: array for name, array in call.arrays.items() if name in traced.graph.inputs}
-        outputs = program.run(inputs, backend=self._backend)
+        outputs = _run(program, inputs, self._backend)
         for name in traced.written:
             _write_back(call.given[name], outputs[name])
         convert = to_torch if any(map(is_torch, call.given.values())) else np.asarray
@@ -93,11 +102,30 @@ class Jitted(Function):
     def _compile(self, call: Call) -> _Compiled:
         key = call.key
         if key not in self._compiled:
-            traced = self.trace(call)
+            traced = self._trace(call)
             weights = {} if self._weights is None else open_arrays(self._weights, "weight").named
-            program = compile_traced(traced.bound(weights, self._seed), **self._options)
-            self._compiled[key] = _Compiled(traced, program)
+            with user_call(definition(self).op):
+                notes = (*traced.notes, *_weight_notes(weights, traced.parameters.nodes))
+            graph = bind_inputs(traced.graph, traced.weights(weights, self._seed))
+            self._compiled[key] = _Compiled(
+                replace(traced, notes=notes), compile_traced(graph, **self._options)
+            )
         return self._compiled[key]
+
+
+def _weight_notes(weights: Collection[str], parameters: Collection[str]) -> list[str]:
+    """A misspelt name would otherwise leave its parameter to the initialiser, unnoticed."""
+    unused = [name for name in weights if name not in parameters]
+    if unused and len(unused) == len(weights):
+        way_out = (
+            f"use the names {', '.join(map(repr, parameters))}" if parameters else "declare it with param"
+        )
+        raise AscforgeError(f"no weight, such as {unused[0]!r}, is named after a parameter; {way_out}")
+    drawn = [name for name in parameters if weights and name not in weights]
+    return [
+        *(f"the weight {name!r} is not used" for name in unused),
+        *(f"the weights lack {name!r}, so it comes from its initialiser" for name in drawn),
+    ]
 
 
 def _check_writable(name: str, output: Any) -> None:
@@ -173,4 +201,4 @@ def inline(func: Callable[..., Any] | None = None) -> Any:
 
 def dynamic(name: str) -> Axis:
     """A dynamic axis with a name, which `dims` can bind. Its length must agree between tensors."""
-    return Axis(dynamic=True, name=name)
+    return Axis(dynamic=True, name=str(name))

@@ -31,11 +31,15 @@ def _gather_computed(x, at):
 
 
 UNARY = "neg abs exp log sqrt rsqrt reciprocal erf tanh sin cos relu sigmoid copy"
-BINARY = "add sub mul div maximum minimum pow prelu"
+CURVES = "exp2 expm1 log1p log2 log10 erfc tan cosh sinh asinh acosh atanh softplus mish"
+BINARY = "add sub mul div maximum minimum pow prelu fmod remainder"
 CASES = [
-    *(_op(name, (3, 5)) for name in UNARY.split()),
+    *(_op(name, (3, 5)) for name in f"{UNARY} {CURVES}".split()),
     *(_op(name, (2, 1, 5), (3, 1)) for name in BINARY.split()),
-    *(_op(f"reduce_{kind}", (3, 4, 5), axes=(0, 2)) for kind in ("sum", "mean", "max", "min")),
+    *(_op(f"reduce_{kind}", (3, 4, 5), axes=(0, 2)) for kind in ("sum", "mean", "max", "min", "prod")),
+    _op("reduce_var", (3, 4, 5), axes=(0, 2), correction=1),
+    *(_op(name, (3, 7, 2), axes=(1,)) for name in ("cumsum", "cumprod")),
+    _op("clip", (4, 6, 5), (6, 1), (5,)),
     *(_op("gelu", (3, 5), approximate=approximate) for approximate in (False, True)),
     *(_op(name, (3, 4, 5), axes=(1,)) for name in ("softmax", "log_softmax")),
     *(_op(name, (3, 4, 5), axes=(1, 2), epsilon=1e-5) for name in ("rms_norm", "layer_norm")),

@@ -1,5 +1,7 @@
 """Runs a graph in PyTorch, each op as PyTorch's own, to serve as the oracle for gradients."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -75,6 +77,12 @@ TWINS = {
     "reduce_mean": lambda x, *, axes: x.mean(axes, keepdim=True),
     "reduce_max": lambda x, *, axes: x.amax(axes, keepdim=True),
     "reduce_min": lambda x, *, axes: x.amin(axes, keepdim=True),
+    "reduce_prod": lambda x, *, axes: functools.reduce(lambda y, axis: y.prod(axis, True), axes, x),
+    "reduce_var": lambda x, *, axes, correction: x.var(axes, correction=correction, keepdim=True),
+    "cumsum": lambda x, *, axes: x.cumsum(*axes),
+    "cumprod": lambda x, *, axes: x.cumprod(*axes),
+    "softplus": F.softplus,
+    "mish": F.mish,
     "transpose": lambda x, *, perm: x.permute(perm),
     "broadcast": lambda x, *, shape: x.expand(shape),
     "slice": _slice,

@@ -1,6 +1,18 @@
 """The op registry. Importing a family's module declares its ops."""
 
-from ascforge.ir.ops import cube, elementwise, linear, moves, neural, pooling, reductions, views
+from ascforge.ir.ops import (
+    cube,
+    curves,
+    elementwise,
+    linear,
+    moves,
+    neural,
+    pooling,
+    reductions,
+    remainders,
+    rounding,
+    views,
+)
 from ascforge.ir.ops.schema import REGISTRY, Amp, Kind, OpSchema, Saves, lookup
 
 __all__ = [
@@ -10,6 +22,7 @@ __all__ = [
     "OpSchema",
     "Saves",
     "cube",
+    "curves",
     "elementwise",
     "linear",
     "lookup",
@@ -17,5 +30,7 @@ __all__ = [
     "neural",
     "pooling",
     "reductions",
+    "remainders",
+    "rounding",
     "views",
 ]

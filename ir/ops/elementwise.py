@@ -24,7 +24,7 @@ def broadcast_shape(types: Sequence[TensorType]) -> Shape:
     return tuple(min(column, default=1) for column in extents)
 
 
-def _declare(
+def declare(
     name: str,
     numpy: Callable[..., Any],
     amp: Amp,
@@ -32,7 +32,9 @@ def _declare(
     result: DType | None = None,
     **fields: Any,
 ) -> None:
-    def infer(*types: TensorType) -> TensorType:
+    """An op with a `call`, or with an `expand` that composes it. Its operands share one of `dtypes`."""
+
+    def infer(*types: TensorType, **attrs: Any) -> TensorType:
         dtype = common_dtype(types, dtypes)
         return TensorType(result or dtype, broadcast_shape(types))
 
@@ -46,8 +48,9 @@ def _divide(x: Array, y: Array) -> Any:
     return x // y + ((x % y != 0) & ((x < 0) != (y < 0)))
 
 
-def _erf(x: Array) -> Array:
-    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+def each_element(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    """For a function that NumPy lacks."""
+    return lambda x: np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
 
 def _small_power(x: Value, y: Value) -> Value | None:
@@ -75,9 +78,9 @@ def _prelu_gradient(g: Value, y: Value, x: Value, slope: Value) -> tuple[Value, 
     return (x > 0).select(g, slope * g), (x > 0).select(0, x * g)
 
 
-_declare("add", np.add, Amp.PROMOTE, call="Add", gradient=lambda g, y, a, b: (g, g))
-_declare("sub", np.subtract, Amp.PROMOTE, call="Sub", gradient=lambda g, y, a, b: (g, -g))
-_declare(
+declare("add", np.add, Amp.PROMOTE, call="Add", gradient=lambda g, y, a, b: (g, g))
+declare("sub", np.subtract, Amp.PROMOTE, call="Sub", gradient=lambda g, y, a, b: (g, -g))
+declare(
     "mul",
     np.multiply,
     Amp.PROMOTE,
@@ -85,7 +88,7 @@ _declare(
     gradient=lambda g, y, a, b: (g * b, g * a),
     saves=Saves.INPUTS,
 )
-_declare(
+declare(
     "div",
     _divide,
     Amp.PROMOTE,
@@ -94,7 +97,7 @@ _declare(
     gradient=lambda g, y, a, b: (g / b, -(g / b * y)),
     saves=Saves.BOTH,
 )
-_declare(
+declare(
     "maximum",
     np.maximum,
     Amp.PROMOTE,
@@ -103,7 +106,7 @@ _declare(
     gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "less"),
     saves=Saves.INPUTS,
 )
-_declare(
+declare(
     "minimum",
     np.minimum,
     Amp.PROMOTE,
@@ -112,7 +115,7 @@ _declare(
     gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "greater"),
     saves=Saves.INPUTS,
 )
-_declare(
+declare(
     "pow",
     np.power,
     Amp.FORCE_FP32,
@@ -122,7 +125,7 @@ _declare(
     gradient=_power_gradient,
     saves=Saves.BOTH,
 )
-_declare(
+declare(
     "prelu",
     lambda x, w: np.where(x >= 0, x, w * x),
     Amp.KEEP_INPUT,
@@ -131,14 +134,14 @@ _declare(
     saves=Saves.INPUTS,
 )
 
-_declare(
+declare(
     "neg",
     np.negative,
     Amp.PROMOTE,
     expand=lambda x: x * -1 if x.dtype.is_float else 0 - x,
     gradient=lambda g, y, x: [-g],
 )
-_declare(
+declare(
     "abs", np.abs, Amp.PROMOTE, call="Abs", gradient=lambda g, y, x: [g * x.op("sign")], saves=Saves.INPUTS
 )
 
@@ -157,28 +160,25 @@ def _smooth(
     def rule(g: Value, y: Value, x: Value) -> list[Value]:
         return [gradient(g, y if saves is Saves.OUTPUT else x)]
 
-    _declare(name, numpy, amp, FLOATS, call=call, gradient=rule, saves=saves, **fields)
+    declare(name, numpy, amp, FLOATS, call=call, gradient=rule, saves=saves, **fields)
 
 
-_ERF_SLOPE = 2 / math.sqrt(math.pi)
+ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 _smooth("exp", np.exp, Amp.FORCE_FP32, "Exp", Saves.OUTPUT, lambda g, y: g * y, flushes=True)
 _smooth("log", np.log, Amp.FORCE_FP32, "Ln", Saves.INPUTS, lambda g, x: g / x, flushes=True)
 _smooth("sqrt", np.sqrt, Amp.PROMOTE, "Sqrt", Saves.OUTPUT, lambda g, y: g / (y * 2), flushes=True)
-_smooth("erf", _erf, Amp.PROMOTE, "Erf", Saves.INPUTS, lambda g, x: g * ((-(x * x)).op("exp") * _ERF_SLOPE))
+_smooth(
+    "erf",
+    each_element(math.erf),
+    Amp.PROMOTE,
+    "Erf",
+    Saves.INPUTS,
+    lambda g, x: g * ((-(x * x)).op("exp") * ERF_SLOPE),
+)
 _smooth("tanh", np.tanh, Amp.PROMOTE, "Tanh", Saves.OUTPUT, lambda g, y: g * (1 - y * y))
 _smooth("sin", np.sin, Amp.PROMOTE, "Sin", Saves.INPUTS, lambda g, x: g * x.op("cos"))
 _smooth("cos", np.cos, Amp.PROMOTE, "Cos", Saves.INPUTS, lambda g, x: g * -x.op("sin"))
-
-
-def _rounding(name: str, numpy: Callable[..., Any], mode: str) -> None:
-    _declare(name, numpy, Amp.KEEP_INPUT, call=mode, simplify=lambda x: x if x.dtype.is_integer else None)
-
-
-_rounding("ceil", np.ceil, "CAST_CEIL")
-_rounding("floor", np.floor, "CAST_FLOOR")
-_rounding("round", np.round, "CAST_RINT")
-_rounding("trunc", np.trunc, "CAST_TRUNC")
 
 
 def _sign(x: Value) -> Value:
@@ -192,10 +192,10 @@ def _invert(x: Value) -> Value:
     return (255 if x.dtype is DType.U8 else -1) - x
 
 
-_declare("sign", lambda x: np.where(x == 0, x, np.sign(x)), Amp.KEEP_INPUT, expand=_sign)
-_declare("invert", np.invert, Amp.KEEP_INPUT, [d for d in GRAPH_DTYPES if not d.is_float], expand=_invert)
-_declare("logical_and", np.logical_and, Amp.KEEP_INPUT, [DType.BOOL], call="And")
-_declare("logical_or", np.logical_or, Amp.KEEP_INPUT, [DType.BOOL], call="Or")
+declare("sign", lambda x: np.where(x == 0, x, np.sign(x)), Amp.KEEP_INPUT, expand=_sign)
+declare("invert", np.invert, Amp.KEEP_INPUT, [d for d in GRAPH_DTYPES if not d.is_float], expand=_invert)
+declare("logical_and", np.logical_and, Amp.KEEP_INPUT, [DType.BOOL], call="And")
+declare("logical_or", np.logical_or, Amp.KEEP_INPUT, [DType.BOOL], call="Or")
 
 for _name, _numpy, _mode in (
     ("equal", np.equal, "EQ"),
@@ -205,12 +205,13 @@ for _name, _numpy, _mode in (
     ("greater", np.greater, "GT"),
     ("greater_equal", np.greater_equal, "GE"),
 ):
-    _declare(_name, _numpy, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, call=_mode)
-_declare("isnan", np.isnan, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, expand=lambda x: x.op("not_equal", x))
+    declare(_name, _numpy, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, call=_mode)
+declare("isnan", np.isnan, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, expand=lambda x: x.op("not_equal", x))
+declare("isfinite", np.isfinite, Amp.KEEP_INPUT, FLOATS, DType.BOOL, expand=lambda x: x.op("abs") < math.inf)
 
 # A dense tensor of its own in global memory, for a consumer that cannot read through a view.
-_declare("copy", lambda x: x, Amp.KEEP_INPUT, GRAPH_DTYPES, gradient=lambda g, y, x: [g])
-_declare("stop_gradient", lambda x: x, Amp.KEEP_INPUT, GRAPH_DTYPES, expand=lambda x: x)
+declare("copy", lambda x: x, Amp.KEEP_INPUT, GRAPH_DTYPES, gradient=lambda g, y, x: [g])
+declare("stop_gradient", lambda x: x, Amp.KEEP_INPUT, GRAPH_DTYPES, expand=lambda x: x)
 
 
 def _select_type(condition: TensorType, *choices: TensorType) -> TensorType:

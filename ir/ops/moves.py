@@ -29,6 +29,10 @@ def _simplify_pad(x: Value, *, widths: Widths, value: float) -> Value | None:
     return None if any(map(any, widths)) else x
 
 
+def pad_axis(x: Value, axis: int, low: int, high: int, value: float = 0) -> Value:
+    return x.pad([(low, high) if i == axis else (0, 0) for i in range(x.rank)], value)
+
+
 def unpad(x: Value, widths: Widths) -> Value:
     shape = tuple(n - low - high for n, (low, high) in zip(x.shape, widths, strict=True))
     return x.op("slice", starts=tuple(low for low, _ in widths), steps=(1,) * x.rank, shape=shape)

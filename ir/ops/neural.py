@@ -44,6 +44,13 @@ def softmax(x: Value, *, axes: Shape) -> Value:
     return (weights / weights.reduce("sum", axes)).cast(x.dtype)
 
 
+def log_sum_exp_shifted(shifted: Value, axes: Shape) -> Value:
+    """For values whose maximum is 0. That term is kept out of the sum, where its 1 would swamp the rest."""
+    peak = shifted.op("equal", 0)
+    rest = peak.select(0, shifted.op("exp")).reduce("sum", axes)
+    return (rest + (peak.cast(shifted.dtype).reduce("sum", axes) - 1)).op("log1p")
+
+
 def _log_softmax_gradient(g: Value, y: Value, x: Value, *, axes: Shape) -> list[Value]:
     g, y = g.widen(), y.widen()
     return [(g - y.op("exp") * g.reduce("sum", axes)).cast(x.dtype)]
@@ -53,7 +60,7 @@ def _log_softmax_gradient(g: Value, y: Value, x: Value, *, axes: Shape) -> list[
 def log_softmax(x: Value, *, axes: Shape) -> Value:
     wide = _wide(x)
     shifted = wide - wide.reduce("max", axes)
-    return (shifted - shifted.op("exp").reduce("sum", axes).op("log")).cast(x.dtype)
+    return (shifted - log_sum_exp_shifted(shifted, axes)).cast(x.dtype)
 
 
 @composite(Amp.FORCE_FP32)

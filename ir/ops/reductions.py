@@ -1,4 +1,4 @@
-"""Reductions. Each keeps its reduced axes, at length 1."""
+"""Reductions, which keep their reduced axes at length 1, and running totals."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ascforge.ir.dtypes import GRAPH_DTYPES, NUMBERS, Array, DType, Shape, TensorType
+from ascforge.ir.dtypes import FLOATS, GRAPH_DTYPES, NUMBERS, Array, DType, Shape, TensorType
+from ascforge.ir.ops.moves import pad_axis
 from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, check_axes, common_dtype, composite, register
 from ascforge.ir.value import Value
 
@@ -73,3 +74,50 @@ def reduce_mean(x: Value, *, axes: Shape) -> Value:
     """Summed wide: a mean can fit its type where the sum does not."""
     total = (x.cast(DType.I64) if x.dtype.is_integer else x.widen()).reduce("sum", axes)
     return (total / math.prod(x.shape[axis] for axis in axes)).cast(x.dtype)
+
+
+@composite(Amp.KEEP_INPUT)
+def reduce_var(x: Value, *, axes: Shape, correction: float) -> Value:
+    common_dtype([x.type], FLOATS)
+    centred = x.widen() - x.widen().reduce("mean", axes)
+    count = max(math.prod(x.shape[axis] for axis in axes) - correction, 0)
+    return ((centred * centred).reduce("sum", axes) / count).cast(x.dtype)
+
+
+def _wide(x: Value, axes: Shape) -> Value:
+    check_axes(x.type, axes)
+    common_dtype([x.type], NUMBERS)
+    return x.widen()
+
+
+@composite(Amp.PROMOTE)
+def reduce_prod(x: Value, *, axes: Shape) -> Value:
+    """Multiplies the two halves of each axis until one element is left."""
+    rest = _wide(x, axes)
+    for axis in axes:
+        while (extent := rest.shape[axis]) != 1:
+            half = max((extent + 1) // 2, 1)
+            rest = pad_axis(rest, axis, 0, 2 * half - extent, 1)
+            rest = rest.slice(axis, 0, half) * rest.slice(axis, half, half)
+    return rest.cast(x.dtype)
+
+
+def _running(x: Value, axes: Shape, fold: str, neutral: float) -> Value:
+    """Each step folds in the totals from twice as far back, so n elements take log2(n) steps."""
+    totals = _wide(x, axes)
+    for axis in axes:
+        for step in range(max(x.shape[axis] - 1, 0).bit_length()):
+            totals = totals.op(
+                fold, pad_axis(totals, axis, 2**step, 0, neutral).slice(axis, 0, x.shape[axis])
+            )
+    return totals.cast(x.dtype)
+
+
+@composite(Amp.KEEP_INPUT, Saves.NOTHING)
+def cumsum(x: Value, *, axes: Shape) -> Value:
+    return _running(x, axes, "add", 0)
+
+
+@composite(Amp.KEEP_INPUT)
+def cumprod(x: Value, *, axes: Shape) -> Value:
+    return _running(x, axes, "mul", 1)

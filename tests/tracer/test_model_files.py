@@ -9,7 +9,7 @@ import pytest
 
 import ascforge as af
 from ascforge import AscforgeError
-from ascforge.compiler.frontend.tracer import import_python, open_python
+from ascforge.compiler.frontend.tracer import open_python
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "pypto"
 
@@ -115,7 +115,7 @@ def test_an_exception_shows_the_users_own_frames(tmp_path):
         "import pypto, layers\n@pypto.jit\ndef net(x):\n    return layers.scale(x)\n"
     )
     with pytest.raises(AscforgeError) as caught:
-        import_python(tmp_path / "net.py", shapes={"x": (2,)})
+        af.compile(tmp_path / "net.py", shapes={"x": (2,)})
     assert str(caught.value).splitlines() == [
         "layers.py:2: ZeroDivisionError: division by zero",
         "  net.py:4, in net: return layers.scale(x)",
@@ -152,4 +152,4 @@ def b(x): return x
 def test_refusals(tmp_path, source, function, options, message):
     (tmp_path / "net.py").write_text(source)
     with pytest.raises(AscforgeError, match=message):
-        import_python(tmp_path / "net.py", function, **options)
+        af.compile(f"{tmp_path / 'net.py'}:{function or ''}", **options)

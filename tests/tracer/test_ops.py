@@ -5,9 +5,6 @@ import pytest
 
 import ascforge as af
 from ascforge import AscforgeError
-from ascforge.compiler.frontend.tracer.elementwise import from_registry
-from ascforge.compiler.frontend.tracer.tensor import METHODS
-from ascforge.ir import ops
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -24,6 +21,9 @@ SAME = {
     "curves": lambda m, x, y: (
         m.exp(x) + m.tanh(y) + m.sigmoid(x) + m.erf(y) + m.sin(x) + m.cos(y) + m.relu(x)
     ),
+    "running totals": lambda m, x, y: m.cumsum(x, 1) + m.cumprod(y, -1) + m.prod(x, 1, keepdim=True),
+    "integer powers": lambda m, x, y: m.argmax(x, 1) ** m.argmin(y, 1) + 2 ** m.argmax(y, 1),
+    "finite": lambda m, x, y: m.isfinite(m.log(m.round(x))),
     "alpha": lambda m, x, y: m.add(x, y, alpha=2) * m.sub(x, y, alpha=3),
     "extremes": lambda m, x, y: m.maximum(x, y) - m.minimum(x, y) + m.clip(x, -0.5, 0.25) + m.clip(y, max=0),
     "where": lambda m, x, y: m.where(m.gt(x, y), x, 0.5) + m.where(m.logical_not(x > 0), 1.0, 2.0),
@@ -145,19 +145,8 @@ def test_scatter_update_writes_rows_in_place(shape):
 
 
 def test_gather_never_reads_a_neighbouring_row():
-    with pytest.raises(af.KernelError, match="bounds"):
+    with pytest.raises(AscforgeError, match=r"gather: an index into f32.2,2. is out of range.* 0 to 2"):
         af.gather(af.tensor([[1.0, 2.0], [3.0, 4.0]]), 1, np.array([[2], [0]])).numpy()
-
-
-def test_a_new_elementwise_op_needs_no_edit_to_the_front_end(monkeypatch):
-    square = ops.OpSchema(
-        "square", ops.Kind.ELEMENTWISE, lambda x: x, np.square, ops.Amp.PROMOTE, expand=lambda x: x * x
-    )
-    monkeypatch.setitem(ops.REGISTRY, "square", square)
-    served = from_registry()
-    del METHODS["square"]
-    assert float(served["square"](af.tensor([3.0]))) == 9
-    assert af.greater(af.tensor([1.0, 3.0]), 2).numpy().tolist() == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -170,6 +159,18 @@ def test_a_new_elementwise_op_needs_no_edit_to_the_front_end(monkeypatch):
         (lambda x: x + "one", "add: a str .* is not a tensor"),
         (lambda x: af.sum(x, 2), "sum: dim 2 is out of range for 2 axes; use -2 to 1"),
         (lambda x: af.reshape(x, [4, -1]), "reshape: f32.2,3. has 6 elements"),
+        (lambda x: af.sum(x, axis=0), r"sum: .*'axis'; call it as sum.input, dim=None, keepdim=False."),
+        (
+            lambda x: x.reshape(3, 2),
+            r"reshape: too many positional arguments; call it as reshape.input, shape",
+        ),
+        (lambda x: af.exp(), "exp: missing a required argument: 'input'"),
+        (lambda x: af.gelu(x, "tan"), "gelu: approximate is 'tan'"),
+        (lambda x: x + af.arange(float("inf")), "arange: a bound is inf"),
+        (lambda x: af.rms_norm(x, None, x), "rms_norm: epsilon is a Tensor"),
+        (lambda x: af.var(af.cast(x, af.DT_INT32)), "var: i32.2,3. is not supported"),
+        (lambda x: x[x > 0], "view: indexing by bools .* use where"),
+        (lambda x: x[True], "view: indexing by bools"),
         (lambda x: x[2], "view: index 2 is out of range; use -2 to 1"),
         (lambda x: x[:, [0, 7]], "view: index 7 is out of range"),
         (lambda x: af.exp(x, x), "exp: there is an operand too many"),

@@ -57,7 +57,7 @@ def test_either_name_of_the_first_parameter_and_the_method():
     ("x", "w", "message"),
     [
         (([2, 4],), ([3],), r"weight has 3 elements but axis 1 of f32\[2,4\] has 4; pass 4 weights"),
-        (([2, 4],), ([1],), r"weight has 1 elements but axis 1 of f32\[2,4\] has 4"),
+        (([2, 4],), ([1],), r"weight has 1 element but axis 1 of f32\[2,4\] has 4"),
         (([4],), ([4],), r"rank-1 input f32\[4\] takes 1; pass 1 weight"),
         (([2, 4],), ([1, 4],), r"has rank 2; pass a rank-1 weight of shape \[4\]"),
         (([1, 2, 3, 4, 5],), ([2],), "has rank 5; reshape it to rank 1 to 4"),

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import onnx
 
-from ascforge.compiler.frontend.onnx.arrange import MAX_TABLE
+from ascforge.compiler.frontend.arrange import MAX_TABLE
 from ascforge.compiler.frontend.onnx.call import Call, Tensor
 from ascforge.compiler.frontend.onnx.functions import type_proto
 from ascforge.ir.dtypes import Array

@@ -43,7 +43,7 @@ def read(builder: Builder, tensor: Tensor, box: Box | None = None) -> Value:
         alias._was_read = True
     if box is None and not loops:
         return tensor._contents.read(builder)
-    if box and not loops and isinstance(tensor._scope, Body) and any(span.start.loops for span in box):
+    if box and not loops and isinstance(tensor._scope, Body) and any(span.start._loops for span in box):
         tensor = _hoisted(builder, tensor)
         loops = loops_around(tensor)
     return _read(builder, tensor, box or box_at(origin_of(tensor), tensor._contents.type.shape), loops)
@@ -74,7 +74,7 @@ def _read(builder: Builder, tensor: Tensor, box: Box, loops: list[Body]) -> Valu
 def settle(builder: Builder, tensor: Tensor, extents: Sequence[SymbolicScalar]) -> Shape:
     """Valid extents of a tensor of the current iteration, as numbers."""
     loop = tensor._scope
-    if not isinstance(loop, Body) or not any(extent.loops for extent in extents):
+    if not isinstance(loop, Body) or not any(extent._loops for extent in extents):
         return tuple(map(int, extents))
     node = tensor._contents.read(builder).node
     return tuple(loop.settle(node, axis, extent) for axis, extent in enumerate(extents))

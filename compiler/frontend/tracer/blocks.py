@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ascforge.compiler.frontend.arrange import positions
 from ascforge.compiler.frontend.tracer.access import origin_of, read, write
 from ascforge.compiler.frontend.tracer.body import Body, Span
 from ascforge.compiler.frontend.tracer.dtypes import as_dtype
 from ascforge.compiler.frontend.tracer.operation import TensorLike, apply, as_tensor, method, operation
-from ascforge.compiler.frontend.tracer.reductions import positions
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, as_ints, symbolic
 from ascforge.compiler.frontend.tracer.state import current, user_call
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
@@ -21,7 +21,7 @@ def _offsets(offsets: Any, tensor: Tensor) -> list[SymbolicScalar]:
     if not isinstance(offsets, list | tuple) or len(offsets) != tensor.dim:
         raise AscforgeError(f"offsets {offsets} do not suit {tensor._contents.type}; give one for each axis")
     starts = [symbolic(offset, "an offset") for offset in offsets]
-    if any((start.values < 0).any() for start in starts):
+    if any((start._values < 0).any() for start in starts):
         raise AscforgeError(
             f"offsets {starts} reach before the start of {tensor._contents.type}; keep them at 0 or more"
         )
@@ -142,8 +142,9 @@ def scatter_update(input: Tensor, dim: int, index: TensorLike, src: TensorLike) 
                 f"index {at.type} and src {rows.type} do not suit; "
                 f"pass one integer for each row of {format_shape(table.shape[1:])}"
             )
-        hits = at.reshape((1, -1)).cast(DType.I32).op("equal", positions(table, 0).reshape((-1, 1)))
-        last = hits.select(positions(hits, 1), -1).reduce("max", [1], keepdims=False)
+        targets = positions(x, table.shape[0], DType.I32)
+        hits = at.reshape((1, -1)).cast(DType.I32).op("equal", targets.reshape((-1, 1)))
+        last = hits.select(positions(x, at.type.size, DType.I32), -1).reduce("max", [1], keepdims=False)
         picked = rows.reshape((-1, *table.shape[1:])).op("gather", last.op("maximum", 0), axis=0)
         return (last >= 0).reshape((-1,) + (1,) * (table.rank - 1)).select(picked, table).reshape(x.shape)
 

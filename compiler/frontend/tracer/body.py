@@ -46,7 +46,7 @@ class Sweep:
     """The extent of the last block."""
 
     def position(self, axis: int) -> Hashable:
-        starts = self.box[axis].start.values
+        starts = self.box[axis].start._values
         return starts.shape, starts.tobytes()
 
 
@@ -79,9 +79,9 @@ class Body(Iteration):
     _tracked: list[Tensor] = field(default_factory=list)
 
     def sweep(self, box: Box) -> Sweep:
-        outer = frozenset(loop for span in box for x in span for loop in x.loops) - {self}
-        values = [(span.start.across(self), span.extent.across(self)) for span in box]
-        first = tuple(Span(*(SymbolicScalar.varying(x[0], outer) for x in pair)) for pair in values)
+        outer = frozenset(loop for span in box for x in span for loop in x._loops) - {self}
+        values = [(span.start._across(self), span.extent._across(self)) for span in box]
+        first = tuple(Span(*(SymbolicScalar._varying(x[0], outer) for x in pair)) for pair in values)
         moving = [axis for axis, pair in enumerate(values) if any((x != x[0]).any() for x in pair)]
         if not moving:
             return Sweep(first)
@@ -99,7 +99,7 @@ class Body(Iteration):
             for span in box:
                 int(span.extent)  # divides the loop where the extents change, which may be all that is wrong
             self.unroll("its blocks do not follow one another along one axis")
-        total = SymbolicScalar.varying(extents.sum(axis=0), outer)
+        total = SymbolicScalar._varying(extents.sum(axis=0), outer)
         return Sweep(with_entry(first, axis, Span(first[axis].start, total)), axis, step, last)
 
     def track(self, tensor: Tensor, sweep: Sweep) -> None:
@@ -126,8 +126,8 @@ class Body(Iteration):
 
     def settle(self, node: Node, axis: int, extent: SymbolicScalar) -> int:
         """A valid extent as one number. One that only repeats a block's short tail means the whole block."""
-        if extent.loops == {self}:
-            extents = extent.across(self).ravel()
+        if extent._loops == {self}:
+            extents = extent._across(self).ravel()
             full, last = node.shape[axis], int(extents[-1])
             if (full, last) in self._tails and (extents[:-1] == full).all():
                 self._claims.append((node, axis, int(extents.sum())))

@@ -11,6 +11,10 @@ from ascforge.ir.dtypes import GRAPH_DTYPES, Array, DType
 from ascforge.ir.errors import AscforgeError
 
 
+class ArgumentError(AscforgeError, TypeError):
+    """An argument of the wrong kind, which callers may catch as Python's own error too."""
+
+
 class DataType:
     DT_FP32 = DType.F32
     DT_FP16 = DType.F16
@@ -122,7 +126,7 @@ def as_array(value: Any) -> Array:
     except ValueError:
         raise AscforgeError("the nested lists differ in length; give a rectangular array") from None
     if array.dtype.kind in "OUSc":
-        raise AscforgeError(f"a {type(value).__name__} of {array.dtype} is not a tensor; give real numbers")
+        raise AscforgeError(f"a {type(value).__name__} value is not a tensor; give real numbers")
     return array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ascforge.compiler.frontend.compositions import integer_power
 from ascforge.compiler.frontend.tracer.dtypes import CastMode, PrecisionType, SaturationMode, as_dtype
 from ascforge.compiler.frontend.tracer.operation import (
     TensorLike,
@@ -21,13 +22,17 @@ from ascforge.compiler.frontend.tracer.scalar import as_int
 from ascforge.compiler.frontend.tracer.state import current
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir import ops
-from ascforge.ir.dtypes import FLOATS, DType
+from ascforge.ir.dtypes import FLOATS
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
 
-_INTERNAL = ("copy", "select")
+_INTERNAL = (
+    *("copy", "round_away", "round_decimals", "select"),
+    *("equal", "not_equal", "less", "less_equal", "greater_equal"),
+)
+"""Ops that users reach under another name, or not at all."""
 
 
 def elementwise(name: str, *operands: Any) -> Tensor:
@@ -74,7 +79,7 @@ def registered(name: str, op: str | None = None) -> Callable[..., Tensor]:
 
 def _operand_names(schema: ops.OpSchema) -> tuple[str, ...] | None:
     """None for an op that has attributes or is not elementwise."""
-    if schema.kind not in (ops.Kind.ELEMENTWISE, ops.Kind.COMPOSITE) or schema.name in _INTERNAL:
+    if schema.kind not in (ops.Kind.ELEMENTWISE, ops.Kind.COMPOSITE):
         return None
     rule = schema.expand or schema.numpy
     if isinstance(rule, np.ufunc):
@@ -91,6 +96,11 @@ abs_, neg, sign, invert = map(registered, ("abs", "neg", "sign", "invert"))
 ceil, floor, trunc = map(registered, ("ceil", "floor", "trunc"))
 exp, log, sqrt, rsqrt, reciprocal = map(registered, ("exp", "log", "sqrt", "rsqrt", "reciprocal"))
 erf, tanh, sin, cos, relu, sigmoid = map(registered, ("erf", "tanh", "sin", "cos", "relu", "sigmoid"))
+exp2, expm1, log2, log10, log1p = map(registered, ("exp2", "expm1", "log2", "log10", "log1p"))
+erfc, tan, softplus, mish = map(registered, ("erfc", "tan", "softplus", "mish"))
+sinh, cosh, asinh, acosh, atanh = map(registered, ("sinh", "cosh", "asinh", "acosh", "atanh"))
+fmod, remainder, floor_div = map(registered, ("fmod", "remainder", "floor_div"))
+isfinite, greater = map(registered, ("isfinite", "greater"))
 mul, div, maximum, minimum = map(registered, ("mul", "div", "maximum", "minimum"))
 isnan, logical_and, logical_or = map(registered, ("isnan", "logical_and", "logical_or"))
 eq, ne = registered("eq", "equal"), registered("ne", "not_equal")
@@ -113,58 +123,21 @@ def sub(input: TensorLike, other: TensorLike, *, alpha: float = 1) -> Tensor:
 @method
 def pow_(base: TensorLike, other: TensorLike, precision_type: PrecisionType | None = None) -> Tensor:
     ignore("pow", precision_type=precision_type)
-    if isinstance(base, Tensor) and base.dtype.is_integer and isinstance(other, int) and other >= 0:
-        return apply(lambda x: _integer_power(x, other), base)
-    return elementwise("pow", base, other)
-
-
-def _integer_power(x: Value, exponent: int) -> Value:
-    if exponent <= 1:
-        return x if exponent else x.full(1, x.shape)
-    even = _integer_power(x * x, exponent // 2)
-    return even * x if exponent % 2 else even
-
-
-def _floor_div(x: Value, y: Value) -> Value:
-    if x.dtype.is_float:
-        return (x.widen() / y.widen()).op("floor").cast(x.dtype)
-    quotient = x / y
-    rest = x - quotient * y
-    return (rest.op("not_equal", 0) & (rest < 0).op("not_equal", y < 0)).select(quotient - 1, quotient)
-
-
-@method
-def floor_div(input: TensorLike, other: TensorLike) -> Tensor:
-    return apply_aligned(_floor_div, *as_tensors(input, other))
-
-
-@method
-def remainder(input: TensorLike, other: TensorLike) -> Tensor:
-    """With the sign of the divisor, as Python's `%`."""
-
-    def build(x: Value, y: Value) -> Value:
-        common_dtype([x.type, y.type], [x.dtype])
-        return (x.widen() - _floor_div(x.widen(), y.widen()) * y.widen()).cast(x.dtype)
-
-    return apply_aligned(build, *as_tensors(input, other))
+    x, y = as_tensors(base, other)
+    if x.dtype.is_integer and y.dtype.is_integer:
+        return apply_aligned(integer_power, x, y)
+    return elementwise("pow", x, y)
 
 
 @method
 def round_(input: TensorLike, decimals: int = 0) -> Tensor:
     """Ties go to the even neighbour."""
-    places = as_int(decimals, "decimals")
+    tensor, places = as_tensor(input), as_int(decimals, "decimals")
     if abs(places) > 38:
         raise AscforgeError(f"10**{places} is outside the range of f32; give decimals from -38 to 38")
-
-    def build(x: Value) -> Value:
-        if places == 0 or (x.dtype.is_integer and places > 0):
-            return x.op("round")
-        wide, scale = x.cast(DType.F32), 10.0 ** abs(places)
-        return (
-            (wide * scale).op("round") / scale if places > 0 else (wide / scale).op("round") * scale
-        ).cast(x.dtype)
-
-    return apply(build, as_tensor(input))
+    if places == 0 or (tensor.dtype.is_integer and places > 0):
+        return elementwise("round", tensor)
+    return apply(lambda x: x.op("round_decimals", decimals=places), tensor)
 
 
 @method
@@ -174,9 +147,9 @@ def logical_not(input: TensorLike) -> Tensor:
 
 @method
 def clip(input: TensorLike, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
-    result = as_tensor(input)
-    result = result if min is None else elementwise("maximum", result, min)
-    return result if max is None else elementwise("minimum", result, max)
+    tensor = as_tensor(input)
+    low, high = tensor.dtype.extremes
+    return elementwise("clip", tensor, low if min is None else min, high if max is None else max)
 
 
 @method
@@ -208,7 +181,8 @@ def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
     if len(w) != channels:
         needs = f"the rank-1 input {x_type} takes 1" if x.dim == 1 else f"axis 1 of {x_type} has {channels}"
         raise AscforgeError(
-            f"weight has {len(w)} elements but {needs}; pass {channels} weight{'s' * (channels > 1)}"
+            f"weight has {len(w)} element{'s' * (len(w) != 1)} but {needs}; "
+            f"pass {channels} weight{'s' * (channels > 1)}"
         )
     slopes = apply(lambda slope: slope.reshape(slope.shape + (1,) * (x.dim - 2)), w, tiled=False)
     return elementwise("prelu", x, slopes)
@@ -217,6 +191,8 @@ def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
 @method
 def gelu(input: TensorLike, approximate: bool | str = False) -> Tensor:
     """`approximate`, True or "tanh", takes the tanh form."""
+    if approximate not in (False, True, "none", "tanh"):
+        raise AscforgeError(f'approximate is {approximate!r}; use "none" or "tanh"')
     return apply(lambda x: x.op("gelu", approximate=approximate in (True, "tanh")), as_tensor(input))
 
 
@@ -225,17 +201,11 @@ def silu(input: TensorLike) -> Tensor:
     return apply(lambda x: (x.widen() * x.widen().op("sigmoid")).cast(x.dtype), as_tensor(input))
 
 
-def _round_half_away(x: Value) -> Value:
-    """Adding 0.5 would round a second time."""
-    whole = x.op("trunc")
-    return ((x - whole).op("abs") >= 0.5).select(whole + x.op("sign"), whole)
-
-
-_TO_WHOLE: dict[CastMode, Callable[[Value], Value]] = {
-    CastMode.CAST_RINT: lambda x: x.op("round"),
-    CastMode.CAST_ROUND: _round_half_away,
-    CastMode.CAST_FLOOR: lambda x: x.op("floor"),
-    CastMode.CAST_CEIL: lambda x: x.op("ceil"),
+_TO_WHOLE = {
+    CastMode.CAST_RINT: "round",
+    CastMode.CAST_ROUND: "round_away",
+    CastMode.CAST_FLOOR: "floor",
+    CastMode.CAST_CEIL: "ceil",
 }
 
 
@@ -259,10 +229,10 @@ def cast(
                 "use CAST_NONE, which rounds to nearest-even"
             )
         if x.dtype.is_float and to.is_integer and mode in _TO_WHOLE:
-            x = _TO_WHOLE[mode](x)
+            x = x.op(_TO_WHOLE[mode])
         if x.dtype.is_integer and to.is_integer and satmode is SaturationMode.ON:
             (low, high), (least, most) = to.extremes, x.dtype.extremes
-            x = x.op("maximum", max(low, least)).op("minimum", min(high, most))
+            x = x.op("clip", max(low, least), min(high, most))
         return x.cast(to)
 
     return apply(build, as_tensor(input))
@@ -270,5 +240,5 @@ def cast(
 
 def from_registry() -> dict[str, Callable[..., Tensor]]:
     """A function for each elementwise op that the front end does not spell out."""
-    names = [name for name, schema in ops.REGISTRY.items() if name not in METHODS and _operand_names(schema)]
-    return {name: registered(name) for name in names}
+    rest = [name for name in ops.REGISTRY if name not in METHODS and name not in _INTERNAL]
+    return {name: registered(name) for name in rest if _operand_names(ops.lookup(name))}

@@ -5,15 +5,12 @@ import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ascforge.compiler.frontend.tracer.dtypes import ArgumentError
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
 
 Axes: TypeAlias = int | tuple[int, ...] | None
-
-
-class _AxisTypeError(AscforgeError, TypeError):
-    pass
 
 
 class AxisType(enum.Enum):
@@ -26,7 +23,7 @@ class AxisType(enum.Enum):
 def _canonical(axes: Axes) -> Shape:
     items = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
     if not all(isinstance(item, int) for item in items):
-        raise _AxisTypeError(f"{axes!r} does not name axes; give an int, a tuple of ints or None")
+        raise ArgumentError(f"{axes!r} does not name axes; give an int, a tuple of ints or None")
     return tuple(sorted(items))
 
 
@@ -60,6 +57,9 @@ class FanAxes:
         return self._with_axis(-1, axis_type)
 
     def _with_axis(self, new: int, axis_type: enum.Enum) -> "FanAxes":
+        if not isinstance(axis_type, AxisType):
+            raise ArgumentError(f"axis_type is {axis_type!r}; pass one such as AxisType.BATCH_AXIS")
+
         def moved(field: str) -> Shape:
             old: Shape = getattr(self, field)
             shifted = (axis + (axis >= 0) if new == 0 else axis - (axis < 0) for axis in old)
@@ -74,6 +74,8 @@ def maybe_prepend_axis(axes: FanAxes | None, *, axis_type: AxisType) -> FanAxes 
 
 def compute_fans(shape: Shape, axes: FanAxes) -> tuple[float, float]:
     """The fan in and the fan out."""
+    if not isinstance(axes, FanAxes):
+        raise ArgumentError(f"the fan axes are {axes!r}; pass FanAxes(in_axis, out_axis)")
     groups = (axes.in_axis, axes.out_axis, axes.batch_axis)
     if any(not -len(shape) <= axis < len(shape) for group in groups for axis in group):
         raise AscforgeError(f"{axes} does not suit the shape {list(shape)}; name axes that it has")

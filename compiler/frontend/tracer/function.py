@@ -31,12 +31,12 @@ class Call:
         self.arrays: dict[str, Array] = {}
         self._dims: dict[str, int] = {}
         try:
-            self.bound = function.signature.bind(*args, **kwargs)
+            self.bound = function._signature.bind(*args, **kwargs)
         except TypeError as error:
-            names = ", ".join(function.signature.parameters)
+            names = ", ".join(function._signature.parameters)
             raise AscforgeError(f"{error}; pass ({names}), outputs included") from None
         for name, value in self.bound.arguments.items():
-            declaration = None if value is None else function.declarations.get(name)
+            declaration = None if value is None else function._declarations.get(name)
             self.bound.arguments[name] = (
                 self._take(name, value, declaration) if declaration else map_tree(self._sort, value, name)
             )
@@ -81,7 +81,9 @@ class Function:
 
     def __init__(self, function: Callable[..., Any], notes: Sequence[str] = ()) -> None:
         if not callable(function):
-            raise AscforgeError(f"a {type(function).__name__} is not a function or a model; pass one")
+            raise AscforgeError(
+                f"a value of type {type(function).__name__} is not a function or a model; pass one"
+            )
         update_wrapper(self, function, updated=())
         self._function = function
         self._notes = tuple(notes)
@@ -92,14 +94,14 @@ class Function:
         return self._function(*args, **kwargs)
 
     @cached_property
-    def signature(self) -> inspect.Signature:
+    def _signature(self) -> inspect.Signature:
         return inspect.signature(self._function)
 
     @cached_property
-    def declarations(self) -> dict[str, Declaration]:
+    def _declarations(self) -> dict[str, Declaration]:
         """Of the parameters that are annotated as tensors."""
         found = {}
-        for name, parameter in self.signature.parameters.items():
+        for name, parameter in self._signature.parameters.items():
             annotation = self._evaluated(name, parameter.annotation)
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 if isinstance(annotation, Tensor):
@@ -122,19 +124,19 @@ class Function:
                 definition(function).where,
             ) from None
 
-    def trace(self, call: Call) -> Traced:
+    def _trace(self, call: Call) -> Traced:
         return trace_call(self._function, call.bound, self._notes)
 
     def trace_example(self, args: Sequence[Any]) -> Traced:
         with Builder().at(definition(self._function)):
             call = Call(self, args, {})
-        return self.trace(call)
+        return self._trace(call)
 
     def tensors(self) -> dict[str, Declaration]:
         """The parameters that need a tensor when there is no call to go by, outputs included."""
         return {
-            name: self.declarations.get(name, Declaration())
-            for name, parameter in self.signature.parameters.items()
+            name: self._declarations.get(name, Declaration())
+            for name, parameter in self._signature.parameters.items()
             if parameter.default is parameter.empty
             and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
         }
@@ -143,12 +145,12 @@ class Function:
         self, shapes: Mapping[str, Shape], dims: Mapping[str, int], dtypes: Mapping[str, DType] | None = None
     ) -> Traced:
         """Traces from the annotations. `dtypes` matter only where those leave the dtype open."""
-        optional = {name: self.declarations[name] for name in shapes if name in self.declarations}
+        optional = {name: self._declarations[name] for name in shapes if name in self._declarations}
         declared = self.tensors() | optional
         with Builder().at(definition(self._function)):
             types = bind_free_axes(declared, shapes, dims, dtypes or {})
         slots = {name: Slot(name, type, declared[name]) for name, type in types.items()}
-        return trace_call(self._function, inspect.BoundArguments(self.signature, slots), self._notes)
+        return trace_call(self._function, inspect.BoundArguments(self._signature, slots), self._notes)
 
 
 class Block(Function):

@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 from ascforge.compiler.frontend.tracer.blocks import block_of, move, put
-from ascforge.compiler.frontend.tracer.dtypes import is_torch
+from ascforge.compiler.frontend.tracer.dtypes import as_array, is_torch
 from ascforge.compiler.frontend.tracer.operation import apply, as_tensor
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, symbolic
 from ascforge.compiler.frontend.tracer.state import user_call
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.compiler.frontend.tracer.views import expand_clone, gather, index_select, reshape
-from ascforge.ir.dtypes import format_shape
+from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
@@ -22,16 +22,26 @@ class _Range(NamedTuple):
     @property
     def full(self) -> int:
         """The extent of a whole block."""
-        return int(self.extent.values.max())
+        return int(self.extent._values.max())
 
 
 def _is_array(item: Any) -> bool:
     return isinstance(item, Tensor | list) or is_torch(item) or getattr(item, "ndim", 0) > 0
 
 
+def _is_mask(item: Any) -> bool:
+    if isinstance(item, Tensor):
+        return item.dtype is DType.BOOL
+    return (isinstance(item, bool) or _is_array(item)) and as_array(item).dtype.kind == "b"
+
+
 def _expand(key: Any, tensor: Tensor) -> list[Any]:
     """One item for each axis, and a None for each new one."""
     items = list(key) if isinstance(key, tuple) else [key]
+    if any(map(_is_mask, items)):
+        raise AscforgeError(
+            "indexing by bools is not supported, as the shape would depend on data; use where"
+        )
     dots = [place for place, item in enumerate(items) if item is ...]
     missing = tensor.dim - sum(item is not None and item is not ... for item in items)
     if missing < 0 or len(dots) > 1:
@@ -52,7 +62,7 @@ def _range(item: Any, length: int) -> _Range:
         return _Range(SymbolicScalar(0), SymbolicScalar(length))
     if not isinstance(item, slice):
         at = _from_end(item, length)
-        if at.values.min() < 0 or at.values.max() >= length:
+        if at._values.min() < 0 or at._values.max() >= length:
             raise AscforgeError(f"index {item} is out of range; use {-length} to {length - 1}")
         return _Range(at, SymbolicScalar(1))
     step = 1 if item.step is None else as_int(item.step, "a step")

@@ -90,7 +90,7 @@ def _run(
     trace.iterations.append(body)
     earlier, plan.abandoned = plan.abandoned, plan.abandoned or body
     try:
-        yield _index(SymbolicScalar.varying(values, frozenset([body])), body.whole)
+        yield _index(SymbolicScalar._varying(values, frozenset([body])), body.whole)
     finally:
         body.closed = True
         trace.iterations.remove(body)
@@ -109,7 +109,7 @@ def _repeats(first: Body, second: Body) -> bool:
 
 
 def _index(index: SymbolicScalar, whole: range) -> SymbolicScalar:
-    index.range = whole
+    index._range = whole
     return index
 
 
@@ -125,9 +125,9 @@ def _count_unrolled(trace: Trace, trips: int, reason: str, where: str) -> None:
 
 
 def _range_of(index: Any) -> range:
-    if not isinstance(index, SymbolicScalar) or index.range is None:
+    if not isinstance(index, SymbolicScalar) or index._range is None:
         raise AscforgeError(f"{index!r} is not the index of a loop; pass the variable that loop() yields")
-    return index.range
+    return index._range
 
 
 @operation

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -12,25 +12,10 @@ from typing import Any
 
 from ascforge.compiler.frontend.tracer.function import Function, last_block
 from ascforge.compiler.frontend.tracer.state import Trace, is_library, tracing
-from ascforge.ir.dtypes import Array, Shape
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.graph import Graph
 
 _MODULE = "__model__"
 _SHOWN_FRAMES = 8
-
-
-def import_python(
-    path: Path,
-    function: str | None = None,
-    *,
-    shapes: Mapping[str, Shape] = {},
-    dims: Mapping[str, int] = {},
-    weights: Mapping[str, Array] = {},
-    seed: int = 0,
-) -> Graph:
-    with open_python(path, function) as found:
-        return found.trace_declared(shapes, dims).bound(weights, seed)
 
 
 @contextmanager
@@ -136,7 +121,7 @@ def _choose(module: ModuleType, name: str | None, path: Path) -> Function:
             raise AscforgeError(f"there is no function {name!r}; {way_out}", str(path))
         return jitted.get(name) or Function(names[name])
     functions = {key: Function(item) for key, item in plain.items()}
-    candidates = own or {key: item for key, item in functions.items() if item.declarations} or functions
+    candidates = own or {key: item for key, item in functions.items() if item._declarations} or functions
     called = {used for item in candidates.values() for used in _names_used(item)}
     outermost = {id(item): (key, item) for key, item in candidates.items() if key not in called}
     if len(outermost) == 1:

@@ -1,7 +1,7 @@
 """What every op of the front end shares: its place in the user's code, its tile, tail blocks and autocast."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import wraps
 from typing import Any, ParamSpec, TypeAlias, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.access import read
-from ascforge.compiler.frontend.tracer.dtypes import Element, as_array
+from ascforge.compiler.frontend.tracer.dtypes import ArgumentError, Element, as_array, as_dtype
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, as_ints
 from ascforge.compiler.frontend.tracer.state import current, user_call
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
@@ -31,7 +31,8 @@ _FIRST_NAMES = ("input", "input_tensor", "self", "a")
 def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes a function one op of the user's model, whatever it is composed of."""
     name = function.__name__.rstrip("_")
-    own = list(inspect.signature(function).parameters)
+    signature = inspect.signature(function)
+    own = list(signature.parameters)
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -39,9 +40,20 @@ def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
             if alias in kwargs and alias not in own:
                 kwargs[own[0]] = kwargs.pop(alias)
         with user_call(name):
+            _check_arguments(name, signature, args, kwargs)
             return function(*args, **kwargs)
 
     return call
+
+
+def _check_arguments(
+    name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        bare = inspect.Signature([x.replace(annotation=x.empty) for x in signature.parameters.values()])
+        raise ArgumentError(f"{error}; call it as {name}{bare}") from None
 
 
 def method(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -59,7 +71,7 @@ def as_tensor(value: Any, like: DType | None = None) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Element):
-        return constant(value.value, value.dtype)
+        return constant(value.value, as_dtype(value.dtype))
     if is_number(value):
         return constant(value, like)
     array = as_array(value)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ascforge.compiler.frontend.tracer.dtypes import as_array
+from ascforge.compiler.frontend.tracer.dtypes import as_array, converted
 from ascforge.compiler.frontend.tracer.fans import FanAxes, infer_fan_axes
-from ascforge.compiler.frontend.tracer.init import PRELU_SLOPE, DefaultInitializer, Initializer
+from ascforge.compiler.frontend.tracer.initializers import PRELU_SLOPE, DefaultInitializer, Initializer
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, format_shape
 from ascforge.ir.errors import AscforgeError
@@ -55,7 +55,7 @@ class Parameters:
                         f"{name!r} is {node.type} but its weight is {format_shape(array.shape)}; "
                         "change one of the two"
                     )
-                values[name] = array.astype(node.dtype.numpy, order="C")
+                values[name] = converted(array, node.dtype)
         return values
 
 

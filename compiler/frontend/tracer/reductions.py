@@ -1,11 +1,10 @@
 """Reductions, norms and rankings. `dim` is one axis or several, and None means all."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from ascforge.compiler.frontend.arrange import align, concat, positions
+from ascforge.compiler.frontend.compositions import arg_extremum
 from ascforge.compiler.frontend.tracer.dtypes import TopKAlgo
 from ascforge.compiler.frontend.tracer.operation import (
     TensorLike,
@@ -16,7 +15,7 @@ from ascforge.compiler.frontend.tracer.operation import (
     as_tensor,
     method,
 )
-from ascforge.compiler.frontend.tracer.scalar import as_int
+from ascforge.compiler.frontend.tracer.scalar import as_float, as_int
 from ascforge.compiler.frontend.tracer.state import current
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.ir.dtypes import DType, Shape
@@ -60,18 +59,29 @@ def mean(input: TensorLike, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 @method
 def var(input: TensorLike, dim: Any = None, *, correction: float = 1, keepdim: bool = False) -> Tensor:
-    def build(x: Value, axes: Shape) -> Value:
-        centred = x.widen() - x.widen().reduce("mean", axes)
-        count = max(math.prod(x.shape[axis] for axis in axes) - correction, 0)
-        return ((centred * centred).reduce("sum", axes) / count).cast(x.dtype)
+    attrs = {"correction": as_float(correction, "correction")}
+    return _reduce(lambda x, axes: x.op("reduce_var", axes=axes, **attrs), input, dim, keepdim)
 
-    return _reduce(build, input, dim, keepdim)
+
+@method
+def prod(input: TensorLike, dim: Any = None, keepdim: bool = False) -> Tensor:
+    return _reduce(lambda x, axes: x.reduce("prod", axes), input, dim, keepdim)
 
 
 def _along(op: str, input: TensorLike, dim: Any, **attrs: Any) -> Tensor:
     tensor = as_tensor(input)
     axes = tuple(sorted(as_axes(dim, tensor.dim)))
     return apply(lambda x: x.op(op, axes=axes, **attrs), tensor)
+
+
+@method
+def cumsum(input: TensorLike, dim: int) -> Tensor:
+    return _along("cumsum", input, as_int(dim, "dim"))
+
+
+@method
+def cumprod(input: TensorLike, dim: int) -> Tensor:
+    return _along("cumprod", input, as_int(dim, "dim"))
 
 
 @method
@@ -95,7 +105,7 @@ def _norm(
     }
 
     def build(x: Value, *terms: Value) -> Value:
-        result = x.widen().op(op, axes=axes, epsilon=float(epsilon))
+        result = x.widen().op(op, axes=axes, epsilon=as_float(epsilon, "epsilon"))
         for name, term in zip(affine, terms, strict=True):
             result = result.op(name, term.widen())
         return result if current().amp else result.cast(x.dtype)
@@ -117,31 +127,20 @@ def layer_norm(
     return _norm("layer_norm", input, gamma, beta, epsilon)
 
 
-def positions(like: Value, axis: int) -> Value:
-    """0, 1, 2... along one axis, ready to broadcast."""
-    shape = (-1,) + (1,) * (like.rank - 1 - axis)
-    return like.builder.const(np.arange(like.shape[axis]).reshape(shape), DType.I32)
-
-
-def _first(x: Value, best: Value, axis: int, free: Value | None = None) -> Value:
-    """The first position that holds `best` and is still `free`."""
-    hit = x.op("equal", best)
-    hit = hit | (x.op("isnan") & best.op("isnan")) if x.dtype.is_float else hit
-    return (hit & free if free else hit).select(positions(x, axis), x.shape[axis]).reduce("min", [axis])
+def _position(kind: str, input: TensorLike, dim: int, keepdim: bool) -> Tensor:
+    return _reduce(
+        lambda x, axes: arg_extremum(x, kind, axes[0]).cast(DType.I32), input, as_int(dim, "dim"), keepdim
+    )
 
 
 @method
 def argmax(input: TensorLike, dim: int = -1, keepdim: bool = False) -> Tensor:
-    return _reduce(
-        lambda x, axes: _first(x, x.reduce("max", axes), axes[0]), input, as_int(dim, "dim"), keepdim
-    )
+    return _position("max", input, dim, keepdim)
 
 
 @method
 def argmin(input: TensorLike, dim: int = -1, keepdim: bool = False) -> Tensor:
-    return _reduce(
-        lambda x, axes: _first(x, x.reduce("min", axes), axes[0]), input, as_int(dim, "dim"), keepdim
-    )
+    return _position("min", input, dim, keepdim)
 
 
 @method
@@ -159,15 +158,24 @@ def topk(
     if not 1 <= count <= limit:
         raise AscforgeError(f"k is {count} for axis {axis} of {tensor._contents.type}; give 1 to {limit}")
 
-    def rank(x: Value, part: int) -> Value:
-        rounds: list[tuple[Value, Value]] = []
+    kind = "max" if largest else "min"
+
+    def values(x: Value) -> Value:
+        # Taking each value from its own position sends the gradient there, and not to its equals.
+        alone = (_is_at(x, axis, at).select(x, x.dtype.extremes[not largest]) for at in ranking(x))
+        return concat([candidates.reduce(kind, [axis]) for candidates in alone], axis)
+
+    def ranking(x: Value) -> list[Value]:
+        found: list[Value] = []
         free: Value | None = None
         for _ in range(count):
-            rest = free.select(x, x.dtype.extremes[not largest]) if free else x
-            best = rest.reduce("max" if largest else "min", [axis])
-            rounds.append((best, _first(x, best, axis, free)))
-            others = positions(x, axis).op("not_equal", rounds[-1][1])
-            free = free & others if free else others
-        return x.builder.op("concat", *(found[part] for found in rounds), axis=axis)
+            found.append(arg_extremum(x, kind, axis, among=free))
+            others = ~_is_at(x, axis, found[-1])
+            free = others if free is None else free & others
+        return found
 
-    return apply(lambda x: rank(x, 0), tensor), apply(lambda x: rank(x, 1), tensor)
+    return apply(values, tensor), apply(lambda x: concat(ranking(x), axis).cast(DType.I32), tensor)
+
+
+def _is_at(x: Value, axis: int, position: Value) -> Value:
+    return align(positions(x, x.shape[axis], position.dtype), axis, x.rank).op("equal", position)

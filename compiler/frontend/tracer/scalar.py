@@ -1,5 +1,6 @@
 """Symbolic integers: loop indices, dynamic sizes and whatever is computed from them."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, SupportsIndex
@@ -21,9 +22,9 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> 
         if not isinstance(other, SymbolicScalar | int | np.integer):
             return NotImplemented
         left, right = (symbolic(other), self) if reflected else (self, symbolic(other))
-        if function in (operator.floordiv, operator.mod) and not right.values.all():
+        if function in (operator.floordiv, operator.mod) and not right._values.all():
             raise AscforgeError("a symbolic scalar is divided by zero; check the divisor", user_location())
-        return SymbolicScalar.varying(function(left.values, right.values), left.loops | right.loops)
+        return SymbolicScalar._varying(function(left._values, right._values), left._loops | right._loops)
 
     return method
 
@@ -38,42 +39,42 @@ class SymbolicScalar:
     __array_ufunc__ = None
 
     def __init__(self, value: SupportsIndex = 0) -> None:
-        self.values: Array = np.asarray(as_int(value, "a symbolic scalar"), np.int64)
-        self.loops: frozenset[Iteration] = frozenset()
-        self.range: range | None = None
+        self._values: Array = np.asarray(as_int(value, "a symbolic scalar"), np.int64)
+        self._loops: frozenset[Iteration] = frozenset()
+        self._range: range | None = None
         """The whole loop, if this is its index."""
 
     @staticmethod
-    def varying(values: Any, loops: frozenset[Iteration]) -> "SymbolicScalar":
+    def _varying(values: Any, loops: frozenset[Iteration]) -> "SymbolicScalar":
         for loop in loops:
             loop.check_open()
         scalar = SymbolicScalar()
-        scalar.values, scalar.loops = np.asarray(values, np.int64), loops
+        scalar._values, scalar._loops = np.asarray(values, np.int64), loops
         return scalar
 
-    def across(self, loop: Iteration) -> Array:
+    def _across(self, loop: Iteration) -> Array:
         """The values, with the trips of `loop` as the first axis. No deeper loop may be involved."""
-        for other in self.loops:
+        for other in self._loops:
             other.check_open()
-        values = self.values.reshape((1,) * (loop.depth + 1 - self.values.ndim) + self.values.shape)
+        values = self._values.reshape((1,) * (loop.depth + 1 - self._values.ndim) + self._values.shape)
         return np.broadcast_to(values, (loop.trips, *values.shape[1:]))
 
     def __index__(self) -> int:
         """The one value. A loop in which there are several is divided where the value changes."""
-        for loop in sorted(self.loops, key=lambda loop: loop.depth):
+        for loop in sorted(self._loops, key=lambda loop: loop.depth):
             loop.check_open()
-            if self.values.ndim > loop.depth:
-                by_trip = np.moveaxis(self.values, -1 - loop.depth, 0)
+            if self._values.ndim > loop.depth:
+                by_trip = np.moveaxis(self._values, -1 - loop.depth, 0)
                 changes = np.diff(by_trip.reshape(len(by_trip), -1), axis=0).any(axis=1)
                 if changes.any():
                     reason = f"{user_location()} needs the value of its index"
                     loop.cut((np.flatnonzero(changes) + 1).tolist(), reason)
-        return int(self.values.flat[0])
+        return int(self._values.flat[0])
 
     __int__ = concrete = __index__
 
     def is_concrete(self) -> bool:
-        return not self.loops
+        return not self._loops
 
     def __bool__(self) -> bool:
         return bool(int(self != 0))
@@ -85,17 +86,17 @@ class SymbolicScalar:
         return hash(int(self))
 
     def __repr__(self) -> str:
-        low, high = self.values.min(), self.values.max()
+        low, high = self._values.min(), self._values.max()
         return str(low) if low == high else f"<{low} to {high}>"
 
     def __neg__(self) -> "SymbolicScalar":
-        return SymbolicScalar.varying(-self.values, self.loops)
+        return SymbolicScalar._varying(-self._values, self._loops)
 
     def __pos__(self) -> "SymbolicScalar":
         return self
 
     def __abs__(self) -> "SymbolicScalar":
-        return SymbolicScalar.varying(np.abs(self.values), self.loops)
+        return SymbolicScalar._varying(np.abs(self._values), self._loops)
 
     def __truediv__(self, other: Any) -> Any:
         """By an integer it divides whole, as in PyPTO."""
@@ -104,7 +105,7 @@ class SymbolicScalar:
     def __rtruediv__(self, other: Any) -> Any:
         if isinstance(other, float | np.floating):
             return other / int(self)
-        if isinstance(other, int) and (other % self).values.any():
+        if isinstance(other, int) and (other % self)._values.any():
             raise AscforgeError(
                 f"{other} / {self} would be an integer, since the divisor is symbolic; write {other}.0 or //",
                 user_location(),
@@ -140,6 +141,14 @@ def as_int(value: Any, what: str) -> int:
     if abs(int(value)) >= 2**62:
         raise AscforgeError(f"{what} is {value}, which is too large; give one below 2**62")
     return int(value)
+
+
+def as_float(value: Any, what: str) -> float:
+    if not isinstance(value, SymbolicScalar | int | float | np.integer | np.floating):
+        raise AscforgeError(f"{what} is a {type(value).__name__}; give a Python number")
+    if not math.isfinite(value):
+        raise AscforgeError(f"{what} is {value}; give a finite number")
+    return float(value)
 
 
 def as_ints(values: Any, what: str) -> tuple[int, ...]:

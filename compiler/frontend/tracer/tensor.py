@@ -220,14 +220,29 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)
 
+    def item(self) -> Any:
+        """The one element, as a Python number."""
+        values = self.numpy()
+        if values.size != 1:
+            raise AscforgeError(
+                f"{self._contents.type} is not one number; reduce it, or call numpy()", user_location()
+            )
+        return values.item()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
     def __bool__(self) -> bool:
-        return bool(self.numpy())
+        return bool(self.item())
 
     def __float__(self) -> float:
-        return float(self.numpy().item())
+        return float(self.item())
 
     def __int__(self) -> int:
-        return int(self.numpy().item())
+        return int(self.item())
 
     __index__ = __int__
 

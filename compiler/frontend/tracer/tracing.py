@@ -16,7 +16,6 @@ from ascforge.compiler.frontend.tracer.parameters import Parameters
 from ascforge.compiler.frontend.tracer.state import Scope, Trace, current, tracing
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.trees import map_tree
-from ascforge.compiler.passes.bind import bind_inputs
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, TensorType
 from ascforge.ir.errors import AscforgeError
@@ -47,9 +46,6 @@ class Traced:
 
     def weights(self, given: Mapping[str, Any], seed: int) -> dict[str, Array]:
         return self.parameters.values(self.graph, given, seed)
-
-    def bound(self, weights: Mapping[str, Any], seed: int) -> Graph:
-        return bind_inputs(self.graph, self.weights(weights, seed))
 
 
 def definition(function: Callable[..., Any]) -> Origin:

@@ -7,7 +7,7 @@ from typing import Any
 from ascforge.compiler.frontend.tracer.access import read
 from ascforge.compiler.frontend.tracer.dtypes import as_dtype
 from ascforge.compiler.frontend.tracer.fans import FanAxes
-from ascforge.compiler.frontend.tracer.init import Initializer, constant
+from ascforge.compiler.frontend.tracer.initializers import Initializer, constant
 from ascforge.compiler.frontend.tracer.operation import TensorLike, apply, as_tensor, method, operation
 from ascforge.compiler.frontend.tracer.parameters import Parameter
 from ascforge.compiler.frontend.tracer.scalar import as_ints
@@ -57,6 +57,8 @@ def with_gradient(
 ) -> Callable[..., Any]:
     """A function to trace that returns what `function` does, and its gradient for `argnums`."""
     with user_call("grad"):
+        if not callable(function):
+            raise AscforgeError(f"{function!r} is not a function; pass one that returns one float")
         numbers = as_ints(argnums, "argnums")
 
     @wraps(function, updated=())
@@ -78,7 +80,7 @@ def with_gradient(
             gradients = [
                 map_tree(lambda _, node: Tensor._of(found[node]), sources[n % len(args)]) for n in numbers
             ]
-        return result, gradients[0] if isinstance(argnums, int) else tuple(gradients)
+        return result, tuple(gradients) if isinstance(argnums, Sequence) else gradients[0]
 
     return value_and_grad
 
@@ -94,8 +96,8 @@ def _mark(name: str, argument: Any) -> Node:
 def _gradients(loss: Any, sources: list[Node]) -> dict[Node, Node]:
     builder = current().builder
     if not isinstance(loss, Tensor) or not loss.dtype.is_float or loss._contents.type.size != 1:
-        found = loss._contents.type if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-        raise AscforgeError(f"the function returns {found}; return one float, such as a sum or a mean")
+        found = loss._contents.type if isinstance(loss, Tensor) else f"a Python {type(loss).__name__}"
+        raise AscforgeError(f"the function returns {found}; return one float tensor, such as a sum or a mean")
     with user_call("grad") as origin, builder.at(origin):
         value = read(builder, loss)
         gradients = backward(

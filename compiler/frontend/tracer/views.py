@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ascforge.compiler.frontend.compositions import gather_elements
 from ascforge.compiler.frontend.tracer.access import settle
 from ascforge.compiler.frontend.tracer.dtypes import Element, TileOpFormat, as_array, as_dtype
 from ascforge.compiler.frontend.tracer.operation import (
@@ -20,7 +21,7 @@ from ascforge.compiler.frontend.tracer.operation import (
     method,
     operation,
 )
-from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_ints, symbolic
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_float, as_ints, symbolic
 from ascforge.compiler.frontend.tracer.state import current
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.ir.dtypes import DType, Shape, TensorType, format_shape
@@ -92,7 +93,8 @@ def arange(*bounds: float) -> Tensor:
             f"{list(bounds)} is no range; give an end, or a start, an end and a step other than 0"
         )
     dtype = DType.F32 if any(isinstance(bound, float | np.floating) for bound in bounds) else DType.I32
-    start, end, step = map(float, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
+    given = [as_float(bound, "a bound") for bound in bounds]
+    start, end, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
     check_size(TensorType(dtype, (max(math.ceil((end - start) / step), 0),)), "the range")
     return Tensor(np.arange(start, end, step), dtype)
 
@@ -240,11 +242,6 @@ def gather(input: TensorLike, dim: int, index: TensorLike) -> Tensor:
                 f"index {at.type} does not suit {x.type}; "
                 f"pass int32 or int64 of that rank, longer only on axis {axis}"
             )
-        grid = np.indices(at.shape, sparse=True)
-        rows = sum((grid[i] * math.prod(x.shape[i + 1 :]) for i in others), np.zeros((), np.int64))
-        flat = at * math.prod(x.shape[axis + 1 :]) + x.builder.const(rows, at.dtype)
-        # An index out of range must fail, not land in a neighbouring row.
-        inside = (at >= 0) & (at < x.shape[axis])
-        return x.reshape([-1]).op("gather", inside.select(flat, x.type.size), axis=0)
+        return gather_elements(x, at, axis)
 
     return apply(build, tensor, as_tensor(index), tiled=False)

@@ -1,16 +1,15 @@
 """Activations, the softmax family and dropout."""
 
-from ascforge.compiler.frontend.onnx import numerics
-from ascforge.compiler.frontend.onnx.arrange import align, positions
+from ascforge.compiler.frontend.arrange import align, positions
+from ascforge.compiler.frontend.compositions import arg_extremum
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
-from ascforge.compiler.frontend.onnx.converters.reductions import arg_extremum
 from ascforge.ir.dtypes import Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
 
-@converts("Relu", "Sigmoid", "Tanh")
+@converts("Mish", "Relu", "Sigmoid", "Softplus", "Tanh")
 def plain(call: Call) -> Value:
     return call.operand().op(call.node.op_type.lower())
 
@@ -69,22 +68,6 @@ def hard_swish(call: Call) -> Value:
     return in_f32(call.operand(), lambda x: x * hard_sigmoid(x, 1 / 6, 0.5))
 
 
-@converts("Softplus")
-def softplus(call: Call) -> Value:
-    return in_f32(call.operand(), numerics.softplus)
-
-
-@converts("Mish")
-def mish(call: Call) -> Value:
-    def curve(x: Value) -> Value:
-        # tanh(log(1 + e)) is n / (n + 2) with n = e * (e + 2), and is 1 in f32 long before x reaches 20.
-        grown = x.op("minimum", 20).op("exp")
-        numerator = grown * (grown + 2)
-        return x * (numerator / (numerator + 2))
-
-    return in_f32(call.operand(), curve)
-
-
 def _softmax_axes(call: Call) -> Shape:
     """Before opset 13 the axis named and all later ones count as one."""
     rank = call.operand().rank
@@ -99,13 +82,7 @@ def softmax(call: Call) -> Value:
 
 @converts("LogSoftmax")
 def log_softmax(call: Call) -> Value:
-    axes = _softmax_axes(call)
-
-    def normalise(x: Value) -> Value:
-        shifted = x - x.reduce("max", axes)
-        return shifted - numerics.log_sum_exp_shifted(shifted, axes)
-
-    return in_f32(call.operand(), normalise)
+    return call.operand().op("log_softmax", axes=_softmax_axes(call))
 
 
 @converts("Hardmax")

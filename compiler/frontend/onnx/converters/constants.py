@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx.arrange import check_table
+from ascforge.compiler.frontend.arrange import check_table
 from ascforge.compiler.frontend.onnx.call import Call, Tensor, converts
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype, is_graph_dtype, numpy_dtype
 from ascforge.ir.dtypes import Array, DType, TensorType, widen

@@ -1,6 +1,6 @@
 """Convolution and its transpose."""
 
-from ascforge.compiler.frontend.onnx.arrange import align
+from ascforge.compiler.frontend.arrange import align
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.windows import Window, read_window
 from ascforge.ir.dtypes import Shape

@@ -4,30 +4,19 @@ import functools
 import math
 from collections.abc import Callable
 
-from ascforge.compiler.frontend.onnx import numerics
-from ascforge.compiler.frontend.onnx.arrange import align
+from ascforge.compiler.frontend.arrange import align
+from ascforge.compiler.frontend.compositions import integer_power
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.ir.dtypes import FLOATS, DType
+from ascforge.ir.ops.neural import log_sum_exp_shifted
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
 
-_UNARY = {
-    "Abs": "abs",
-    "BitwiseNot": "invert",
-    "Ceil": "ceil",
-    "Cos": "cos",
-    "Erf": "erf",
-    "Exp": "exp",
-    "Floor": "floor",
-    "IsNaN": "isnan",
-    "Neg": "neg",
-    "Not": "invert",
-    "Reciprocal": "reciprocal",
-    "Round": "round",
-    "Sign": "sign",
-    "Sin": "sin",
-    "Sqrt": "sqrt",
-}
+_SAME_NAME = (
+    *("Abs", "Acosh", "Asinh", "Atanh", "Ceil", "Cos", "Cosh", "Erf", "Exp", "Expm1", "Floor", "IsNaN"),
+    *("Log1p", "Neg", "Reciprocal", "Round", "Sign", "Sin", "Sinh", "Sqrt", "Tan"),
+)
+_UNARY = {name: name.lower() for name in _SAME_NAME} | {"BitwiseNot": "invert", "Not": "invert"}
 _BINARY = {
     "Add": "add",
     "And": "logical_and",
@@ -44,40 +33,6 @@ _BINARY = {
 }
 
 
-def _cosh(x: Value) -> Value:
-    root = (x.op("abs") * 0.5).op("exp")  # exp(x) itself overflows before cosh(x) does
-    return root * 0.5 * root + 0.5 / root / root
-
-
-def _sinh(x: Value) -> Value:
-    size = x.op("abs")
-    grown = numerics.expm1(size)
-    return x.op("sign") * (size < 10).select((grown + grown / (grown + 1)) * 0.5, _cosh(x))
-
-
-def _asinh(x: Value) -> Value:
-    size = x.op("abs")
-    near = numerics.log1p(size + size * size / ((size * size + 1).op("sqrt") + 1))
-    return x.op("sign") * (size > 4096).select(size.op("log") + math.log(2), near)
-
-
-def _acosh(x: Value) -> Value:
-    near = numerics.log1p(x - 1 + (x - 1).op("sqrt") * (x + 1).op("sqrt"))
-    return (x > 4096).select(x.op("log") + math.log(2), near)
-
-
-_COMPOSED: dict[str, Callable[[Value], Value]] = {
-    "Acosh": _acosh,
-    "Asinh": _asinh,
-    "Atanh": lambda x: (numerics.log1p(x) - numerics.log1p(-x)) * 0.5,
-    "Cosh": _cosh,
-    "Expm1": numerics.expm1,
-    "Log1p": numerics.log1p,
-    "Sinh": _sinh,
-    "Tan": lambda x: x.op("sin") / x.op("cos"),
-}
-
-
 def in_f32(x: Value, function: Callable[[Value], Value]) -> Value:
     """Applies a function of several steps to floats, rounding a 16-bit result only once."""
     common_dtype([x.type], FLOATS)
@@ -89,11 +44,6 @@ def unary(call: Call) -> Value:
     return call.operand().op(_UNARY[call.node.op_type])
 
 
-@converts(*_COMPOSED)
-def composed(call: Call) -> Value:
-    return in_f32(call.operand(), _COMPOSED[call.node.op_type])
-
-
 @converts("Log")
 def log(call: Call) -> Value:
     """The tail of a spelled-out log-softmax gets the accuracy that LogSoftmax itself has."""
@@ -103,7 +53,7 @@ def log(call: Call) -> Value:
         if shifted.node.op == "sub":
             data, peak = shifted.node.inputs
             if peak.op == "reduce_max" and peak.inputs == (data,) and peak.attrs["axes"] == axes:
-                return in_f32(shifted, lambda wide: numerics.log_sum_exp_shifted(wide, axes))
+                return in_f32(shifted, lambda wide: log_sum_exp_shifted(wide, axes))
     return x.op("log")
 
 
@@ -145,8 +95,8 @@ def power(call: Call) -> Value:
             else in_f32(x, lambda wide: wide.op("pow", y.cast(DType.F32)))
         )
     if not y.dtype.is_float:
-        return numerics.integer_power(x, y)
-    whole, exact = y.op("equal", y.op("floor")), numerics.integer_power(x, y.cast(DType.I32))
+        return integer_power(x, y)
+    whole, exact = y.op("equal", y.op("floor")), integer_power(x, y.cast(DType.I32))
     if whole.constant is not None and whole.constant.all():
         return exact
     return whole.select(exact, x.cast(DType.F32).op("pow", y.widen()).cast(x.dtype))
@@ -155,7 +105,7 @@ def power(call: Call) -> Value:
 @converts("Mod")
 def mod(call: Call) -> Value:
     x, y = call.operands()
-    return numerics.remainder(x, y) if call.choice("fmod", 0, 1) else numerics.modulo(x, y)
+    return x.op("fmod" if call.choice("fmod", 0, 1) else "remainder", y)
 
 
 @converts("Where")
@@ -167,12 +117,10 @@ def where(call: Call) -> Value:
 @converts("Clip")
 def clip(call: Call) -> Value:
     x = call.operand()
-    for index, name, op in ((1, "min", "maximum"), (2, "max", "minimum")):
-        if call.opset < 11:
-            x = x.op(op, call.attr(name))
-        elif call.has(index):
-            x = x.op(op, call.operand(index).reshape(()))
-    return x
+    if call.opset < 11:
+        return x.op("clip", call.attr("min"), call.attr("max"))
+    ends = enumerate(x.dtype.extremes, 1)
+    return x.op("clip", *(call.operand(index).reshape(()) if call.has(index) else end for index, end in ends))
 
 
 @converts("IsInf")

@@ -1,43 +1,13 @@
 """Ops that read by index or by position."""
 
 import math
-from collections.abc import Sequence
 
-from ascforge.compiler.frontend.onnx.arrange import align, check_table, index_dtype, pick, positions
+from ascforge.compiler.frontend.arrange import align, check_table, pick, positions
+from ascforge.compiler.frontend.compositions import flat_index, gather_elements
 from ascforge.compiler.frontend.onnx.call import Call, converts
-from ascforge.ir.dtypes import DType, Shape, dense_strides
+from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.ops.moves import check_indices
-from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
-
-
-def flat_index(coordinates: Sequence[Value], shape: Shape) -> Value:
-    """Row-major positions in `shape`. Negative coordinates count from the end.
-
-    A coordinate out of range gives a position out of range, rather than one in a neighbouring row.
-    """
-    size = math.prod(shape)
-    flat = coordinates[0].builder.const(0, index_dtype(size))
-    outside = coordinates[0].builder.const(False)
-    for coordinate, extent, stride in zip(coordinates, shape, dense_strides(shape), strict=True):
-        common_dtype([coordinate.type], [DType.I32, DType.I64])
-        if coordinate.constant is not None:
-            check_indices(coordinate.constant, extent)
-        at = coordinate.cast(flat.dtype)
-        flat = flat + (at < 0).select(at + extent, at) * stride
-        if coordinate.constant is None:
-            outside = outside | (at < -extent) | (at >= extent)
-    return flat if outside.constant is not None else outside.select(size, flat)
-
-
-def element_positions(data: Value, indices: Value, axis: int) -> Value:
-    """Where each index points in the flattened data, when it replaces its own coordinate on `axis`."""
-    if indices.rank != data.rank:
-        raise AscforgeError(f"indices {indices.type} do not suit {data.type}; give them the same rank")
-    coordinates = [align(positions(data, n, DType.I64), i, data.rank) for i, n in enumerate(indices.shape)]
-    coordinates[axis] = indices
-    return flat_index(coordinates, data.shape)
 
 
 def row_positions(data: Value, indices: Value, batch_dims: int = 0) -> tuple[Value, Value]:
@@ -62,9 +32,9 @@ def gather(call: Call) -> Value:
 
 
 @converts("GatherElements")
-def gather_elements(call: Call) -> Value:
+def gather_elements_(call: Call) -> Value:
     data, indices = call.operands()
-    return data.reshape([-1]).op("gather", element_positions(data, indices, call.axis(data.rank)), axis=0)
+    return gather_elements(data, indices, call.axis(data.rank))
 
 
 @converts("GatherND")

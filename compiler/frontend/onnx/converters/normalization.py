@@ -1,11 +1,12 @@
 """Normalisations. Statistics are computed in f32 whatever the operands' type."""
 
-from ascforge.compiler.frontend.onnx.arrange import align, pad_axis
+from ascforge.compiler.frontend.arrange import align
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.moves import pad_axis
 from ascforge.ir.value import Value
 
 

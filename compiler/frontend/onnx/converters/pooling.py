@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx.arrange import check_table, positions
+from ascforge.compiler.frontend.arrange import check_table, positions
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.compiler.frontend.onnx.windows import Window, read_window

@@ -2,7 +2,7 @@
 
 import functools
 
-from ascforge.compiler.frontend.onnx.arrange import align, repeat
+from ascforge.compiler.frontend.arrange import align, repeat
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.linear import matmul
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx.arrange import concat, flip, pick, stack
+from ascforge.compiler.frontend.arrange import concat, flip, pick, stack
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError

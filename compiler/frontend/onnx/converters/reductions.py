@@ -3,21 +3,12 @@
 import math
 from collections.abc import Callable
 
-from ascforge.compiler.frontend.onnx.arrange import align, flip, pad_axis, positions
+from ascforge.compiler.frontend.arrange import flip
+from ascforge.compiler.frontend.compositions import arg_extremum
 from ascforge.compiler.frontend.onnx.call import Call, converts, resolve_axes
 from ascforge.ir.dtypes import DType, Shape
-from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.moves import pad_axis
 from ascforge.ir.value import Value
-
-
-def product(x: Value, axes: Shape) -> Value:
-    """Multiplies the two halves of each axis until one element is left."""
-    for axis in axes:
-        while (extent := x.shape[axis]) != 1:
-            half = max((extent + 1) // 2, 1)
-            x = pad_axis(x, axis, 0, 2 * half - extent, 1)
-            x = x.slice(axis, 0, half) * x.slice(axis, half, half)
-    return x
 
 
 def _log_sum_exp(x: Value, axes: Shape) -> Value:
@@ -28,10 +19,15 @@ def _log_sum_exp(x: Value, axes: Shape) -> Value:
 
 Reduction = Callable[[Value, Shape], Value]
 
-_PRIMITIVE = {"ReduceMax": "max", "ReduceMean": "mean", "ReduceMin": "min", "ReduceSum": "sum"}
+_PRIMITIVE = {
+    "ReduceMax": "max",
+    "ReduceMean": "mean",
+    "ReduceMin": "min",
+    "ReduceProd": "prod",
+    "ReduceSum": "sum",
+}
 _IN_OWN_KIND: dict[str, Reduction] = {
     "ReduceL1": lambda x, axes: x.op("abs").reduce("sum", axes),
-    "ReduceProd": product,
     "ReduceSumSquare": lambda x, axes: (x * x).reduce("sum", axes),
 }
 _IN_FLOATS: dict[str, Reduction] = {
@@ -60,18 +56,6 @@ def _keep_dims(call: Call, result: Value, axes: Shape) -> Value:
     return result.reshape([n for axis, n in enumerate(result.shape) if axis not in axes])
 
 
-def arg_extremum(x: Value, kind: str, axis: int, *, last: bool = False) -> Value:
-    """Where the max or min lies, in the type of `positions`. NaN wins, as in NumPy."""
-    extent = x.shape[axis]
-    if not extent:
-        raise AscforgeError(f"axis {axis} of {x.type} is empty, so it has no {kind}; check the input shapes")
-    found = x.op("equal", x.reduce(kind, [axis]))
-    if x.dtype.is_float:
-        found = found | x.op("isnan")
-    candidates = found.select(align(positions(x, extent), axis, x.rank), 0 if last else extent - 1)
-    return candidates.reduce("max" if last else "min", [axis])
-
-
 @converts("ArgMax", "ArgMin")
 def arg_reduce(call: Call) -> Value:
     x = call.operand()
@@ -82,17 +66,10 @@ def arg_reduce(call: Call) -> Value:
 
 @converts("CumSum", "CumProd")
 def cumulative(call: Call) -> Value:
-    """Each step folds in the totals from twice as far back, so n elements take log2(n) steps."""
     x = call.operand()
-    axis = call.axis(x.rank)
-    fold, neutral = ("add", 0) if call.node.op_type == "CumSum" else ("mul", 1)
-
-    def delayed(totals: Value, distance: int) -> Value:
-        return pad_axis(totals, axis, distance, 0, neutral).slice(axis, 0, x.shape[axis])
-
-    totals = flip(x.widen(), axis) if call.attr("reverse") else x.widen()
+    axis, op = call.axis(x.rank), call.node.op_type.lower()
+    terms = flip(x, axis) if call.attr("reverse") else x
     if call.attr("exclusive"):
-        totals = delayed(totals, 1)
-    for step in range(max(x.shape[axis] - 1, 0).bit_length()):
-        totals = totals.op(fold, delayed(totals, 2**step))
-    return (flip(totals, axis) if call.attr("reverse") else totals).cast(x.dtype)
+        terms = pad_axis(terms, axis, 1, 0, 0 if op == "cumsum" else 1).slice(axis, 0, x.shape[axis])
+    totals = terms.op(op, axes=(axis,))
+    return flip(totals, axis) if call.attr("reverse") else totals

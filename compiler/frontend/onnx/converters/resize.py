@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx.arrange import align, check_table, repeat, take
+from ascforge.compiler.frontend.arrange import align, check_table, repeat, take
 from ascforge.compiler.frontend.onnx.call import Call, converts, resolve_axes
 from ascforge.ir.dtypes import Array, DType, TensorType
 from ascforge.ir.errors import AscforgeError

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx.arrange import align, check_table, concat, index_dtype, positions, take
+from ascforge.compiler.frontend.arrange import align, check_table, concat, index_dtype, positions, take
+from ascforge.compiler.frontend.compositions import element_positions
 from ascforge.compiler.frontend.onnx.call import Call, converts
-from ascforge.compiler.frontend.onnx.converters.indexing import element_positions, row_positions
-from ascforge.compiler.frontend.onnx.converters.reductions import product
+from ascforge.compiler.frontend.onnx.converters.indexing import row_positions
 from ascforge.ir.dtypes import Array, Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.reductions import identity
@@ -90,7 +90,9 @@ def _replace(rows: Value, hits: Value, updates: Value) -> Value:
 def _combine(rows: Value, hits: Value, updates: Value, reduction: str) -> Value:
     hits, wide = align(hits, 0, 3), rows.widen()
     if reduction == "mul":
-        return (wide * product(hits.select(updates.widen(), 1), (1,)).reshape(rows.shape)).cast(rows.dtype)
+        return (wide * hits.select(updates.widen(), 1).reduce("prod", [1]).reshape(rows.shape)).cast(
+            rows.dtype
+        )
     fold, kind = _FOLDS[reduction]
     terms = hits.select(updates.widen(), identity(fold, rows.dtype))
     return wide.op(fold, terms.reduce(kind, [1], keepdims=False)).cast(rows.dtype)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ascforge.compiler.frontend.onnx import arrange
+from ascforge.compiler.frontend import arrange
 from ascforge.compiler.frontend.onnx.call import Call, converts, resolve_axes
 from ascforge.ir.dtypes import TensorType, format_shape
 from ascforge.ir.errors import AscforgeError

@@ -1,4 +1,4 @@
-"""Initialisers for parameters, as in AXLearn. This module is `ascforge.init`."""
+"""Initialisers for parameters, as in AXLearn."""
 
 import math
 import re
@@ -7,25 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ascforge.compiler.frontend.tracer.fans import AxisType, FanAxes, compute_fans, maybe_prepend_axis
+from ascforge.compiler.frontend.tracer.dtypes import ArgumentError
+from ascforge.compiler.frontend.tracer.fans import FanAxes, compute_fans
+from ascforge.compiler.frontend.tracer.scalar import as_float, as_ints
 from ascforge.ir.dtypes import Array, Shape
 from ascforge.ir.errors import AscforgeError
-
-__all__ = [
-    "AxisType",
-    "ConstantInitializer",
-    "DefaultInitializer",
-    "FanAxes",
-    "Initializer",
-    "WeightInitializer",
-    "compute_fans",
-    "constant",
-    "he",
-    "lecun",
-    "maybe_prepend_axis",
-    "prelu_gain",
-    "xavier",
-]
 
 _FANS = ("fan_in", "fan_out", "fan_avg", None)
 _DISTRIBUTIONS = ("uniform", "normal", "truncated_normal")
@@ -38,8 +24,10 @@ class Initializer:
         self, name: str, shape: Sequence[int], *, seed: int = 0, axes: FanAxes | None = None
     ) -> Array:
         """float32 values, which depend on the name and the seed and on nothing that was drawn before."""
-        rng = np.random.default_rng([seed % 2**64, *name.encode()])
-        return np.asarray(self.draw(name, tuple(shape), rng, axes), np.float32)
+        if not isinstance(seed, int | np.integer):
+            raise ArgumentError(f"the seed is {seed!r}; give an integer")
+        rng = np.random.default_rng([int(seed) % 2**64, *name.encode()])
+        return np.asarray(self.draw(name, as_ints(shape, "shape"), rng, axes), np.float32)
 
     def draw(self, name: str, shape: Shape, rng: np.random.Generator, axes: FanAxes | None) -> Array:
         raise NotImplementedError
@@ -48,6 +36,10 @@ class Initializer:
 @dataclass(frozen=True)
 class ConstantInitializer(Initializer):
     value: float
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.value, int | float | np.number):
+            raise ArgumentError(f"the constant is a {type(self.value).__name__}; give a number")
 
     def draw(self, name: str, shape: Shape, rng: np.random.Generator, axes: FanAxes | None) -> Array:
         return np.full(shape, self.value)
@@ -65,7 +57,7 @@ class WeightInitializer(Initializer):
         for given, known in ((self.fan, _FANS), (self.distribution, _DISTRIBUTIONS)):
             if given not in known:
                 raise AscforgeError(f"{given!r} is unknown; use one of {', '.join(map(repr, known))}")
-        if not self.scale >= 0:
+        if as_float(self.scale, "the scale") < 0:
             raise AscforgeError(f"the scale is {self.scale}; give one that is not negative")
 
     def draw(self, name: str, shape: Shape, rng: np.random.Generator, axes: FanAxes | None) -> Array:
@@ -101,7 +93,7 @@ def lecun(distribution: str = "truncated_normal") -> Initializer:
 
 
 def prelu_gain(slope: float = 0.25) -> float:
-    return math.sqrt(2 / (1 + slope**2))
+    return math.sqrt(2 / (1 + as_float(slope, "the slope") ** 2))
 
 
 def he(slope: float = 0.0, distribution: str = "normal", fan: str = "fan_in") -> Initializer:
@@ -123,6 +115,15 @@ class DefaultInitializer(Initializer):
     """Takes the first pattern that matches the whole name: `rules` in order, then the defaults."""
 
     rules: Mapping[str, Initializer] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for pattern, initializer in self.rules.items():
+            if not isinstance(initializer, Initializer):
+                raise ArgumentError(f"{initializer!r} is not an initialiser; pass one such as constant(0)")
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise AscforgeError(f"{pattern!r} is no regular expression ({error}); correct it") from None
 
     def draw(self, name: str, shape: Shape, rng: np.random.Generator, axes: FanAxes | None) -> Array:
         rules = [*self.rules.items(), *_DEFAULT_RULES.items()]

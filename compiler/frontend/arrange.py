@@ -1,4 +1,4 @@
-"""Rearrangements that several converters share, composed from views, concat and gather."""
+"""Rearrangements that the front ends share, composed from views, concat and gather."""
 
 from collections.abc import Sequence
 
@@ -36,10 +36,6 @@ def pick(x: Value, axis: int, index: int) -> Value:
 
 def flip(x: Value, axis: int) -> Value:
     return x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
-def pad_axis(x: Value, axis: int, low: int, high: int, value: float = 0) -> Value:
-    return x.pad([(low, high) if i == axis else (0, 0) for i in range(x.rank)], value)
 
 
 def pad_edge(x: Value, axis: int, low: int, high: int) -> Value:
