@@ -30,14 +30,41 @@ def export_onnx(model: Any, example_inputs: Sequence[Any] | None = None) -> "onn
         given = example_inputs if isinstance(example_inputs, tuple | list | None) else [example_inputs]
         args = tuple(to_torch(x.copy()) if isinstance(x, np.ndarray) else x for x in given or ())
         try:
-            exported = torch.onnx.export(program, args, dynamo=True, verbose=False)
+            exported = torch.onnx.export(program, args, dynamo=True, verbose=False, optimize=False)
+            proto = _simplified(exported)
         except Exception as error:
             raise AscforgeError(
                 f"torch cannot export it ({_cause(error)}); "
                 "change the model until torch.onnx.export takes it",
                 where,
             ) from None
-        proto: onnx.ModelProto = exported.model_proto
+    return proto
+
+
+def _simplified(exported: Any) -> "onnx.ModelProto":
+    """Folds what does not depend on the module's state, which keeps the names of its `state_dict`.
+
+    The exporter's own optimiser would fold, rename and merge weights, and so lose their gradients.
+    """
+    from onnx import helper, numpy_helper
+
+    optimizer = importlib.import_module("onnxscript.optimizer")
+    state = exported.exported_program.state_dict
+
+    def should_fold(node: Any) -> bool | None:
+        return False if any(x is not None and x.name in state for x in node.inputs) else None
+
+    optimizer.inline(exported.model)
+    optimizer.fold_constants(exported.model, onnx_shape_inference=True, should_fold=should_fold)
+    proto: onnx.ModelProto = exported.model_proto
+    graph = proto.graph
+    for tensor in [tensor for tensor in graph.initializer if tensor.name not in state]:
+        graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
+        graph.initializer.remove(tensor)
+    # A saved state_dict also has counters, such as batch norm's, that no op reads.
+    for name in sorted(state.keys() - {tensor.name for tensor in graph.initializer}):
+        if not state[name].is_floating_point():
+            graph.initializer.append(numpy_helper.from_array(state[name].numpy(), name))
     return proto
 
 
