@@ -13,10 +13,12 @@ from typing import IO
 
 import numpy as np
 
-from ascforge._files import read_bytes, write_whole
+from ascforge._files import explained, read_bytes, write_whole
 from ascforge.ir.dtypes import Array, DType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.limits import MAX_ELEMENTS
+
+MAX_UNPACKED_BYTES = 8 * 2**30
 
 _FORMATS = "an .npz, .safetensors or .npy file, or a folder of .pb or .npy files"
 _BF16 = DType.BF16.numpy
@@ -40,8 +42,9 @@ class Arrays:
 
 def read_arrays(path: Path, role: str = "input") -> Arrays:
     """In a folder, `role` picks the files: input_0.pb and so on, or output_0.pb."""
-    if path.is_dir():
-        return _read_folder(path, role)
+    with explained("read this", path):
+        if path.is_dir():
+            return _read_folder(path, role)
     content = read_bytes(path)
     try:
         if content.startswith(np.lib.format.MAGIC_PREFIX):
@@ -75,7 +78,8 @@ def native(array: Array) -> Array:
 
 
 def _read_folder(folder: Path, role: str) -> Arrays:
-    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".pb", ".npy"))
+    visible = (path for path in folder.iterdir() if not path.name.startswith("._"))  # macOS's metadata
+    files = sorted(path for path in visible if path.suffix.lower() in (".pb", ".npy"))
     numbered = {int(m[1]): path for path in files if (m := re.fullmatch(rf"{role}_([0-9]+)", path.stem))}
     by_name = [path for path in files if path.suffix.lower() == ".npy"]
     if not numbered and not by_name:
@@ -117,6 +121,12 @@ def _read_npz(content: bytes) -> dict[str, Array]:
     arrays = {}
     try:
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+            if unpacked > max(MAX_UNPACKED_BYTES, len(content)):
+                raise AscforgeError(
+                    f"this archive unpacks to {unpacked / 2**30:,.1f} GiB, over the limit of "
+                    f"{MAX_UNPACKED_BYTES >> 30} GiB; save smaller arrays, or save them uncompressed"
+                )
             for member in archive.infolist():
                 if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/"):
                     with archive.open(member) as file:

@@ -92,6 +92,11 @@ def _refuse_to_lose(folder: Path, paths: list[str], ours: set[tuple[str, str]], 
     for path in paths:
         if (folder / path).is_dir():
             raise AscforgeError("this is a folder, and the build needs the name; move it", str(folder / path))
+        for parent in PurePosixPath(path).parents:
+            if (folder / parent).is_file():
+                raise AscforgeError(
+                    "this is a file, and the build needs a folder; move it", str(folder / parent)
+                )
     present = [path for path in paths if (folder / path).exists()]
     theirs = [path for path in present if (path, digest(path, (folder / path).read_bytes())) not in ours]
     if theirs and not force:

@@ -85,7 +85,8 @@ class DiffJob:
         ]
         words = [str(word) for pair in pairs if pair[1] is not None for word in pair]
         flags = ["--no-fuse"] * (not options.fuse) + ["--grad"] * options.grad
-        return shlex.join(["ascforge", "diff", self.label, *words, *flags])
+        model = f"./{self.label}" if self.label.startswith("-") else self.label
+        return shlex.join(["ascforge", "diff", model, *words, *flags])
 
 
 def run_job(job: DiffJob, progress: Progress = silent) -> Iterator[Outcome]:

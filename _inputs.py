@@ -31,8 +31,17 @@ def open_arrays(source: ArraySource, role: str) -> Arrays:
 
 def by_name(arrays: Arrays, names: Sequence[str]) -> dict[str, Array]:
     """The arrays under the model's names, where their order tells more than their own names do."""
-    if arrays.ordered and len(arrays.named) == len(names) and not set(names) <= set(arrays.named):
+    given = list(arrays.named)
+    if not arrays.ordered or len(given) != len(names):
+        return dict(arrays.named)
+    if set(given) != set(names):
         return dict(zip(names, arrays.named.values(), strict=True))
+    if given != list(names) and all(name.endswith(f"_{i}") for i, name in enumerate(given)):
+        raise AscforgeError(
+            f"{', '.join(given)} could be positions or names, since the model's order is {', '.join(names)}; "
+            "put the arrays in an .npz file under the model's names",
+            arrays.where,
+        )
     return dict(arrays.named)
 
 

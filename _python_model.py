@@ -49,11 +49,13 @@ def _with_jit_options(options: Options, function: Function) -> Options:
 def _named_data(hints: Hints, tensors: Mapping[str, object]) -> Mapping[str, Array]:
     """Which tensors are outputs is not known before tracing, but they usually come last."""
     data = hints.data
-    if data is None or not tensors.keys().isdisjoint(data.named):
-        return data.named if data else {}
-    if not data.ordered:
+    if data is None:
+        return {}
+    if data.ordered and not data.named.keys() <= tensors.keys():
+        return dict(zip(tensors, data.named.values(), strict=False))
+    if tensors.keys().isdisjoint(data.named):
         check_names(data.named, tensors, "tensor", data.where, spare=())
-    return dict(zip(tensors, data.named.values(), strict=False))
+    return data.named
 
 
 def _parameter_values(

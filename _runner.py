@@ -53,6 +53,7 @@ def prepare(
         if options != Options(seed=options.seed):
             raise AscforgeError("a Program is compiled already; pass its options to `compile` instead")
         lowered = model._lowered
+        check_memory(lowered.model)
         program = None if backend == "reference" else lowered
         return _checked(Runner(Model(lowered.model, options, data), program, backend, build), saved)
     options = saved.merge(options) if saved else options
@@ -60,12 +61,17 @@ def prepare(
     loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, shared_options))
     if backend == "reference" and options.amp:
         raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")
+    check_memory(loaded.graph)
     program = None if backend == "reference" else lower(loaded.graph, loaded.options).program
     return _checked(Runner(loaded, program, backend, build), saved)
 
 
 def _checked(runner: Runner, saved: SavedBuild | None) -> Runner:
-    check_memory(runner.model.graph)
+    """Before any input is drawn."""
+    if runner.program and runner.backend == "sim":
+        from ascforge.runtime import sim
+
+        sim.check_memory(runner.program)
     if saved and runner.program:
         saved.check(runner.program)
         return replace(runner, model=replace(runner.model, notes=(*runner.model.notes, *saved.notes())))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ascforge._build_folder import STAGING
-from ascforge._files import read_bytes
+from ascforge._files import explained, read_bytes
 from ascforge._options import Options, parse_amp, parse_shape
 from ascforge.codegen.manifest import (
     FORMAT_VERSION,
@@ -74,9 +74,11 @@ class SavedBuild:
 
 def read_build(folder: Path) -> SavedBuild:
     path = folder / MANIFEST
-    if not path.is_file() and (folder / STAGING).exists():
+    with explained("read the build folder", folder):
+        found, interrupted = path.is_file(), (folder / STAGING).exists()
+    if not found and interrupted:
         raise AscforgeError(f"a compile into this folder was killed or is under way; {_AGAIN}", str(folder))
-    if not path.is_file():
+    if not found:
         raise AscforgeError(
             f"there is no {MANIFEST} here; give a folder that `compile -o` wrote", str(folder)
         )

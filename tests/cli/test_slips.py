@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cli_tools import cli, cli_json, contents, refused, sample, save_block
+from cli_tools import cli, cli_json, contents, refused, sample, save_block, save_model
+from onnx import helper
 
 import ascforge as af
+from ascforge import _arrays, _diff
 from ascforge._options import Options
 
 BLOCK = ("block.onnx", "--dim", "N=2")
@@ -36,10 +38,12 @@ def f(x: af.Tensor([2, 3, 8], af.DT_FP32)):
         ("run", "block.onnx", "--inputs", "data", "-o", "data/input_0.npy"),
         ("run", "block.onnx", "--inputs", "in.npz", "-o", "out.pb"),
         ("run", "block.onnx", "--inputs", "in.npz", "-o", "results/"),
+        ("run", "block.onnx", "--inputs", "x" * 300, "-o", "out.npz"),
+        ("diff", "block.onnx", "--build", "x" * 300),
         ("compile", *BLOCK, "-o", ""),
         ("compile", *BLOCK, "-o", "out", "--check", "--force"),
     ],
-    ids=" ".join,
+    ids=lambda words: " ".join(words)[:60],
 )
 def test_a_slip_is_refused_and_changes_nothing(workdir, words):
     save_block("other.onnx")
@@ -72,6 +76,53 @@ def test_a_model_file_can_neither_print_into_json_nor_move_the_output():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert json.loads(result.stdout) == json.loads(Path("out/manifest.json").read_text())
     assert "noise" in result.stderr
+
+
+def save_numbered(*arrays):
+    Path("data").mkdir()
+    Path("data/._input_0.npy").write_bytes(b"metadata")
+    for number, array in enumerate(arrays):
+        np.save(f"data/input_{number}.npy", np.float32(array))
+
+
+def test_files_that_could_be_positions_or_names_are_not_guessed_at():
+    save_numbered([5], [1])
+    names = ["input_1", "input_0"]
+    save_model("sub.onnx", [helper.make_node("Sub", names, ["y"])], {name: [1] for name in names}, ["y"])
+    assert "positions or names" in refused("run", "sub.onnx", "--inputs", "data", "-o", "y.npy")
+
+
+def test_numbered_files_go_by_position_though_a_name_coincides():
+    save_numbered([[5, 6]], [1])
+    Path("sub.py").write_text("def f(input_1, input_2):\n    return input_1 - input_2\n")
+    cli("run", "sub.py", "--inputs", "data", "-o", "y.npy")
+    assert np.load("y.npy").tolist() == [[4, 5]]
+
+
+def test_a_folder_of_arrays_may_come_from_a_mac():
+    Path("data").mkdir()
+    Path("data/._x.npy").write_bytes(b"metadata")
+    np.save("data/x.npy", sample())
+    cli("diff", "block.onnx", "--inputs", "data")
+
+
+def test_a_model_too_large_to_simulate_is_refused_before_inputs_are_drawn(monkeypatch):
+    monkeypatch.setattr(_diff, "draw_inputs", lambda *_: pytest.fail("inputs were drawn"))
+    assert "at most 4 GiB" in refused("diff", "block.onnx", "--dim", "N=26000000")
+
+
+def test_an_archive_is_measured_before_it_is_unpacked(monkeypatch):
+    monkeypatch.setattr(_arrays, "MAX_UNPACKED_BYTES", 1000)
+    np.savez("plain.npz", x=sample(100))
+    np.savez_compressed("packed.npz", x=0 * sample(100))
+    cli("diff", "block.onnx", "--inputs", "plain.npz")
+    assert "unpacks to" in refused("diff", "block.onnx", "--inputs", "packed.npz")
+
+
+def test_a_file_in_the_way_of_a_build_is_named():
+    Path("out").mkdir()
+    Path("out/src").write_text("mine")
+    assert "src: this is a file" in refused("compile", *BLOCK, "-o", "out", "--force")
 
 
 def test_an_interrupt_is_not_taken_for_a_mismatch(monkeypatch):

@@ -143,7 +143,8 @@ UNEQUAL = "Compare(y.ReinterpretCast<uint8_t>(), x, x, CMPMODE::NE, 64);"
 RESERVED = (
     "TBuf<> rest; pipe.InitBuffer(rest, 180 * 1024); Select(y, u, x, x, SELMODE::VSEL_TENSOR_TENSOR_MODE, 8);"
 )
-CASES = [*VALUES, *FAULTS, SPIN, BUSY, EMPTY, UNEQUAL, RESERVED]
+FLUSHING = ["Sqrt(y, x, 64);", "Duplicate(t, 1.0f, 64); PipeBarrier<PIPE_V>(); Div(y, x, t, 64);"]
+CASES = [*VALUES, *FAULTS, *FLUSHING, SPIN, BUSY, EMPTY, UNEQUAL, RESERVED]
 
 KERNEL = """
 extern "C" __global__ __vector__ void k(GM_ADDR which, __gm__ float* input, GM_ADDR output) {
@@ -208,6 +209,12 @@ def test_a_count_of_zero_is_for_a2_only(tmp_path):
 def test_nan_is_unequal_on_950_only(tmp_path):
     nans = np.full(SIZE, np.nan, np.float32)
     assert [run(tmp_path, UNEQUAL, nans, target).view(np.uint8)[0] for target in TARGETS] == [0, 255]
+
+
+@pytest.mark.parametrize("case", FLUSHING, ids=["Sqrt", "Div"])
+def test_subnormals_are_flushed_on_950_only(tmp_path, case):
+    tiny = np.full(SIZE, 1e-40, np.float32)
+    assert [run(tmp_path, case, tiny, target)[0] > 0 for target in TARGETS] == [True, False]
 
 
 def test_select_needs_the_reserved_ub_on_a2(tmp_path):
