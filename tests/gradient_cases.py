@@ -65,6 +65,10 @@ CASES = [
     _pool("max_pool", (3, 3), (2, 1), (1, 2), ((1, 1), (0, 1))),
     _pool("sum_pool", (3, 2), (2, 3), pads=((1, 1), (0, 0))),
     _pool("sum_pool", (9, 8), (1, 1)),
+    _op(
+        "mean_pool", (2, 3, 4, 6), (2, 2), sizes=(2, 3), strides=(2, 3), dilations=(1, 1), pads=((0, 0),) * 2
+    ),
+    *(_op("reduce_norm", (3, 4, 5), axes=(0, 2), order=order) for order in (1, 2, 3)),
 ]
 IDS = [name for name, _, _ in CASES]
 

@@ -94,6 +94,8 @@ TWINS = {
     "conv_transpose": _conv_transpose,
     "max_pool": _max_pool,
     "sum_pool": _sum_pool,
+    "mean_pool": lambda x, counts, **attrs: _sum_pool(x, **attrs) / counts,
+    "reduce_norm": lambda x, *, axes, order: torch.linalg.vector_norm(x, order, axes, keepdim=True),
     "gelu": lambda x, *, approximate: F.gelu(x, approximate="tanh" if approximate else "none"),
     "softmax": _over_rows(lambda x: x.softmax(-1)),
     "log_softmax": _over_rows(lambda x: x.log_softmax(-1)),

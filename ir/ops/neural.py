@@ -64,6 +64,15 @@ def log_softmax(x: Value, *, axes: Shape) -> Value:
 
 
 @composite(Amp.FORCE_FP32)
+def reduce_norm(x: Value, *, axes: Shape, order: float) -> Value:
+    """The p-norm. In f16 the squares would overflow from 256 on."""
+    wide = _wide(x)
+    if order == 2:
+        return (wide * wide).reduce("sum", axes).op("sqrt").cast(x.dtype)
+    return wide.op("abs").op("pow", order).reduce("sum", axes).op("pow", 1 / order).cast(x.dtype)
+
+
+@composite(Amp.FORCE_FP32)
 def rms_norm(x: Value, *, axes: Shape, epsilon: float) -> Value:
     """Without the scale, which a front end multiplies in."""
     wide = _wide(x)

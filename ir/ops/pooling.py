@@ -1,14 +1,15 @@
 """Pooling over the trailing axes of [N, C, ...]: a reduction over sliding windows."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from ascforge.ir.dtypes import Shape
+from ascforge.ir.dtypes import FLOATS, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.adjoints import overlap_add
 from ascforge.ir.ops.moves import Widths, unpad
-from ascforge.ir.ops.schema import Amp, Saves, composite
+from ascforge.ir.ops.schema import Amp, Saves, common_dtype, composite
 from ascforge.ir.value import Value
 
 
@@ -48,5 +49,11 @@ def max_pool(x: Value, *, sizes: Shape, strides: Shape, dilations: Shape, pads: 
 
 @composite(Amp.KEEP_INPUT, Saves.NOTHING)
 def sum_pool(x: Value, *, sizes: Shape, strides: Shape, dilations: Shape, pads: Widths) -> Value:
-    """An average pool is this, divided by the count that its front end prescribes."""
     return _pool(x, "sum", 0, sizes, strides, dilations, pads)
+
+
+@composite(Amp.KEEP_INPUT)
+def mean_pool(x: Value, counts: Value, **window: Any) -> Value:
+    """Each window's sum over its entry of `counts`. A mean can fit its type where the sum does not."""
+    common_dtype([x.type], FLOATS)
+    return (x.widen().op("sum_pool", **window) / counts.widen()).cast(x.dtype)

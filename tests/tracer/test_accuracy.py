@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import ascforge as af
@@ -50,6 +51,7 @@ def test_log_softmax_keeps_a_tiny_log_probability():
     ("function", "x", "expected"),
     [
         (af.mish, [6, 15], [5.99993, 15]),
+        (lambda x: af.avg_pool(x, 2), [[[60000, 50000]]], [[[55000]]]),
         (af.var, [300, -300], 180000),
         (lambda x: af.round(x, 2), [1000.126], [1000.13]),
         (lambda x: af.clip(x, 0, 5000), [4097.5], [4097.5]),
@@ -60,6 +62,17 @@ def test_log_softmax_keeps_a_tiny_log_probability():
 def test_mixed_precision_does_not_reach_inside_an_op(function, x, expected):
     for jitted in (af.jit(lambda x: function(x), amp="f16"), af.jit(af.autocast()(lambda x: function(x)))):
         np.testing.assert_allclose(jitted(np.float32(x)), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "op", ["ReduceL2", "LpNormalization", "GlobalLpPool", "AveragePool<kernel_shape=[256]>"]
+)
+def test_mixed_precision_does_not_overflow_inside_an_imported_op(op):
+    graph = f"g (float[1,2,256] x) => (float[?,?,?] y) {{ y = {op}(x) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {graph}')
+    inputs = {"x": np.linspace(300, 400, 512, dtype=np.float32).reshape(1, 2, 256)}
+    wide, narrow = (af.compile(model, amp=amp).run(inputs)["y"] for amp in (None, "f16"))
+    np.testing.assert_allclose(narrow, wide, rtol=2e-3)
 
 
 def test_gradients_at_ties_go_where_pytorch_sends_them():

@@ -149,7 +149,7 @@ def _surviving_axis(node: Node, axis: int) -> int | None:
             return axis
         case "gather" if axis != attrs["axis"]:
             return axis + growth if axis > attrs["axis"] else axis
-        case "conv" | "conv_transpose" | "max_pool" | "sum_pool":
+        case "conv" | "conv_transpose" | "max_pool" | "mean_pool" | "sum_pool":
             return axis if axis == 0 else None
     return axis if "axes" in attrs and axis not in attrs["axes"] else None
 
@@ -216,7 +216,7 @@ class Batcher(_Lifter[Value]):
                 return value.pad(((0, 0), *attrs["widths"]), attrs["value"])
             case "gather":
                 return value.op("gather", *rest, axis=attrs["axis"] + 1)
-            case "conv" | "conv_transpose" | "max_pool" | "sum_pool":
+            case "conv" | "conv_transpose" | "max_pool" | "mean_pool" | "sum_pool":
                 return value.reshape((-1, *first.shape[1:])).op(node.op, *rest, **attrs).reshape(shape)
         if "axes" not in attrs:
             return None

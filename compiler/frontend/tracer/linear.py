@@ -166,10 +166,9 @@ def avg_pool(
     attrs = _window(tensor, size, strides, paddings, 1)
 
     def build(x: Value) -> Value:
-        total = x.widen().op("sum_pool", **attrs)
-        if count_include_pad:
-            return (total / math.prod(attrs["sizes"])).cast(x.dtype)
-        ones = x.builder.const(np.ones((1, 1, *x.shape[2:])), total.dtype)
-        return (total / ones.op("sum_pool", **attrs)).cast(x.dtype)
+        counts = x.builder.const(math.prod(attrs["sizes"]), DType.F32)
+        if not count_include_pad:
+            counts = x.builder.const(np.ones((1, 1, *x.shape[2:])), DType.F32).op("sum_pool", **attrs)
+        return x.op("mean_pool", counts, **attrs)
 
     return apply(build, tensor, tiled=False)

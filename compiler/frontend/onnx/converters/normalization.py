@@ -101,11 +101,7 @@ def rms_norm(call: Call) -> Value:
 @converts("LpNormalization")
 def lp_norm(call: Call) -> Value:
     def normalise(x: Value) -> Value:
-        axes = [call.axis(x.rank)]
-        if call.choice("p", 2, 1) == 1:
-            norm = x.op("abs").reduce("sum", axes)
-        else:
-            norm = (x * x).reduce("sum", axes).op("sqrt")
+        norm = x.op("reduce_norm", axes=(call.axis(x.rank),), order=call.choice("p", 2, 1))
         return x / norm.op("equal", 0).select(1, norm)
 
     return in_f32(call.operand(), normalise)

@@ -70,7 +70,7 @@ def _first_position(x: Value, maxima: Value, *, pads: Widths, **window: Shape) -
 def average_pool(call: Call) -> Value:
     def average(x: Value) -> Value:
         window, attrs = _geometry(call, x)
-        sums = x.op("sum_pool", **attrs)
+        extents = x.op("sum_pool", **attrs).shape[2:]
         include_pad = bool(call.attr("count_include_pad"))
         if include_pad and max(window.dilations) > 1 and attrs["pads"] != window.padding(x.shape[2:]):
             # Without dilation PyTorch, where such models come from, settles it: the overhang does not count.
@@ -78,8 +78,8 @@ def average_pool(call: Call) -> Value:
                 "ONNX and onnxruntime disagree on the divisor of a dilated window that ceil_mode lets "
                 "overhang; set count_include_pad or ceil_mode to 0, or pad explicitly"
             )
-        counts = _tap_counts(window, x.shape[2:], sums.shape[2:], include_pad)
-        return sums / call.builder.const(counts, DType.F32)
+        counts = _tap_counts(window, x.shape[2:], extents, include_pad)
+        return x.op("mean_pool", call.builder.const(counts, DType.F32), **attrs)
 
     return in_f32(call.operand(), average)
 
@@ -117,8 +117,5 @@ def global_pool(call: Call) -> Value:
 
 @converts("GlobalLpPool")
 def global_lp_pool(call: Call) -> Value:
-    def norm(x: Value) -> Value:
-        powers = x.op("abs").op("pow", call.attr("p"))
-        return powers.reduce("sum", range(2, x.rank)).op("pow", 1 / call.attr("p"))
-
-    return in_f32(call.operand(), norm)
+    x = call.operand()
+    return x.op("reduce_norm", axes=tuple(range(2, x.rank)), order=call.attr("p"))

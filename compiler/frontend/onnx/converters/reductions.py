@@ -31,7 +31,7 @@ _IN_OWN_KIND: dict[str, Reduction] = {
     "ReduceSumSquare": lambda x, axes: (x * x).reduce("sum", axes),
 }
 _IN_FLOATS: dict[str, Reduction] = {
-    "ReduceL2": lambda x, axes: (x * x).reduce("sum", axes).op("sqrt"),
+    "ReduceL2": lambda x, axes: x.op("reduce_norm", axes=tuple(sorted(axes)), order=2),
     "ReduceLogSum": lambda x, axes: x.reduce("sum", axes).op("log"),
     "ReduceLogSumExp": _log_sum_exp,
 }
