@@ -164,10 +164,11 @@ def diff_command(
     with terminal.progress_bar() as progress:
         for outcome in run_jobs(found, jobs, progress):
             outcomes.append(outcome)
-            if outcome.status > Status.FAILED and len(found) == 1:
-                say("error", outcome.message)
-            elif not as_json:
-                terminal.show_outcome(outcome)
+            with progress.hidden():
+                if outcome.status > Status.FAILED and len(found) == 1:
+                    say("error", outcome.message)
+                elif not as_json:
+                    terminal.show_outcome(outcome)
     status = max(outcome.status for outcome in outcomes)
     if junit:
         write_whole(junit, format_junit(outcomes))

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from ascforge.ir.dtypes import format_shape
 
 if TYPE_CHECKING:  # rich is imported where it draws, since `compile` into a log draws nothing
     from rich.console import Console
+    from rich.progress import Progress
 
 Record = Mapping[str, Any]
 
@@ -108,20 +109,38 @@ def show_tally(outcomes: Sequence[Outcome]) -> None:
     _line("\n" + ", ".join(f"{counts[status]} {status.name.lower()}" for status in sorted(counts)), "bold")
 
 
+class ProgressBar:
+    """Called with an activity, the steps done and their number."""
+
+    def __init__(self, bar: "Progress | None" = None) -> None:
+        self._bar = bar
+
+    def __call__(self, activity: str, done: int, total: int | None) -> None:
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], description=activity, completed=done, total=total)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Gives the bar's line to whatever is printed meanwhile."""
+        if self._bar:
+            self._bar.stop()
+        yield
+        if self._bar:
+            self._bar.start()
+
+
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
-    """Yields a function that takes an activity, the steps done and their number. A log gets no bar."""
+def progress_bar() -> Iterator[ProgressBar]:
+    """A log gets no bar."""
     if not sys.stderr.isatty():
-        yield lambda activity, done, total: None
+        yield ProgressBar()
         return
     from rich.console import Console
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        task = bar.add_task("Compiling", total=None)
-        yield lambda activity, done, total: bar.update(
-            task, description=activity, completed=done, total=total
-        )
+        bar.add_task("Compiling", total=None)
+        yield ProgressBar(bar)
 
 
 def _kernel_table(summary: Record) -> None:

@@ -1,8 +1,12 @@
 """Slips on the command line lose nothing, and --json stays one document."""
 
 import json
+import os
+import pty
+import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -123,6 +127,21 @@ def test_a_file_in_the_way_of_a_build_is_named():
     Path("out").mkdir()
     Path("out/src").write_text("mine")
     assert "src: this is a file" in refused("compile", *BLOCK, "-o", "out", "--force")
+
+
+def test_on_a_terminal_a_verdict_does_not_share_its_line_with_the_bar():
+    reader, writer = pty.openpty()
+    command = [sys.executable, "-m", "ascforge", "diff", *BLOCK, "--input-set", "nan", "--input-set", "zeros"]
+    shown = b""
+    with subprocess.Popen(command, stdout=writer, stderr=writer, env={**os.environ, "TERM": "xterm"}):
+        os.close(writer)
+        with suppress(OSError):  # how Linux ends a terminal's output
+            while chunk := os.read(reader, 4096):
+                shown += chunk
+    os.close(reader)
+    lines = [re.sub(r"\x1b\[[\d;?]*\w", "", line) for line in re.split(r"\n|\x1b\[2K", shown.decode())]
+    assert b"Running on sim" in shown
+    assert [line.split()[0] for line in lines if "PASS" in line] == ["PASS", "PASS"]
 
 
 def test_an_interrupt_is_not_taken_for_a_mismatch(monkeypatch):
