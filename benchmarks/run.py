@@ -30,6 +30,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Table]]] = {
 }
 UNTIMED = ("kernels", "limit")
 """Their figures are the same on every machine."""
+REPEATED = ("runtime", "compile", "host")
 _LISTING = "\b\nSECTIONS, all by default:\n" + "\n".join(f"  {n:9}{f.__doc__}" for n, f in SECTIONS.items())
 
 
@@ -73,7 +74,8 @@ def run_section(name: str, setup: Setup, console: Console) -> str | None:
         console.print(f"Skipped: {error}")
         return None
     if name not in UNTIMED:
-        parts.append(f"Wall time, with CPU time in brackets, on {describe_machine()}.")
+        runs = f"the best of {setup.repeats} runs" if name in REPEATED and setup.repeats > 1 else "one run"
+        parts.append(f"Wall time of {runs}, with CPU time in brackets, on {describe_machine()}.")
         console.print(parts[-1])
     return "\n\n".join(parts)
 

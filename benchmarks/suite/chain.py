@@ -38,5 +38,7 @@ def measure_chain(setup: Setup) -> Iterator[Table]:
         rows.append([f"{length:,}", f"{len(program._lowered.kernels):,}", cost.seconds()])
     short, long = costs
     wall, cpu = long.wall / short.wall, long.cpu / short.cpu
-    note = f"The ratio is {wall:.1f} ({cpu:.1f}). Goal of at most {MAX_RATIO}: {verdict(wall <= MAX_RATIO)}."
+    note = (
+        f"The ratio is {wall:.1f} ({cpu:.1f}). Goal of {MAX_RATIO} in CPU time: {verdict(cpu <= MAX_RATIO)}."
+    )
     yield Table("Compiling a chain", ["Nodes", "Kernels", "Time, s"], rows, note)

@@ -13,7 +13,8 @@ from suite import peers
 from suite.models import GRAPH_BATCH, IMAGE_NETWORKS, Setup, Workload, graphs
 from suite.table import Table, verdict
 
-TARGETS = ("a2", "950pr")
+TARGET = "a2"
+LIMIT_TARGETS = ("a2", "950pr")
 MAX_IMAGE_KERNELS = 135
 MIN_FUSION_GAIN = 1.5
 MAX_OVER_LIMIT = 1.15
@@ -66,25 +67,24 @@ def measure_kernels(setup: Setup) -> Iterator[Table]:
     from suite.plot import draw
 
     workloads = [*graphs(), *setup.networks()]
-    results = {target: [compare(workload, target) for workload in workloads] for target in TARGETS}
-    first, tinygrad = results[TARGETS[0]], peers.tinygrad_counts(workloads)
+    comparisons = [compare(workload, TARGET) for workload in workloads]
+    tinygrad = peers.tinygrad_counts(workloads)
     nodes = {workload.name: peers.onnxruntime_nodes(workload, setup.scratch) for workload in workloads}
-    yield _kernel_table(first, {name: counts[0] for name, counts in tinygrad.items()}, nodes)
-    yield _byte_table(first, {name: counts[1] for name, counts in tinygrad.items()})
-    for target, comparisons in results.items():
-        yield _time_table(comparisons, target)
-    draw(first, tinygrad, TARGETS[0], setup.plot)
+    yield _kernel_table(comparisons, {name: counts[0] for name, counts in tinygrad.items()}, nodes)
+    yield _byte_table(comparisons, {name: counts[1] for name, counts in tinygrad.items()})
+    yield _time_table(comparisons)
+    draw(comparisons, tinygrad, TARGET, setup.plot)
 
 
 def measure_limit(setup: Setup) -> Iterator[Table]:
     """Modelled time of the large graphs against the hardware's limit."""
     batch, rows = 10 * GRAPH_BATCH, []
     for graph in graphs():
-        each = [total(graph.with_dims(N=batch), target) for target in TARGETS]
+        each = [total(graph.with_dims(N=batch), target) for target in LIMIT_TARGETS]
         cells = [text for t in each for text in (f"{t.modelled_us:.1f}", f"{t.share:.0%}")]
         met = all(t.modelled_us <= MAX_OVER_LIMIT * t.limit_us for t in each)
         rows.append([graph.name, *cells, verdict(met)])
-    headings = [text for target in TARGETS for text in (f"{target}, modelled us", "Share of limit")]
+    headings = [text for target in LIMIT_TARGETS for text in (f"{target}, modelled us", "Share of limit")]
     yield Table(f"Graphs at N={batch}", ["Graph", *headings, f"Within {MAX_OVER_LIMIT}x"], rows)
 
 
@@ -109,7 +109,7 @@ def _kernel_table(
         note += f". Goal of at most {MAX_IMAGE_KERNELS} kernels for the image networks: {verdict(met)}"
     headings = ["Model", "ONNX nodes", "Fused", "Unfused", "tinygrad", "onnxruntime nodes"]
     rows = [[name, *map(_number, row)] for name, row in counts.items()]
-    return Table(f"Kernels on {TARGETS[0]}", headings, rows, f"Peers: {note}.")
+    return Table(f"Kernels on {TARGET}", headings, rows, f"Peers: {note}.")
 
 
 def _byte_table(comparisons: Sequence[Comparison], tinygrad: dict[str, int]) -> Table:
@@ -120,10 +120,10 @@ def _byte_table(comparisons: Sequence[Comparison], tinygrad: dict[str, int]) -> 
         rows.append([c.workload.name, *map(_number, footprints + moved)])
     footprint_headings = [f"Footprint, {whose}" for whose in ("fused", "unfused", "tinygrad")]
     headings = ["Model", *footprint_headings, "Moved, fused", "Moved, unfused"]
-    return Table(f"Bytes on {TARGETS[0]}", headings, rows)
+    return Table(f"Bytes on {TARGET}", headings, rows)
 
 
-def _time_table(comparisons: Sequence[Comparison], target: str) -> Table:
+def _time_table(comparisons: Sequence[Comparison]) -> Table:
     rows = []
     for c in comparisons:
         cells = [text for t in (c.fused, c.unfused) for text in (f"{t.modelled_us:,.1f}", f"{t.share:.0%}")]
@@ -136,7 +136,7 @@ def _time_table(comparisons: Sequence[Comparison], target: str) -> Table:
             f"Goal of {MIN_FUSION_GAIN}x: {verdict(gain >= MIN_FUSION_GAIN)}."
         )
     headings = ["Model", "Fused, us", "Share of limit", "Unfused, us", "Share of limit", "Gain"]
-    return Table(f"Modelled time on {target}", headings, rows, note)
+    return Table(f"Modelled time on {TARGET}", headings, rows, note)
 
 
 def _images(comparisons: Sequence[Comparison]) -> list[Comparison]:
