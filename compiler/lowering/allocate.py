@@ -20,7 +20,7 @@ class CapacityError(PlanError):
             f"its buffers need {needed:,} bytes of {memory.value}, over the {capacity:,} allowed"
         )
         self.memory = memory
-        self.needed = needed
+        self.excess = needed / capacity
 
 
 def allocate(section: Section, target: Target) -> Section:

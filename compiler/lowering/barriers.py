@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ascforge.compiler.lowering.synchronise import handshake
+from ascforge.compiler.lowering.uses import find_uses, insert, with_paths
+from ascforge.ir.expr import variables
+from ascforge.ir.isa.arrange import CreateVecIndex
 from ascforge.ir.isa.base import Instruction
 from ascforge.ir.isa.sync import PipeBarrier
 from ascforge.ir.kernel import Block, Buffer, Comment, If, Loop, Section, Statement, instructions
@@ -17,7 +21,26 @@ def place_barriers(section: Section) -> Section:
     t_ub = Exp(x_ub)               t_ub = Exp(x_ub)
     y_ub = Abs(t_ub)       ->      PipeBarrier<PIPE_V>(); y_ub = Abs(t_ub)
     """
-    return replace(section, body=_separate(section.body, frozenset(), section.buffers)[0])
+    return replace(section, body=_separate(_fence_index_seeds(section), frozenset(), section.buffers)[0])
+
+
+def _fence_index_seeds(section: Section) -> Block:
+    """The scalar unit writes the first block of a `CreateVecIndex`, and no vector barrier holds it back.
+
+    So it has to wait for the vector calls that had those bytes before.
+    """
+    seeds = [(path, s.dst.name) for path, s in with_paths(section.body) if isinstance(s, CreateVecIndex)]
+    uses = find_uses(section) if seeds else {}
+    fences = {
+        path: handshake(Pipe.V, Pipe.S)
+        for path, seeded in seeds
+        if uses[seeded].loop is not None
+        or any(
+            use.start < path and _share_bytes(section.buffers[name], section.buffers[seeded])
+            for name, use in uses.items()
+        )
+    }
+    return insert(section.body, fences, {}) if fences else section.body
 
 
 def _separate(block: Block, pending: _Accesses, buffers: Mapping[str, Buffer]) -> tuple[Block, _Accesses]:
@@ -45,7 +68,12 @@ def _is_one_step(statement: Statement) -> bool:
     if not isinstance(statement, Loop):
         return isinstance(statement, Instruction)
     inside = list(instructions(statement.body))
-    return all(i.pipe is Pipe.V for i in inside) and len({w.name for i in inside for w in i.writes}) == 1
+    written = [window for instruction in inside for window in instruction.writes]
+    return (
+        all(instruction.pipe is Pipe.V for instruction in inside)
+        and len({window.name for window in written}) == 1
+        and all(statement.var.name in variables(window.offset) for window in written)
+    )
 
 
 def _accesses(statement: Statement) -> _Accesses:
@@ -59,8 +87,9 @@ def _accesses(statement: Statement) -> _Accesses:
 
 
 def _clash(a: tuple[str, bool], b: tuple[str, bool], buffers: Mapping[str, Buffer]) -> bool:
-    if not (a[1] or b[1]):
-        return False
-    x, y = buffers[a[0]], buffers[b[0]]
+    return (a[1] or b[1]) and _share_bytes(buffers[a[0]], buffers[b[0]])
+
+
+def _share_bytes(x: Buffer, y: Buffer) -> bool:
     assert x.address is not None and y.address is not None
     return x.address < y.address + y.nbytes and y.address < x.address + x.nbytes

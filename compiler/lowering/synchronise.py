@@ -16,9 +16,7 @@ from ascforge.ir.errors import VerifyError
 from ascforge.ir.expr import Var
 from ascforge.ir.isa.sync import Event, Flag, SetFlag, WaitFlag
 from ascforge.ir.kernel import Block, Section, Statement, instructions
-from ascforge.ir.target import EVENT_IDS, Pipe
-
-_HELD_BY_TPIPE = {Event(Pipe.M, Pipe.MTE1): 3}
+from ascforge.ir.target import Pipe
 
 
 @dataclass
@@ -74,7 +72,7 @@ def synchronise(section: Section) -> Section:
                 after[(*home, giver.last)].append(SetFlag(event, index))
                 before[(*home, taker.first)].append(WaitFlag(event, index))
     for event, count in ids.items():
-        if count + _HELD_BY_TPIPE.get(event, 0) > EVENT_IDS:
+        if count > event.spare_ids:
             raise PlanError(f"it needs {count} ids of event {event}, more than a core has free")
     body = _fence_scalar_work(insert(section.body, before, after))
     return replace(section, body=(*(SetFlag(*f) for f in primed), *body, *(WaitFlag(*f) for f in primed)))
@@ -129,7 +127,7 @@ def _fence_scalar_work(block: Block) -> Block:
     result: list[Statement] = []
     for scalar, run in groupby(block, _is_scalar_work):
         if scalar:
-            result += [*_handshake(Pipe.V, Pipe.S), *run, *_handshake(Pipe.S, Pipe.V)]
+            result += [*handshake(Pipe.V, Pipe.S), *run, *handshake(Pipe.S, Pipe.V)]
         else:
             result += [map_body(statement, _fence_scalar_work) for statement in run]
     return tuple(result)
@@ -141,5 +139,6 @@ def _is_scalar_work(statement: Statement) -> bool:
     return reads_buffers and not any(i.pipe is Pipe.V or isinstance(i, Flag) for i in inside)
 
 
-def _handshake(source: Pipe, destination: Pipe) -> Block:
+def handshake(source: Pipe, destination: Pipe) -> Block:
+    """`destination` waits here until `source` has done all its earlier work."""
     return SetFlag(Event(source, destination), 0), WaitFlag(Event(source, destination), 0)

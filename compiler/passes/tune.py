@@ -46,7 +46,7 @@ def tune(plan: Plan, target: Target, read_last: frozenset[Node]) -> Trial:
                 best = _faster(best, _try(variant, target))
             except PlanError as error:
                 if isinstance(error, CapacityError) and error.memory is Memory.UB:
-                    budget = budget * target.ub_bytes // error.needed
+                    budget = int(budget / error.excess)
                     pending = list(best.plan.variants(target, budget))
     if effort >= _THOROUGH and best.plan.depth == 2:
         with suppress(PlanError):
@@ -70,7 +70,7 @@ def _first_that_fits(plan: Plan, target: Target) -> tuple[Trial, int]:
             failure = failures[key]
             if not (isinstance(failure, CapacityError) and failure.memory is Memory.UB):
                 break
-            budget = int(budget * min(max(target.ub_bytes / failure.needed, 0.5), 0.9))
+            budget = int(budget * min(max(1 / failure.excess, 0.5), 0.9))
     raise failure
 
 

@@ -1,13 +1,14 @@
 """Proposes tiles for a nest: which two axes, and how much of each."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from ascforge.compiler.tiling.estimate import bytes_per_element, estimate_us
 from ascforge.compiler.tiling.terms import Nest
-from ascforge.compiler.tiling.tile import Tile, lanes
+from ascforge.compiler.tiling.tile import MAX_GAP_BYTES, Tile, lanes
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.target import MAX_REPEATS, Target
 
@@ -15,13 +16,14 @@ _SMALLEST = 256
 """Elements below which another core costs more than it brings."""
 _LINE_BLOCKS = 16
 """Split rows start on a multiple of this many blocks, which is a 512-byte line of global memory."""
+_NO_NEST = Nest({}, (), {})
 
 
 def rank_tiles(
     nest: Nest, target: Target, ub_bytes: int, *, thorough: bool = False
 ) -> list[tuple[float, Tile]]:
     """Tiles that should fit `ub_bytes`, each with its estimated time, the fastest first."""
-    ranked = _rank(_Outlined(nest.outline, nest), target, ub_bytes, thorough)
+    ranked = _rank(_Outlined(nest.outline, weakref.ref(nest)), target, ub_bytes, thorough)
     return [(time, replace(tile, nest=nest)) for time, tile in ranked[: None if thorough else 1]]
 
 
@@ -30,12 +32,15 @@ class _Outlined:
     """A nest that is equal to those of the same outline, as a network's repeated layers are."""
 
     outline: tuple[object, ...]
-    nest: Nest = field(compare=False)
+    nest: weakref.ref[Nest] = field(compare=False)
 
 
 @lru_cache(maxsize=512)
 def _rank(key: _Outlined, target: Target, ub_bytes: int, thorough: bool) -> list[tuple[float, Tile]]:
-    nest, step = key.nest, lanes(key.nest)
+    """The cache outlives a compilation, so it keeps no nest: one would hold on to a model's weights."""
+    nest = key.nest()
+    assert nest is not None
+    step = lanes(nest)
     tiles: dict[Tile, None] = {}
     for rows, columns in _axis_pairs(nest):
         room = max(ub_bytes // bytes_per_element(nest, rows, columns), step)
@@ -44,7 +49,8 @@ def _rank(key: _Outlined, target: Target, ub_bytes: int, thorough: bool) -> list
             tiles[tile] = None
         if thorough and not nest.requested and (even := _in_even_shares(tile)):
             tiles[even] = None
-    return sorted(((estimate_us(tile, target), tile) for tile in tiles), key=lambda pair: pair[0])
+    timed = [(estimate_us(tile, target), replace(tile, nest=_NO_NEST)) for tile in tiles]
+    return sorted(timed, key=lambda pair: pair[0])
 
 
 def _in_even_shares(tile: Tile) -> Tile | None:
@@ -66,7 +72,7 @@ def _axis_pairs(nest: Nest) -> list[tuple[int | None, int | None]]:
         for columns in (*near, None)
         if _suits_columns(nest, columns)
         for rows in (*axes, None)
-        if rows is None or rows != columns
+        if rows is None or (rows != columns and _suits_rows(nest, rows))
         if not any({rows, columns} <= guard.position.axes for guard in nest.guards)
     ]
     wide = sorted(axis for axis, size in nest.requested.items() if size > 1)
@@ -81,6 +87,11 @@ def _axis_pairs(nest: Nest) -> list[tuple[int | None, int | None]]:
         if (rows is not None or columns not in has_rows)
         if columns is not None or not has_columns or rows in near
     ]
+
+
+def _suits_rows(nest: Nest, axis: int) -> bool:
+    """A store takes all its rows in one call."""
+    return all(store.address.stride(axis) * store.node.dtype.size <= MAX_GAP_BYTES for store in nest.stores)
 
 
 def _suits_columns(nest: Nest, axis: int | None) -> bool:

@@ -10,6 +10,8 @@ from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.target import BLOCK_BYTES
 
+MAX_GAP_BYTES = 2**32 - 1
+"""Between two rows of one copy, in global memory."""
 _MAX_RUN_STRIDE = 8
 """Up to this stride, copying the elements in between costs less than a burst for each."""
 

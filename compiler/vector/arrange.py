@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ascforge.compiler.lowering.allocate import CapacityError
 from ascforge.compiler.vector.bench import Bench, Layout, Operand, Resident, joint_layout
 from ascforge.compiler.vector.sweep import Walk, sweep
 from ascforge.ir.dtypes import DType
@@ -11,9 +12,11 @@ from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.isa.calls import DUPLICATE_TYPES, MOVE_TYPES
 from ascforge.ir.isa.scalar import ScalarLoop
 from ascforge.ir.isa.vector import Elementwise
-from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES
+from ascforge.ir.target import BLOCK_BYTES, MAX_REPEATS, REPEAT_BYTES, Arch, Memory
 
 _BRCB_ELEMENTS = 8
+_GATHER_REACH_16_BIT = 2**17
+"""The bytes that 950 can gather 16-bit elements from, since it holds their indices in 16 bits."""
 
 
 def fill_window(bench: Bench, dst: Window, value: Scalar, count: Expr) -> None:
@@ -142,13 +145,23 @@ def rearrange(
 ) -> Resident:
     """Element (row, column) of the result is `source[first + row * strides[0] + column * strides[1]]`."""
     size = source.dtype.size
+    if bench.arch is Arch.A950 and size == 2 and elements * size > _GATHER_REACH_16_BIT:
+        raise CapacityError(Memory.UB, elements * size, _GATHER_REACH_16_BIT)
     key = (size, elements, layout, strides, first)
     offsets = bench.once(bench.root, key, lambda: _offsets(bench, *key), "offsets")
     result = bench.new(source.dtype, layout)
     moved = DType.I32 if size == 8 else source.dtype
-    sources = (source.as_type(moved), offsets.as_type(DType.U32))
-    bench.emit(Gather(result.window.as_type(moved), sources, bench.count(layout) * (size // moved.size)))
+    count = bench.size(layout) * (size // moved.size)
+    gather_window(bench, result.window.as_type(moved), source.as_type(moved), offsets, count)
     return result
+
+
+def gather_window(bench: Bench, dst: Window, src: Window, offsets: Window, count: int) -> None:
+    """Alone among the count forms, A2's `Gather` holds its repeats in a byte, where they would wrap."""
+    most = MAX_REPEATS * REPEAT_BYTES // dst.dtype.size if bench.arch is Arch.A2 else count
+    for start in range(0, count, most):
+        sources = (src, offsets.as_type(DType.U32)[start])
+        bench.emit(Gather(dst[start], sources, bench.named(min(most, count - start))))
 
 
 def _with_scalar(bench: Bench, name: str, dst: Window, src: Window, value: int, count: Expr) -> None:
@@ -193,8 +206,8 @@ def _offsets_of_halves(bench: Bench, table: Window, elements: int) -> Window:
     )
     _with_scalar(bench, "ShiftRight", pair, pair, 1, count)
     _with_scalar(bench, "Muls", pair, pair, 4, count)
+    gather_window(bench, result, table, pair, count)
     bench.emit(
-        Gather(result, (table, pair.as_type(DType.U32)), count),
         Elementwise(result, (result, word), "Add", count),
         Elementwise(result, (result, pair), "Sub", count),
         Elementwise(result, (result, pair), "Sub", count),

@@ -146,11 +146,12 @@ class Bench:
         return self.lines(layout) * self.pitch(layout)
 
     def count(self, layout: Layout) -> Expr:
-        """`size` as a call's argument, by name if it is the whole tile."""
-        size = self.size(layout)
-        if size != self.size(Layout.FULL):
-            return size
-        return self.constant("tile_size", size)
+        """`size` as a call's argument."""
+        return self.named(self.size(layout))
+
+    def named(self, count: int) -> Expr:
+        """By name if it is the whole tile."""
+        return self.constant("tile_size", count) if count == self.size(Layout.FULL) else count
 
     def constant(self, name: str, value: int) -> Expr:
         def declare() -> Expr:

@@ -1,11 +1,10 @@
 """Conversions between dtypes, by the routes that `Cast` allows."""
 
-from ascforge.compiler.vector.arrange import word_offsets
+from ascforge.compiler.vector.arrange import gather_window, word_offsets
 from ascforge.compiler.vector.bench import Bench, Operand, Resident, held_as
 from ascforge.compiler.vector.logic import compare, to_number
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr
-from ascforge.ir.isa.arrange import Gather
 from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.isa.calls import cast_modes
 from ascforge.ir.isa.vector import Cast, Elementwise
@@ -61,7 +60,7 @@ def _low_words(bench: Bench, value: Resident) -> Resident:
     size = bench.size(value.layout)
     offsets = bench.once(bench.root, ("low words", size), lambda: word_offsets(bench, size, 8), "offsets")
     result = bench.new(DType.I32, value.layout)
-    bench.emit(Gather(result.window, (value.window.as_type(DType.I32), offsets.as_type(DType.U32)), size))
+    gather_window(bench, result.window, value.window.as_type(DType.I32), offsets, size)
     return result
 
 

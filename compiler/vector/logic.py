@@ -26,8 +26,7 @@ def compare(bench: Bench, mode: str, left: Operand, right: Operand) -> Resident:
     if (EQUAL_TYPES if mode == "EQ" else COMPARE_TYPES).allow(a.dtype, bench.arch):
         bits = bench.new(DType.BOOL, layout, "bits")
         count = round_up(bench.size(layout), REPEAT_BYTES // a.dtype.size)
-        named = bench.count(layout) if count == bench.size(layout) else count
-        bench.emit(Compare(bits.window, (a.window, argument(b)), mode, named))
+        bench.emit(Compare(bits.window, (a.window, argument(b)), mode, bench.named(count)))
         return bits
     return _compare_i32(bench, mode, a, b) if a.dtype is DType.I32 else _compare_i64(bench, mode, a, b)
 

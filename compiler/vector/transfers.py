@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 
 from ascforge.compiler.tiling.terms import Load, Store
+from ascforge.compiler.tiling.tile import MAX_GAP_BYTES
 from ascforge.compiler.vector.arrange import copy, expand, rearrange
 from ascforge.compiler.vector.bench import Bench, Layout, Operand, Resident, Span
 from ascforge.compiler.vector.convert import cast, cast_window
@@ -15,8 +16,6 @@ from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import MAX_BURSTS, DataCopyPad
 from ascforge.ir.isa.scalar import ReadScalar
 from ascforge.ir.target import BLOCK_BYTES
-
-_MAX_GAP_BYTES = 2**32 - 1
 
 
 def load(bench: Bench, term: Load, source: Window, index: Resident | None) -> Resident:
@@ -117,7 +116,7 @@ def _takes_bursts(bench: Bench, term: Load, axis: int) -> bool:
     tile = bench.tile
     reach = sum((tile.size(inner) - 1) * abs(term.address.stride(inner)) for inner in tile.run(term))
     return (
-        reach < term.address.stride(axis) <= _MAX_GAP_BYTES // term.dtype.size
+        reach < term.address.stride(axis) <= MAX_GAP_BYTES // term.dtype.size
         and tile.size(axis) <= MAX_BURSTS
         and not any(axis in index.axes for index in term.operands)
     )
