@@ -6,6 +6,7 @@ from ascforge.compiler.cube.product import Image, Matrix, Sweep
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir.expr import Expr, chunks, maximum
 from ascforge.ir.isa.base import Window
+from ascforge.ir.isa.copies import DataCopy
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
 from ascforge.ir.isa.cube_loads import MAX_PITCH, Load2D, Load2DV2, Load3D, Nd2Nz, Slide
 from ascforge.ir.target import Arch, Memory
@@ -88,6 +89,20 @@ class MatrixBlock:
             return Load2DV2(route.l0, route.l1[k.start * route.block], *sizes, *strides, transpose=True)
         image = (Slide(1), Slide(padded(held)), lines)
         return Load3D(route.l0, route.l1, *image, k.start, padded(k.count), 0, lines, transpose=True)
+
+
+@dataclass(frozen=True)
+class FractalBlock(MatrixBlock):
+    """Some columns of a packed right operand. Their part of each strip is one plain copy."""
+
+    def to_l1(self, k: Span) -> None:
+        route, pitch, length = self.route, self.matrix.pitch, self.lines.count * self.route.block
+        source = route.gm[self.offset + k.start * (pitch // route.block) + self.lines.start * route.block]
+        if length == pitch:
+            route.writer.emit(DataCopy(route.l1, source, k.count * self.lines.count))
+            return
+        with route.writer.loop("strip", k.count // route.block) as strip:
+            route.writer.emit(DataCopy(route.l1[strip * length], source[strip * pitch], length))
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from ascforge.compiler.cube.strided import Strided, resolve
 from ascforge.compiler.tiling.plan import PlanError
-from ascforge.ir.dtypes import DType
+from ascforge.ir.dtypes import DType, dense_strides
 from ascforge.ir.expr import round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
+from ascforge.ir.ops.cube import PACKED_RANK
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,11 @@ class Matrix:
     offset: int
     pitch: int
     k_contiguous: bool
+
+
+@dataclass(frozen=True)
+class Fractals(Matrix):
+    """A right operand in the order of L1: [groups, k / C0, columns, C0]. `pitch` is that of the strips."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +151,9 @@ def _right_matrix(operand: Node) -> Matrix | None:
 
 def _filters(operand: Node) -> Matrix | None:
     view = resolve(operand)
+    if operand.type.rank == PACKED_RANK:
+        dense = view == Strided(operand, operand.shape, dense_strides(operand.shape))
+        return Fractals(operand, 0, math.prod(operand.shape[-2:]), k_contiguous=True) if dense else None
     matrix = _matrix(view.reshape((view.shape[0], math.prod(view.shape[1:]))) if view else None, -1)
     return matrix if matrix and matrix.k_contiguous else None
 
@@ -203,7 +212,7 @@ def _describe_conv(node: Node, pixels: Matrix, filters: Matrix, bias: Node | Non
         height=down.positions,
         width=across.positions,
         groups=groups,
-        columns=w.shape[0] // groups,
+        columns=node.shape[3] // groups,
         channels=x.shape[3] // groups,
         taps=down.size * across.size,
     )

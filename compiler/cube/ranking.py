@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ascforge.compiler.cube.blocking import Blocking, candidates, neighbours, weights_stay
-from ascforge.compiler.cube.product import Image, Matrix, Product
+from ascforge.compiler.cube.product import Fractals, Image, Matrix, Product
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
@@ -94,8 +94,12 @@ def _fetch_cycles(product: Product, blocking: Blocking, bus: _Bus) -> tuple[floa
     chunk = min(blocking.chunk, product.channels)
 
     def matrix(operand: Matrix, lines: int, terms: int, readers: int) -> float:
+        missed, pitch = 0 if operand.base.inputs else 1 / readers, operand.pitch * size
+        if isinstance(operand, Fractals):
+            strip = bus.load(1, lines * BLOCK_BYTES, pitch, missed)
+            return terms * size // BLOCK_BYTES * max(strip, bus.chip.least_copy)
         rows, length = (lines, terms) if operand.k_contiguous else (terms, lines)
-        return bus.load(rows, length * size, operand.pitch * size, 0 if operand.base.inputs else 1 / readers)
+        return bus.load(rows, length * size, pitch, missed)
 
     if isinstance(a, Image):
         pixels = a.down.reach(blocking.height) * a.across.reach(blocking.width)

@@ -5,8 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ascforge.compiler.cube.blocking import Blocking, left_elements, weights_stay
-from ascforge.compiler.cube.operands import ImageBlock, MatrixBlock, Route, Span, Stretch, VectorBlock, padded
-from ascforge.compiler.cube.product import Image, Matrix, Product
+from ascforge.compiler.cube.operands import (
+    FractalBlock,
+    ImageBlock,
+    MatrixBlock,
+    Route,
+    Span,
+    Stretch,
+    VectorBlock,
+    padded,
+)
+from ascforge.compiler.cube.product import Fractals, Image, Matrix, Product
 from ascforge.compiler.cube.slots import Slots, next_turn
 from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.lowering.uses import map_body
@@ -85,7 +94,7 @@ class TileWriter:
             self._load_bias(columns)
         if self.weights_stay:
             self.writer.emit(Comment("The right operand stays in L1."))
-            self._right_block(0, columns).to_l1(Span(0, self.product.depth(self.product.channels)))
+            self._right_block(0, 0, columns).to_l1(Span(0, self.product.depth(self.product.channels)))
 
     def locate(self, tile: Expr) -> Tile:
         """Within a panel, tiles follow the order of the result: columns change fastest, images slowest."""
@@ -117,7 +126,8 @@ class TileWriter:
         """Leaves the tile's sums in L0C. `turn` counts the tiles of this core."""
         product, blocking, writer = self.product, self.blocking, self.writer
         a_offset, b_offset = self._batch_offsets(tile.image)
-        left, right = self._left_block(a_offset, tile), self._right_block(b_offset, tile.columns)
+        left = self._left_block(a_offset, tile)
+        right = self._right_block(b_offset, tile.group, tile.columns)
         writer.emit(Comment(f"{product.node.origin.op} ({product.node.origin.where})"))
         if blocking.overlaps_stores(self.target):
             self.slots.alternate("tile", turn, self.sums)
@@ -145,7 +155,7 @@ class TileWriter:
     def finish(self) -> Section:
         """The section with its addresses and flags. Unit flags stand in for those between M and FIX."""
         section = finish_section(self.writer.finish(), self.target, depth=1)
-        return replace(section, body=_without_fixpipe_flags(section.body)) if self.interlocks else section
+        return replace(section, body=without_fixpipe_flags(section.body)) if self.interlocks else section
 
     def _in_panel(self, tile: Expr, rows: int, strips: int) -> tuple[Expr, Expr]:
         """A tile's row and strip in the grid. The last panel may be narrower."""
@@ -197,8 +207,13 @@ class TileWriter:
         offset = offset + tile.group * self.product.channels
         return ImageBlock(self.left, a, offset, down, across, tile.rows.count)
 
-    def _right_block(self, offset: Expr, columns: Span) -> MatrixBlock:
-        return MatrixBlock(self.right, self.product.b, offset + self.product.b.offset, columns, columns.count)
+    def _right_block(self, offset: Expr, group: Expr, columns: Span) -> MatrixBlock:
+        product, b = self.product, self.product.b
+        if not isinstance(b, Fractals):
+            return MatrixBlock(self.right, b, offset + b.offset, columns, columns.count)
+        first = group * product.columns
+        within = Span(columns.start - first, columns.count)
+        return FractalBlock(self.right, b, first * product.depth(product.channels), within, columns.count)
 
     def _load_bias(self, columns: Span) -> None:
         if self.bias:
@@ -232,9 +247,10 @@ class TileWriter:
             self.writer.emit(PipeBarrier(Pipe.M))
 
 
-def _without_fixpipe_flags(block: Block) -> Block:
+def without_fixpipe_flags(block: Block) -> Block:
+    """For a section in which unit flags order `Mmad` and `Fixpipe`."""
     return tuple(
-        map_body(statement, _without_fixpipe_flags)
+        map_body(statement, without_fixpipe_flags)
         for statement in block
         if not (
             isinstance(statement, Flag) and Pipe.FIX in (statement.event.source, statement.event.destination)

@@ -16,6 +16,10 @@ from ascforge.ir.ops.cube import COLUMN_MULTIPLE
 from ascforge.ir.ops.moves import Widths
 from ascforge.ir.value import Value
 
+_PACKED_COLUMNS = 128
+_PACKED_RESULT = 32 * 128 * _PACKED_COLUMNS
+"""A result this large gives every cube core a tile of that width."""
+
 
 @dataclass(frozen=True)
 class _Conv:
@@ -151,12 +155,20 @@ def _as_matmul(conv: _Conv) -> Value:
     return (product + conv.bias).cast(dtype) if conv.bias else product
 
 
+def _worth_packing(conv: _Conv) -> bool:
+    """Fractals reach L1 by a copy for each strip of a tile, which beats `Nd2Nz` only if tiles are wide."""
+    wide = conv.w.shape[1] >= _PACKED_COLUMNS and math.prod(conv.result_shape) >= _PACKED_RESULT
+    return wide and conv.w.constant is not None
+
+
 def _on_cube(conv: _Conv) -> Value:
     """Weights take the order of the img2col matrix's columns: block of channels, tap, channel."""
     down, across = _as_2d(conv.sweeps)
     block = block_elements(conv.x.dtype)
     w = pad_to_multiple(pad_to_multiple(conv.w, 1, COLUMN_MULTIPLE), 2, block)
     w = w.reshape((conv.groups * w.shape[1], -1, block, down.size, across.size)).move_axis(2, 4)
+    if _worth_packing(conv):
+        w = w.reshape((conv.groups, -1, *w.shape[1:])).move_axis(1, 4)
     biases = [pad_to_multiple(conv.bias, 1, COLUMN_MULTIPLE).reshape([-1])] if conv.bias else []
     product = conv.x.reshape((-1, down.extent, across.extent, conv.x.shape[-1])).op(
         "cube_conv",

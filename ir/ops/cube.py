@@ -14,6 +14,7 @@ from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, register
 from ascforge.ir.ops.views import sliding_windows, window_count
 
 COLUMN_MULTIPLE = 16
+PACKED_RANK = 6
 
 
 def _check_columns(columns: int, groups: int, bias: TensorType | None) -> None:
@@ -53,8 +54,13 @@ def _conv_type(
     pads: Widths,
     groups: int,
 ) -> TensorType:
-    """[N, H, W, C] by [O, C1, Kh, Kw, C0], where C1 blocks of C0 cover one group's channels."""
+    """[N, H, W, C] by [O, C1, Kh, Kw, C0], where C1 blocks of C0 cover one group's channels.
+
+    Filters that are packed in fractals are [groups, C1, Kh, Kw, O / groups, C0].
+    """
     dtype = common_dtype([x, w], FLOATS)
+    if w.rank == PACKED_RANK and w.shape[0] == groups:
+        w = TensorType(dtype, (groups * w.shape[4], *w.shape[1:4], w.shape[5]))
     suits = (x.rank, w.rank) == (4, 5) and x.shape[3] % groups == 0
     if not suits or not 0 <= w.shape[1] * w.shape[4] - x.shape[3] // groups < w.shape[4]:
         raise AscforgeError(
@@ -76,6 +82,8 @@ def _conv(
     pads: Widths,
     groups: int,
 ) -> Array:
+    if w.ndim == PACKED_RANK:
+        w = np.moveaxis(w, 4, 1).reshape(-1, *w.shape[1:4], w.shape[5])
     sizes = w.shape[2:4]
     filters = w.transpose(0, 2, 3, 1, 4).reshape(len(w), *sizes, -1)[..., : x.shape[3] // groups]
     padded = pad_array(x, widths=((0, 0), *pads, (0, 0)), value=0)

@@ -26,7 +26,6 @@ MARGINS = {
 }
 BEHIND = {
     "add-a2-case6": "the published tile is larger, and takes the UB that the compiler keeps free",
-    "pto-conv2d-a3-c640": "the published kernel is given both operands in fractals, which copy faster",
 }
 
 
