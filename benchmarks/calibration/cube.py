@@ -4,16 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from ascforge.compiler.cube.tiles import without_fixpipe_flags
 from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import CORE, Expr, Var, ceil_div, chunks, equal, maximum, minimum
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
-from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, Fixpipe, Mmad
+from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, UNIT_FLIP, UNIT_KEEP, Fixpipe, Mmad
 from ascforge.ir.isa.cube_loads import Load2D, Load2DV2, Load3D, Nd2Nz, Slide
-from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Event, Flag, PipeBarrier
-from ascforge.ir.kernel import Block, If, Let, Loop, Section
+from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, PipeBarrier
+from ascforge.ir.kernel import Let, Section
 from ascforge.ir.target import Arch, Memory, Pipe, Target, Unit
 
 from .copies import piece
@@ -99,14 +100,17 @@ def matmul(
                     _alternate(writer, step, 2, a_l0, b_l0)
                     for l0, (l1, _, lines, held) in zip((a_l0, b_l0), operands, strict=True):
                         writer.emit(_to_l0(target.arch, l0, l1[step % held * depth * lines], lines, depth))
-                    _multiply(writer, Mmad(sums, a_l0, b_l0, tile_rows, columns, depth, equal(step, 0)), tile)
-        writer.emit(Fixpipe(c[row * n + column], sums, columns, tile_rows, tile_rows, n))
+                    mmad = Mmad(sums, a_l0, b_l0, tile_rows, columns, depth, equal(step, 0))
+                    flag = UNIT_KEEP + equal(step, k // depth - 1) * (UNIT_FLIP - UNIT_KEEP)
+                    _multiply(writer, replace(mmad, unit_flag=flag) if unit_flag else mmad, tile)
+        store = Fixpipe(c[row * n + column], sums, columns, tile_rows, tile_rows, n)
+        writer.emit(replace(store, unit_flag=UNIT_FLIP) if unit_flag else store)
         if gelu:
             writer.emit(CrossCoreSetFlag(Pipe.FIX, _TILE_READY))
     target = with_whole_memories(target)
     section = finish_section(writer.finish(), target, depth=1)
     if unit_flag:
-        section = replace(section, body=_without_waits_for_fixpipe(section.body))
+        section = replace(section, body=without_fixpipe_flags(section.body))
     return tensors.launch("matmul", target, [section, *([_gelu_section(grid, c, target)] if gelu else [])])
 
 
@@ -192,17 +196,3 @@ def _to_l0(arch: Arch, l0: Window, l1: Window, lines: Expr, depth: int) -> Load2
     if l0.memory is Memory.L0B:
         return Load2D(l0, l1, fractals * strips)
     return Load3D(l0, l1, Slide(1), Slide(lines), depth, 0, lines, 0, depth)
-
-
-def _without_waits_for_fixpipe(block: Block) -> Block:
-    """Stands in for `unitFlag`, with which the next sum follows the store fractal by fractal.
-
-    The IR lacks that interlock, so the result can be timed but not run.
-    """
-    return tuple(
-        replace(statement, body=_without_waits_for_fixpipe(statement.body))
-        if isinstance(statement, Loop | If)
-        else statement
-        for statement in block
-        if not (isinstance(statement, Flag) and statement.event == Event(Pipe.FIX, Pipe.M))
-    )
