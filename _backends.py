@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from ascforge._indices import check_gathers
 from ascforge._options import Options
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
@@ -51,6 +52,7 @@ def launch_all(
     progress: Progress = silent,
 ) -> Iterator[Launch]:
     """`backend` is sim or host. Without `build`, the host runs freshly emitted source."""
+    check_gathers(program.model, inputs)
     progress(f"Running on {backend}", 0, len(program.kernels))
     for done, launch in enumerate(_launches(program, inputs, backend, build), 1):
         yield launch

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from ascforge._compile import compile_traced
-from ascforge._indices import check_gathers
 from ascforge._inputs import open_arrays
 from ascforge._program import Program
 from ascforge.compiler.frontend.tracer import eager
@@ -25,13 +24,7 @@ from ascforge.compiler.passes.bind import bind_inputs
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 
-
-def _run(program: Program, inputs: Mapping[str, Array], backend: str = "sim") -> dict[str, Array]:
-    check_gathers(program._lowered.model, inputs)
-    return program.run(inputs, backend)
-
-
-eager.set_runner(lambda graph, arrays: _run(compile_traced(graph), arrays))
+eager.set_runner(lambda graph, arrays: compile_traced(graph).run(arrays))
 
 _COMPILER_OPTIONS = ("target", "cores", "ub_bytes", "fuse", "amp")
 _PYPTO_OPTIONS = (
@@ -86,7 +79,7 @@ class Jitted(Function):
             for name in traced.written:
                 _check_writable(name, call.given[name])
         inputs = {name: array for name, array in call.arrays.items() if name in traced.graph.inputs}
-        outputs = _run(program, inputs, self._backend)
+        outputs = program.run(inputs, self._backend)
         for name in traced.written:
             _write_back(call.given[name], outputs[name])
         convert = to_torch if any(map(is_torch, call.given.values())) else np.asarray

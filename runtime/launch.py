@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import AscforgeError
 from ascforge.ir.kernel import Kernel
-from ascforge.ir.program import LoweredProgram, Role
+from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,15 @@ class Launch:
     outputs: Mapping[str, Array]
     locate: Callable[[str, int], str]
     """Who wrote this flat element of this output, such as "core 3, tile 51"."""
+
+
+def take_input(tensor: GlobalTensor, inputs: Mapping[str, Array]) -> Array:
+    if tensor.label not in inputs:
+        raise AscforgeError(f"input {tensor.label!r} is missing; pass {tensor.type}")
+    value = np.asarray(inputs[tensor.label])
+    if (value.dtype, value.shape) != (tensor.type.dtype.numpy, tensor.type.shape):
+        raise AscforgeError(f"input {tensor.label!r} is {value.dtype}{list(value.shape)}; pass {tensor.type}")
+    return value
 
 
 def collect_outputs(program: LoweredProgram, launches: Iterable[Launch]) -> dict[str, Array]:

@@ -7,10 +7,14 @@ from ascforge.runtime.checks.races import check_races
 from ascforge.runtime.checks.trace import Trace
 
 
-def check_launch(kernel: str, traces: Sequence[Trace]) -> None:
-    """Raises `KernelError` of kind "race", "deadlock", "unpaired flag", "double set" or "event id"."""
+def check_launch(kernel: str, traces: Sequence[Trace], *, queue_style: bool = False) -> None:
+    """Raises `KernelError` of kind "race", "deadlock", "unpaired flag", "double set" or "event id".
+
+    With `queue_style`, a flag within a core may be set again as soon as its wait has been issued.
+    Generated kernels never do that. The vendor's `TQue` does, since it reuses an id after each `DeQue`.
+    """
     cohorts = order_steps(kernel, traces)
     check_races(cohorts)
     for cohort in cohorts:
-        if cohort.hazards:
-            raise cohort.hazards[0]
+        if faults := cohort.overruns + ([] if queue_style else cohort.hazards):
+            raise faults[0]

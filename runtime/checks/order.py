@@ -42,6 +42,7 @@ class Cohort:
     stamps: list[Stamp] = field(default_factory=list)
     """In an order in which they could have run."""
     hazards: list[KernelError] = field(default_factory=list)
+    overruns: list[KernelError] = field(default_factory=list)
     """Flags that are paired but badly timed. The race that often comes with one explains more."""
 
     def core_name(self, member: int, cluster: int = 0) -> str:
@@ -198,7 +199,7 @@ class _Core:
                 message = (
                     f"cross-core flag {step.id} can be set over {CROSS_CORE_DEPTH} times ahead of its waits"
                 )
-                self.cohort.hazards.append(self._fault("double set", message, step.label))
+                self.cohort.overruns.append(self._fault("double set", message, step.label))
             channel.pending.append((clock, step.label))
 
     def _cross_wait(self, step: CrossWait) -> bool:

@@ -12,8 +12,7 @@ from ascforge.ir.errors import AscforgeError, KernelError
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.ir.target import Arch, Memory, Target
-from ascforge.runtime.checks.order import order_steps
-from ascforge.runtime.checks.races import check_races
+from ascforge.runtime.checks import check_launch
 from ascforge.runtime.checks.spans import first_gap
 from ascforge.runtime.host.build import build_runner
 from ascforge.runtime.host.cache import open_cache
@@ -21,7 +20,7 @@ from ascforge.runtime.host.child import Argument, Child, start_child
 from ascforge.runtime.host.memory import MemoryFile
 from ascforge.runtime.host.toolchain import find_compiler
 from ascforge.runtime.host.traces import Recording
-from ascforge.runtime.launch import Launch
+from ascforge.runtime.launch import Launch, take_input
 
 
 def run_host(program: LoweredProgram, build: Path, inputs: Mapping[str, Array]) -> Iterator[Launch]:
@@ -36,22 +35,13 @@ def run_host(program: LoweredProgram, build: Path, inputs: Mapping[str, Array]) 
             memory = MemoryFile(program, Path(scratch, "memory"))
             memory.load_weights(build / "weights.bin")
             for tensor in program.with_role(Role.INPUT):
-                memory.write(tensor, _input(tensor, inputs))
+                memory.write(tensor, take_input(tensor, inputs))
             with start_child(runner, memory.path) as child:
                 for kernel in program.kernels:
                     yield _launch(program, kernel, child, memory)
     except OSError as error:
         message = f"the host backend cannot go on ({error.strerror}); check the disk's space and permissions"
         raise AscforgeError(message, error.filename and str(error.filename)) from error
-
-
-def _input(tensor: GlobalTensor, inputs: Mapping[str, Array]) -> Array:
-    if tensor.label not in inputs:
-        raise AscforgeError(f"input {tensor.label!r} is missing; pass {tensor.type}")
-    value = np.asarray(inputs[tensor.label])
-    if (value.dtype, value.shape) != (tensor.type.dtype.numpy, tensor.type.shape):
-        raise AscforgeError(f"input {tensor.label!r} is {value.dtype}{list(value.shape)}; pass {tensor.type}")
-    return value
 
 
 def _usable_ub(target: Target) -> int:
@@ -70,7 +60,7 @@ def _launch(program: LoweredProgram, kernel: Kernel, child: Child, memory: Memor
         for name in kernel.params
     ]
     recording = child.launch(kernel, arguments, _usable_ub(program.target))
-    _check_order(kernel, recording)
+    check_launch(kernel.name, recording.traces(), queue_style=True)
     stores = recording.stores_only()
     # The kernel's other writes are scratch, such as the ring between a cube core and its vector cores.
     results = [tensors[name] for name in kernel.writes if name in kernel.reference.outputs]
@@ -78,18 +68,6 @@ def _launch(program: LoweredProgram, kernel: Kernel, child: Child, memory: Memor
         _check_written(kernel, tensor, stores)
     outputs = {tensor.name: memory.read(tensor) for tensor in results}
     return Launch(kernel, received, outputs, partial(_locate, program, stores))
-
-
-def _check_order(kernel: Kernel, recording: Recording) -> None:
-    """As `check_launch`, but a flag within a core may be set again as soon as its wait has been issued.
-
-    Generated kernels never do that. The vendor's `TQue` does, since it reuses an id after each `DeQue`.
-    """
-    cohorts = order_steps(kernel.name, recording.traces())
-    check_races(cohorts)
-    for hazard in (hazard for cohort in cohorts for hazard in cohort.hazards):
-        if hazard.message.startswith("cross-core"):
-            raise hazard
 
 
 def _check_written(kernel: Kernel, tensor: GlobalTensor, stores: Recording) -> None:

@@ -11,7 +11,7 @@ from ascforge.ir.kernel import Kernel
 from ascforge.ir.kernel_verify import check_kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.runtime.checks import check_launch
-from ascforge.runtime.launch import Launch
+from ascforge.runtime.launch import Launch, take_input
 from ascforge.runtime.sim.global_memory import Store, TensorBytes, find_store
 from ascforge.runtime.sim.interpreter import run_kernel
 
@@ -22,7 +22,7 @@ MAX_SIMULATED_BYTES = 4 * 2**30
 def run_sim(program: LoweredProgram, inputs: Mapping[str, Array]) -> Iterator[Launch]:
     """Runs one kernel for each item taken. `inputs` go by the model's names. A fault raises `KernelError`."""
     check_memory(program)
-    values = {tensor.name: _input(tensor, inputs) for tensor in program.with_role(Role.INPUT)}
+    values = {tensor.name: take_input(tensor, inputs) for tensor in program.with_role(Role.INPUT)}
     return _launches(program, values)
 
 
@@ -34,15 +34,6 @@ def check_memory(program: LoweredProgram) -> None:
             f"the model needs {needed / 2**30:.1f} GiB of global memory, and the tile runtime simulates "
             f"at most {MAX_SIMULATED_BYTES // 2**30} GiB; check it at a smaller batch or size"
         )
-
-
-def _input(tensor: GlobalTensor, inputs: Mapping[str, Array]) -> Array:
-    if tensor.label not in inputs:
-        raise AscforgeError(f"input {tensor.label!r} is missing; pass {tensor.type}")
-    value = np.asarray(inputs[tensor.label])
-    if (value.dtype, value.shape) != (tensor.type.dtype.numpy, tensor.type.shape):
-        raise AscforgeError(f"input {tensor.label!r} is {value.dtype}{list(value.shape)}; pass {tensor.type}")
-    return value
 
 
 def _launches(program: LoweredProgram, values: dict[str, Array]) -> Iterator[Launch]:

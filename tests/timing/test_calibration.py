@@ -99,6 +99,7 @@ SMALL = {
         lambda x: x.reshape(40, -1, 16).swapaxes(0, 1),
     ),
     "matmul-a2": (lambda: matmul(A2, steps=(8, 4)), product),
+    "matmul-unit-flag": (lambda: matmul(A2, steps=(8, 4), unit_flag=True), product),
     "matmul-950": (lambda: matmul(A950, steps=(2, 4), rows_first=False), product),
     "matmul-single": (lambda: matmul(A2, steps=(1, 1), buffering=1), product),
     "matmul-gelu": (
