@@ -27,6 +27,8 @@ from ascforge.ir.dtypes import dense_strides, format_shape
 from ascforge.ir.graph import Node
 
 _MAX_TERMS = 400
+_MAX_CHOICES = 32
+"""Each part of a pad or concat takes a pass over the whole tile, and masks that stay in UB."""
 
 
 class NotAffineError(PlanError):
@@ -57,6 +59,8 @@ class _Inliner:
 
     def nest(self, writes: Sequence[Node]) -> Nest:
         stores = [self._store(node) for node in reversed(writes)]
+        if sum(isinstance(term, Choose) for term in self.terms.values()) > _MAX_CHOICES:
+            raise PlanError(f"one kernel would join over {_MAX_CHOICES} parts of pads and concats")
         return Nest(self.pool.extents, tuple(reversed(stores)), self.requested)
 
     def _store(self, node: Node) -> Store:

@@ -89,3 +89,14 @@ def test_a_finished_compilation_does_not_keep_its_weights_alive():
     del stages
     gc.collect()
     assert weight() is None
+
+
+def test_a_tensor_that_grows_by_many_concats_is_built_in_stages():
+    def grow(x):
+        y = x
+        for _ in range(12):
+            y = y.op("concat", x, -x, x, axis=1)
+        return y
+
+    program = checked(grow, x=normal(1, 8))
+    assert any("over 32 parts" in refusal.reason for refusal in program.refusals)
