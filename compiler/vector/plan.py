@@ -72,6 +72,8 @@ def _explain_request(nest: Nest, tile: Tile) -> tuple[str, ...]:
         return ()
     if sum(size > 1 for size in asked) > 2:
         why = "a vector tile spans two axes"
+    elif any(size > 1 and axis not in (tile.rows, tile.columns) for axis, size in nest.requested.items()):
+        why = "its copies or its buffers do not let a tile span both axes"
     else:
         why = "its inputs, outputs, temporaries and double buffers must fit UB together, in at most 255 rows"
     return (

@@ -122,6 +122,8 @@ class Gather(VectorInstruction):
         if not (count := extent(core, "count", self.count)):
             return
         source, size = self.reads[0], self.dst.dtype.size
+        if core.arch is Arch.A2:  # this count form keeps its repeats in a byte
+            core.field("the count in repeats", count * size // REPEAT_BYTES, MAX_REPEATS)
         index = self._indices(core, count)
         first, last = int(index.min()), int(index.max())
         if core.arch is Arch.A950 and size == 2 and last > _U16:

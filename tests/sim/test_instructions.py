@@ -263,6 +263,12 @@ def test_gather_refuses(offset, kind):
     assert error.value.kind == kind
 
 
+def test_a2_gathers_at_most_255_repeats_in_a_call():
+    assert len(gather(*[4] * (256 * 64 - 1))) == 256 * 64 - 1
+    with pytest.raises(KernelError, match="the count in repeats is 256"):
+        gather(*[4] * (256 * 64))
+
+
 def test_high_level_calls_spoil_their_scratch_and_need_enough_of_it():
     b = Bench()
     x, out, scratch = b.given(ramp(8)), b.wanted(F32, 8), b.buffer("scratch", U8, 256)

@@ -66,6 +66,8 @@ void spread(const View& dst, const View& src, int64_t times, const AscendC::Brcb
 void gather(const View& dst, const View& src, const View& offsets, int64_t base, int64_t count, Site site) {
     if (!begin_vector("Gather", count, site)) return;
     const int64_t size = size_of(src.type);
+    // On A2 this count form keeps its repeats in a byte.
+    if (!kIs950) check_range("the count in repeats", count * size / (8 * kBlock), 0, UINT8_MAX);
     const uint8_t* stored_offsets = read_ub(offsets, "srcOffset", {count * size_of(kU32)});
     std::vector<int64_t> places(count);
     load(kU32, stored_offsets, count, places.data());
