@@ -25,7 +25,7 @@ MARGINS = {
     "pto-conv2d-a3-c640": 1.25,
 }
 BEHIND = {
-    "add-a2-case6": "the published tile is larger, and takes the UB that the compiler keeps free",
+    "add-a2-case6": "0.08% behind, by the length of each core's last tile",
 }
 
 
