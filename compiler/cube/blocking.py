@@ -141,6 +141,8 @@ def fill_tile(product: Product, height: int, width: int, columns: int, target: T
     """The deepest step and chunk that suit a tile, if it fits and leaves no tail of a single pixel."""
     if _last_rows(product, height, width) == 1 and not product.is_gemv:
         return None
+    if product.bias and columns * DType.F32.size > target.capacity(Memory.BT):
+        return None
     step = _deepest_step(product, height * width, columns, target)
     if not step or _sum_bytes(height * width, columns) > target.capacity(Memory.L0C):
         return None

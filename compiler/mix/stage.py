@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from ascforge.compiler.cube.operands import Span
 from ascforge.compiler.mix.handover import Handover, Side
@@ -16,6 +16,8 @@ from ascforge.ir.graph import Node
 
 _BLOCK = -1
 """An axis of length 1 that only the ring's address has. It keeps the ring's loads inside the block."""
+_PLACED: WeakKeyDictionary[Nest, dict[tuple[Node, Shape], Nest]] = WeakKeyDictionary()
+"""Every blocking asks for the same few. They go with their nest, since they hold on to a model's weights."""
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,8 @@ class Stage:
             span, side, whole = spans[cut.side], self.blocks.sides[cut.side], self.nest.whole[cut.axis]
             start = (span.start % cut.within if cut.within else span.start) // cut.stride
             count: Expr = chunks(span.count, cut.stride) if cut.size > 1 else 1
-            if whole * cut.stride < (
-                cut.within or side.extent
-            ):  # the nest stops short, as for padded columns
+            # The nest may stop short, as it does for padded columns.
+            if whole * cut.stride < (cut.within or side.extent):
                 count = minimum(count, whole - start)
             ranges[cut.axis] = Span(start, count)
         return ranges
@@ -61,10 +62,9 @@ def narrow(nest: Nest, node: Node, blocks: Handover) -> Stage:
     ring = flatten(nest.coordinates, [side.size for side in blocks.sides])
 
     def readdress(term: Term) -> Term:
-        is_ring = isinstance(term, Load) and term.node is node
-        return (
-            replace(term, address=ring + Affine.axis(_BLOCK)) if isinstance(term, Load) and is_ring else term
-        )
+        if isinstance(term, Load) and term.node is node:
+            return replace(term, address=ring + Affine.axis(_BLOCK))
+        return term
 
     moved = nest.map_terms(readdress)
     stores = tuple(replace(store, address=ring) if store.node is node else store for store in moved.stores)
@@ -77,8 +77,14 @@ def row_strides(nest: Nest, node: Node, shape: Shape) -> list[int]:
     return [stride for _, stride in _with_coordinates(nest, node, shape).coordinates[1].terms]
 
 
-@lru_cache(maxsize=16)
 def _with_coordinates(nest: Nest, node: Node, shape: Shape) -> Nest:
+    known = _PLACED.setdefault(nest, {})
+    if (node, shape) not in known:
+        known[node, shape] = _place(nest, node, shape)
+    return known[node, shape]
+
+
+def _place(nest: Nest, node: Node, shape: Shape) -> Nest:
     """The nest coalesced, but not across the dimensions of `shape`, with its position along each."""
     loads = [load for load in nest.loads if load.node is node]
     addresses = [load.address for load in loads] or [store.address for store in nest.stores]

@@ -1,8 +1,11 @@
 """Vector work as the prologue and epilogue of a cube kernel."""
 
+import gc
+import weakref
+
 import pytest
 from graph_tools import normal
-from program_tools import checked
+from program_tools import checked, compiled
 
 from ascforge.ir.dtypes import DType
 from ascforge.ir.isa.sync import CrossCoreWaitFlag
@@ -71,3 +74,21 @@ def test_one_vector_core_is_too_few_for_a_pair():
 def test_a_block_that_can_span_the_whole_image_stays_in_its_slot(height):
     program = checked(lambda x: conv(x.op("exp"), 5, 5), x=normal(2, 3, height, 20))
     assert [kernel.unit for kernel in program.kernels] == ["mix"]
+
+
+def test_a_tile_is_no_wider_than_the_bias_table():
+    def layer(x):
+        w, bias, slope = (x.builder.const(normal(*shape)) for shape in ((32, 400), (400,), (400,)))
+        return (x.op("abs").op("matmul", w) + bias).op("prelu", slope)
+
+    program = checked(layer, "a2", 4, x=normal(300, 32))
+    assert [kernel.unit for kernel in program.kernels] == ["mix"]
+
+
+def test_a_finished_mix_kernel_does_not_keep_its_weights_alive():
+    stages = compiled(BLOCKS["edge transposes"], x=normal(1, 3, 8, 8))
+    weights = [weakref.ref(node) for node in stages.fused.graph.nodes if node.constant is not None]
+    assert weights
+    del stages
+    gc.collect()
+    assert not any(weight() for weight in weights)
