@@ -6,6 +6,7 @@ the results are widened by its own rounding. Cancellation, steps and overflow al
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,40 +18,56 @@ from ascforge.ir.ops import Kind
 from ascforge.runtime.interval import Interval, float_info, hull
 from ascforge.runtime.reference import evaluate_node, interpret
 
-OP_ERROR = {DType.F32: 2.0**-18, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}
-"""How far one op may be from its true result, as a share of that result."""
-SUM_ERROR = 2.0**-13
-"""How far a sum may be, as a share of its terms' magnitudes. Every float sum accumulates in f32."""
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    op_error: Mapping[DType, float]
+    """How far one op may be from its true result, as a share of that result."""
+    sum_error: float
+    """How far a sum may be, as a share of its terms' magnitudes. Every float sum accumulates in f32."""
+
+
+WORST = Rounding({DType.F32: 2.0**-18, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}, 2.0**-13)
+"""The most that a correct kernel may round by."""
+SLIGHT = Rounding({DType.F32: 2.0**-23, DType.F16: 2.0**-11, DType.BF16: 2.0**-8}, 2.0**-22)
+"""A last bit or so. It is enough to break a tie, and its intervals stay narrow for longer."""
 
 _SLOPE_STEP = 2.0**-20
 
 
-def bound_graph(graph: Graph, inputs: Mapping[str, Array], *, flush: bool = False) -> dict[str, Interval]:
+def bound_graph(
+    graph: Graph, inputs: Mapping[str, Array], *, flush: bool = False, rounding: Rounding = WORST
+) -> dict[str, Interval]:
     """What each output may be. With `flush`, ops that can flush subnormals are allowed to."""
     with np.errstate(all="ignore"):
-        return _bound_all(graph, {name: Interval.exactly(array) for name, array in inputs.items()}, flush)
+        return _bound_all(
+            graph, {name: Interval.exactly(array) for name, array in inputs.items()}, flush, rounding
+        )
 
 
-def _bound_all(graph: Graph, inputs: Mapping[str, Interval], flush: bool) -> dict[str, Interval]:
-    return interpret(graph, inputs, lambda node, operands: _bound_node(node, operands, flush))
+def _bound_all(
+    graph: Graph, inputs: Mapping[str, Interval], flush: bool, rounding: Rounding
+) -> dict[str, Interval]:
+    return interpret(graph, inputs, lambda node, operands: _bound_node(node, operands, flush, rounding))
 
 
-def _bound_node(node: Node, operands: list[Interval], flush: bool) -> Interval:
+def _bound_node(node: Node, operands: list[Interval], flush: bool, rounding: Rounding) -> Interval:
     if node.constant is not None:
         return Interval.exactly(node.constant)
     schema = ops.lookup(node.op)
     if schema.kind is Kind.COMPOSITE:
-        return _bound_all(_expansion(node), {str(i): x for i, x in enumerate(operands)}, flush)["result"]
+        inputs = {str(i): x for i, x in enumerate(operands)}
+        return _bound_all(_expansion(node), inputs, flush, rounding)["result"]
     value = evaluate_node(node, [operand.value for operand in operands])
     if flush and schema.flushes:
-        return _elementwise(node, value, [operand.flushed() for operand in operands]).flushed()
+        return _elementwise(node, value, [operand.flushed() for operand in operands], rounding).flushed()
     sums = schema.kind is Kind.CUBE or (schema.kind is Kind.REDUCE and schema.call == "add")
     rounds = node.dtype.is_float and (sums or schema.kind is Kind.ELEMENTWISE)
     if not rounds and all(operand.is_exact for operand in operands):
         return Interval.exactly(value)
     if schema.kind is Kind.ELEMENTWISE:
-        return _elementwise(node, value, operands)
-    return _sum(node, value, operands) if sums else _monotone(node, value, operands)
+        return _with_sole_winners(node, _elementwise(node, value, operands, rounding), operands)
+    return _sum(node, value, operands, rounding) if sums else _monotone(node, value, operands)
 
 
 def _expansion(node: Node) -> Graph:
@@ -74,7 +91,7 @@ def _double(array: Array) -> Array:
 # Elementwise ops
 
 
-def _elementwise(node: Node, value: Array, operands: list[Interval]) -> Interval:
+def _elementwise(node: Node, value: Array, operands: list[Interval], rounding: Rounding) -> Interval:
     if not node.dtype.is_float:
         return Interval.around(value, _discrete_results(node, value, operands))
     centre = _double(_meaning(node, [_double(operand.value) for operand in operands]))
@@ -85,7 +102,19 @@ def _elementwise(node: Node, value: Array, operands: list[Interval]) -> Interval
     tried = (_meaning(node, [_double(probe) for probe in corner]) for corner in corners)
     low, high, nan = hull(_double(value), itertools.chain(results, tried))
     # A result that the dtype holds exactly, such as that of ceil or maximum, has no rounding to allow for.
-    return _rounded(node, value, low, high, nan, where=centre != _double(value))
+    return _rounded(value, low, high, nan, rounding, where=centre != _double(value))
+
+
+def _with_sole_winners(node: Node, bound: Interval, operands: Sequence[Interval]) -> Interval:
+    """Some element equals its row's extremum, so where only one may, it does. This is how argmax is sure."""
+    if node.op != "equal":
+        return bound
+    x, extremum = node.inputs
+    if extremum.op not in ("reduce_max", "reduce_min") or extremum.inputs[0] is not x:
+        return bound
+    alone = bound.high.sum(extremum.attrs["axes"], keepdims=True) == 1
+    sure = alone & ~np.isnan(operands[1].with_nan())
+    return replace(bound, low=np.where(sure, bound.high, bound.low))
 
 
 def _corners(node: Node, operands: Sequence[Interval]) -> Iterator[list[Array]]:
@@ -136,10 +165,11 @@ def _tangent_ends(node: Node, centre: Array, operand: Interval) -> list[Array]:
     return [centre - reach, centre + reach]
 
 
-def _rounded(node: Node, value: Array, low: Array, high: Array, nan: Array, where: Array) -> Interval:
+def _rounded(value: Array, low: Array, high: Array, nan: Array, rounding: Rounding, where: Array) -> Interval:
     """Allows for one rounding, which may reach zero or infinity but never changes a sign."""
-    share = OP_ERROR[node.dtype]
-    least = float(float_info(node.dtype).smallest_subnormal)
+    dtype = DType.of(value.dtype)
+    share = rounding.op_error[dtype]
+    least = float(float_info(dtype).smallest_subnormal)
 
     def stretched(end: Array, outward: Array) -> Array:
         size = np.abs(end)
@@ -152,12 +182,12 @@ def _rounded(node: Node, value: Array, low: Array, high: Array, nan: Array, wher
 # Ops over many elements
 
 
-def _sum(node: Node, value: Array, operands: list[Interval]) -> Interval:
+def _sum(node: Node, value: Array, operands: list[Interval], rounding: Rounding) -> Interval:
     """For an op that is linear in each operand, the same op on magnitudes adds up its terms."""
     work = np.float32 if node.dtype.is_float else np.float64
     sizes = [np.nan_to_num(np.abs(operand.value.astype(work)), posinf=0) for operand in operands]
     terms: Array = _meaning(node, sizes).astype(work)
-    spread = terms * SUM_ERROR if node.dtype.is_float else np.zeros_like(terms)
+    spread = terms * rounding.sum_error if node.dtype.is_float else np.zeros_like(terms)
     if not all(operand.is_exact for operand in operands):
         widest = [size + _radius(x).astype(work) for size, x in zip(sizes, operands, strict=True)]
         spread = spread + np.abs(_meaning(node, widest).astype(work) - terms)
@@ -166,7 +196,7 @@ def _sum(node: Node, value: Array, operands: list[Interval]) -> Interval:
     centre = _meaning(node, [widen(operand.value) for operand in operands]).astype(np.float64)
     low, high = np.where(unknown, -np.inf, centre - spread), np.where(unknown, np.inf, centre + spread)
     if node.dtype.is_float:
-        return _rounded(node, value, low, high, unknown, where=spread > 0)
+        return _rounded(value, low, high, unknown, rounding, where=spread > 0)
     wraps = (low < node.dtype.extremes[0]) | (high > node.dtype.extremes[1])
     loose = Interval.between(value, np.where(wraps, -np.inf, low), np.where(wraps, np.inf, high))
     return Interval.around(value, (np.where(spread > 0, end, value) for end in (loose.low, loose.high)))

@@ -12,7 +12,7 @@ from ascforge.ir.graph import Graph
 from ascforge.ir.program import LoweredProgram, Role
 from ascforge.ir.target import Arch
 from ascforge.runtime import compare
-from ascforge.runtime.bounds import bound_graph
+from ascforge.runtime.bounds import SLIGHT, WORST, Rounding, bound_graph
 from ascforge.runtime.diff_report import DiffReport, Failure, KernelCheck, OutputCheck
 from ascforge.runtime.interval import Interval
 from ascforge.runtime.launch import Launch
@@ -138,7 +138,7 @@ def _check_outputs(
     *,
     flush: bool = False,
 ) -> DiffReport:
-    bounds = cache(lambda: bound_graph(model, inputs, flush=flush))
+    bounds = cache(lambda rounding: bound_graph(model, inputs, flush=flush, rounding=rounding))
     checks, failure = [], None
     for name, result in results.items():
         dtype = model.outputs[name].dtype
@@ -156,7 +156,11 @@ def _check_outputs(
 
 
 def _check_output(
-    name: str, actual: Array, wanted: Array, share: float, bounds: Callable[[], Mapping[str, Interval]]
+    name: str,
+    actual: Array,
+    wanted: Array,
+    share: float,
+    bounds: Callable[[Rounding], Mapping[str, Interval]],
 ) -> tuple[OutputCheck, Array]:
     """The verdict, and the elements to blame for a failure."""
     largest = compare.largest_finite(wanted)
@@ -165,12 +169,17 @@ def _check_output(
     wrong = compare.departs(actual, wanted, tolerance)
     if not wrong.any():
         return check, wrong
-    bound = bounds()[name]
-    unexplained = wrong & ~(_admits(bound, actual, tolerance) & _admits(bound, wanted, tolerance))
-    if unexplained.any():
-        return replace(check, passed=False), unexplained
-    if _is_informative(bound, tolerance):
-        return replace(check, forgiven=int(wrong.sum())), wrong
+
+    def unexplained(bound: Interval) -> Array:
+        return np.asarray(wrong & ~(_admits(bound, actual, tolerance) & _admits(bound, wanted, tolerance)))
+
+    if (blamed := unexplained(bounds(WORST)[name])).any():
+        return replace(check, passed=False), blamed
+    # What less rounding explains is explained all the more, and by bounds that may still be narrow.
+    for rounding in (WORST, SLIGHT):
+        bound = bounds(rounding)[name]
+        if _is_informative(bound, tolerance) and not unexplained(bound).any():
+            return replace(check, forgiven=int(wrong.sum())), wrong
     return replace(check, passed=False, sensitive=True), wrong
 
 

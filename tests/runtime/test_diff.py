@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from graph_tools import graph_of, normal
 
+from ascforge.compiler.frontend.compositions import arg_extremum
 from ascforge.ir.dtypes import FLOATS, DType
 from ascforge.ir.errors import AscforgeError, KernelError
 from ascforge.ir.graph import Origin
@@ -203,6 +204,28 @@ def test_a_quantum_is_forgiven_and_counted_only_at_a_step():
     assert (report.passed, report.outputs[0].forgiven) == (True, 1)
     assert "1 of 4 elements" in report.notes[0]
     assert not check(quantise, [3, 2, 1, 1], x=x, expected={"y": F32([3, 3, 1, 1])}).passed
+
+
+@pytest.mark.parametrize(("kind", "scale"), [("max", 0.3), ("min", -0.3)])
+def test_an_argmax_may_differ_only_where_its_rivals_are_close(kind, scale):
+    def position(x):
+        return arg_extremum(x * scale, kind, 1).reshape((4,))
+
+    x = F32([[7, 7, 1], [9, 2, 3], [1, 8, 2], [7, 1, 2]])
+    report = check(position, [1, 0, 1, 0], x=x)
+    assert (report.passed, report.outputs[0].forgiven) == (True, 1)
+    assert not accepts(position, [0, 2, 1, 0], x=x)
+
+
+def test_a_tie_is_forgiven_where_only_the_worst_rounding_blurs_everything():
+    def quantise(x):
+        return (x.reduce("sum", [1], keepdims=False) * 0.1).op("round")
+
+    x = F32([[1e5, -1e5, total] for total in (25, 10, 20, 40)])
+    report = check(quantise, [3, 1, 2, 4], x=x)
+    assert (report.passed, report.outputs[0].forgiven) == (True, 1)
+    report = check(quantise, [2, 2, 2, 4], x=x)
+    assert (report.passed, report.outputs[0].sensitive) == (False, True)
 
 
 def test_a_flushed_subnormal_may_move_a_quantum_on_the_950():
