@@ -25,6 +25,7 @@ _MASKING_SCALE = 1000
 class _Needs:
     below: int | None = None
     """Whole numbers from 0 up to this, as indices and masks are."""
+    mask: bool = False
     divisor: bool = False
     positive: bool = False
 
@@ -59,16 +60,19 @@ def draw_inputs(graph: Graph, seed: int, kind: str = "normal") -> dict[str, Arra
 
 def _needs(graph: Graph, name: str) -> _Needs:
     source, needs = graph.inputs[name], _Needs()
-    if source.dtype.is_integer and "mask" in name.lower():
-        needs.limit(2)
     for value, user in _uses(graph, source):
         first, last = user.inputs[0] is value, user.inputs[-1] is value
         if user.op == "gather" and last and source.dtype.is_integer:
             needs.limit(user.inputs[0].shape[user.attrs["axis"]])
         elif _uses_as_mask(graph, source, user):
-            needs.limit(2)
+            needs.mask = True
         needs.divisor |= user.op == "reciprocal" or (user.op == "div" and last)
         needs.positive |= first and _wants_positive(graph, user)
+    # Token ids that are compared with their padding id are indices still.
+    named = source.dtype.is_integer and "mask" in name.lower()
+    needs.mask = named or (needs.mask and not needs.below)
+    if needs.mask:
+        needs.limit(2)
     return needs
 
 
@@ -139,7 +143,16 @@ def _draw(type: TensorType, needs: _Needs, kind: str, rng: np.random.Generator) 
     if needs.divisor and type.dtype.is_integer:
         # -1 is left out as well: dividing the lowest integer by it traps in other runtimes.
         values[(values == 0) | (values == -1)] = 1
-    return values.astype(type.dtype.numpy).reshape(type.shape)
+    values = values.astype(type.dtype.numpy).reshape(type.shape)
+    if needs.mask and needs.below == 2 and kind != "zeros" and _holds_sequences(type):
+        # With nothing to attend to, a softmax is NaN or rounding noise. A causal one sees only the first.
+        values[..., 0] = 1
+    return values
+
+
+def _holds_sequences(type: TensorType) -> bool:
+    """Of a mask in which 1 keeps a position. In a bool one it may as well hide it."""
+    return type.dtype is not DType.BOOL and len(type.shape) > 1 and type.shape[-1] > 1
 
 
 def _draw_below(count: int, type: TensorType, kind: str, rng: np.random.Generator) -> Array:

@@ -50,6 +50,17 @@ def test_masks_hold_zeros_and_ones(function, type):
     assert set(drawn(function, type, "nan")) == {0, 1}
 
 
+@pytest.mark.parametrize("dtype", [DType.I64, DType.F16])
+def test_a_mask_keeps_the_first_position_of_each_sequence(dtype):
+    mask = drawn(lambda x: (1 - x.cast(DType.F16)) * -1e4, TensorType(dtype, (40, 3)))
+    assert set(mask[:, 0]) == {1}
+    assert set(mask[:, 1]) == {0, 1}
+
+
+def test_ids_that_are_compared_with_padding_still_cover_their_table():
+    assert set(drawn(lambda x: (fetch(9, x), x.op("not_equal", 0)), INTS)) == set(range(9))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_integer_divisors_are_never_zero(kind):
     assert drawn(lambda x: 7 / x, INTS, kind).all()
