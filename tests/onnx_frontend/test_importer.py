@@ -123,6 +123,23 @@ def test_every_missing_op_is_listed_before_any_other_complaint():
     ]
 
 
+def test_missing_ops_inside_and_after_functions_and_branches_are_listed_together():
+    model = parse("""g (float[2] x, bool c) => (float[2] y) {
+        a = local.F(x)  b = local.F(a)  d = Asin(b)
+        e = If(c) <then_branch = t () => (float[2] p) { p = Acos(d) },
+                   else_branch = f () => (float[2] p) { p = Acos(x) }>
+        y = NonZero(e) }
+        <domain: "local", opset_import: ["" : 18]> F (a) => (b) { b = Atan(a)  unused = Acosh(a) }""")
+    with pytest.raises(AscforgeError) as refusal:
+        import_onnx(model)
+    assert str(refusal.value).splitlines()[1:-1] == [
+        "  'Acos' on run-time data: 2 nodes, such as 'p'",
+        "  'Asin' on run-time data: 1 node, 'd'",
+        "  'Atan' on run-time data: 1 node, 'b'",
+        "  'NonZero' on run-time data: 1 node, 'y'",
+    ]
+
+
 def test_the_manual_lists_the_supported_ops():
     page = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
     listed = supported_ops()

@@ -11,6 +11,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
 FunctionKey = tuple[str, str, str]
+MAX_NESTING = 64
 
 
 def local_functions(model: onnx.ModelProto) -> dict[FunctionKey, onnx.FunctionProto]:

@@ -25,8 +25,6 @@ from ascforge.ir.graph import Graph, Origin
 from ascforge.ir.limits import check_node_count
 from ascforge.ir.value import Value
 
-_MAX_NESTING = 64
-
 
 def import_onnx(
     model: Source,
@@ -146,8 +144,10 @@ class _Importer:
     def _run_nodes(
         self, nodes: Sequence[onnx.NodeProto], scope: _Scope, results: Sequence[str]
     ) -> list[Tensor]:
-        if len(scope.callers) > _MAX_NESTING:
-            raise AscforgeError(f"functions nest over {_MAX_NESTING} deep; one of them probably calls itself")
+        if len(scope.callers) > functions.MAX_NESTING:
+            raise AscforgeError(
+                f"functions nest over {functions.MAX_NESTING} deep; one of them probably calls itself"
+            )
         for node in nodes:
             self.converted += 1
             check_node_count(self.converted)

@@ -1,14 +1,14 @@
 """Which ONNX ops can be compiled, and the one message that lists those of a model that cannot."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import onnx
 
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
 from ascforge.compiler.frontend.onnx.folding import CONSTANT_ONLY
-from ascforge.compiler.frontend.onnx.functions import FunctionKey, function_key
-from ascforge.compiler.frontend.onnx.ordering import node_name, reads
+from ascforge.compiler.frontend.onnx.functions import MAX_NESTING, FunctionKey, function_key
+from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import domain_of
 from ascforge.ir.errors import AscforgeError
 
@@ -18,6 +18,8 @@ INLINED = frozenset(
     RotaryEmbedding Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU Swish ThresholdedRelu""".split()  # noqa: SIM905
 )
 """Ops that are compiled from the function body in their schema."""
+_MAY_HIDE_DATA = ("Shape", "Size", "CastLike", "EyeLike")
+"""Their results can be constants although an operand is not."""
 
 
 def supported_ops() -> dict[str, str]:
@@ -35,7 +37,9 @@ def check_support(
 ) -> None:
     """`nodes` are in running order, and `varies` says which values given to them are run-time data."""
     missing: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for node in _unsupported(nodes, varies, functions):
+    survey = _Survey(functions)
+    survey.walk(nodes, varies)
+    for node in survey.unsupported.values():
         missing[domain_of(node), node.op_type].append(node_name(node))
     if not missing:
         return
@@ -51,35 +55,63 @@ def _describe(domain: str, op_type: str, names: list[str]) -> str:
     return f"  {op_type!r}{kind}: {nodes} {names[0]!r}"
 
 
-def _unsupported(
-    nodes: Iterable[onnx.NodeProto],
-    varies: Callable[[str], bool],
-    functions: Mapping[FunctionKey, onnx.FunctionProto],
-) -> Iterator[onnx.NodeProto]:
-    data: set[str] = set()
-    called: dict[FunctionKey, None] = {}
-    for node in nodes:
-        constant = not any(name in data or varies(name) for name in reads(node))
-        if not constant and not _may_hide_data(node, functions):
-            data.update(node.output)
-        if function_key(node) in functions:
-            called[function_key(node)] = None
-        elif not _is_supported(node, constant):
-            yield node
-    pending = list(called)
-    while pending:
-        for node in functions[pending.pop()].node:
-            if (key := function_key(node)) not in functions:
-                if not _is_supported(node, constant=True):
-                    yield node
-            elif key not in called:
-                called[key] = None
-                pending.append(key)
+class _Survey:
+    """Follows run-time data through a graph, its functions and its branches, noting unsupported nodes."""
 
+    def __init__(self, functions: Mapping[FunctionKey, onnx.FunctionProto]) -> None:
+        self.functions = functions
+        self.unsupported: dict[Hashable, onnx.NodeProto] = {}
+        """By their place in the file, so that a function's nodes count once however often it is called."""
+        self._calls: dict[Hashable, set[str]] = {}
+        self._depth = 0
 
-def _may_hide_data(node: onnx.NodeProto, functions: Mapping[FunctionKey, onnx.FunctionProto]) -> bool:
-    """Whether the results can be constants although an operand is not."""
-    return node.op_type in ("Shape", "Size", "CastLike", "EyeLike", "If") or function_key(node) in functions
+    def walk(
+        self, nodes: Iterable[onnx.NodeProto], varies: Callable[[str], bool], place: Hashable = None
+    ) -> set[str]:
+        """The results of `nodes` that are sure to be run-time data."""
+        data: set[str] = set()
+
+        def is_data(name: str) -> bool:
+            return name in data or varies(name)
+
+        for node in nodes:
+            here, constant = (place, tuple(node.output)), not any(map(is_data, reads(node)))
+            if function_key(node) in self.functions:
+                data.update(self._call(node, is_data))
+            elif not _is_supported(node, constant):
+                self.unsupported[here] = node
+                data.update(() if constant else node.output)
+            elif node.op_type == "If":
+                # A condition that may turn out constant runs one branch, which is checked once it is known.
+                if any(map(is_data, node.input)):
+                    self._branches(node, is_data, here)
+                    data.update(node.output)
+            elif not constant and node.op_type not in _MAY_HIDE_DATA:
+                data.update(node.output)
+        return data
+
+    def _branches(self, node: onnx.NodeProto, varies: Callable[[str], bool], place: Hashable) -> None:
+        for attribute in node.attribute:
+            graph = attribute.g
+            given = {*outer_reads(graph), *(tensor.name for tensor in graph.initializer)}
+            nodes = needed_nodes(graph.node, given, [info.name for info in graph.output])
+            self.walk(nodes, varies, (place, attribute.name))
+
+    def _call(self, node: onnx.NodeProto, varies: Callable[[str], bool]) -> list[str]:
+        key = function_key(node)
+        function = self.functions[key]
+        data = frozenset(
+            formal for formal, name in zip(function.input, node.input, strict=False) if varies(name)
+        )
+        results = {formal: name for formal, name in zip(function.output, node.output, strict=False) if name}
+        call = key, data, tuple(results)
+        if call not in self._calls and self._depth < MAX_NESTING:
+            self._calls[call] = set()  # what a function that calls itself finds
+            self._depth += 1
+            nodes = needed_nodes(function.node, set(function.input), results)
+            self._calls[call] = self.walk(nodes, data.__contains__, key) | data
+            self._depth -= 1
+        return [name for formal, name in results.items() if formal in self._calls.get(call, ())]
 
 
 def _is_supported(node: onnx.NodeProto, constant: bool) -> bool:
