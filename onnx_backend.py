@@ -5,6 +5,7 @@ outputs = onnx_backend.prepare(model, target="a2").run([x])
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from ascforge._program import Program
 from ascforge.compiler.frontend.onnx import NotConstantError, declared_inputs, import_onnx, load_model
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.target import find_target
 
 __all__ = ["Backend", "BackendRep", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -26,6 +28,9 @@ class BackendRep(base.BackendRep):
     """A prepared model. It is compiled when it first meets each set of input shapes."""
 
     def __init__(self, model: onnx.ModelProto, target: str) -> None:
+        if not isinstance(model, onnx.ModelProto | Path):
+            raise AscforgeError(f"the model is a {type(model).__name__}; pass what onnx.load gives")
+        find_target(target)  # refused here rather than at the first run
         self._model = load_model(model)
         self._target = target
         self._inputs = list(declared_inputs(self._model))

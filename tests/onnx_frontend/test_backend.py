@@ -48,3 +48,10 @@ def test_run_node_follows_the_opset():
     node, x = helper.make_node("Softmax", ["x"], ["y"]), np.zeros((1, 2, 4), np.float32)
     assert onnx_backend.run_node(node, [x])[0].max() == 1 / 4
     assert onnx_backend.run_node(node, [x], opset_version=11, target="950pr")[0].max() == 1 / 8
+
+
+def test_prepare_refuses_a_file_name_and_an_unknown_target():
+    with pytest.raises(AscforgeError, match="the model is a str"):
+        onnx_backend.prepare("model.onnx")
+    with pytest.raises(AscforgeError, match="unknown target 'a9'"):
+        onnx_backend.prepare(parse("g (float[2] x) => (float[2] y) { y = Abs(x) }"), target="a9")
