@@ -64,6 +64,8 @@ def _needs(graph: Graph, name: str) -> _Needs:
         first, last = user.inputs[0] is value, user.inputs[-1] is value
         if user.op == "gather" and last and source.dtype.is_integer:
             needs.limit(user.inputs[0].shape[user.attrs["axis"]])
+        elif source.dtype.is_integer and (classes := _one_hot_classes(graph, user)):
+            needs.limit(classes)
         elif _uses_as_mask(graph, source, user):
             needs.mask = True
         needs.divisor |= user.op == "reciprocal" or (user.op == "div" and last)
@@ -87,6 +89,15 @@ def _uses(graph: Graph, source: Node) -> Iterator[tuple[Node, Node]]:
             if moves and user not in seen and not (user.op == "gather" and user.inputs[1] is value):
                 seen.add(user)
                 pending.append(user)
+
+
+def _one_hot_classes(graph: Graph, user: Node) -> int | None:
+    """A one-hot code compares with 0, 1, 2..., perhaps after a select that wraps negative indices."""
+    for node in graph.users(user) if user.op == "select" else [user]:
+        table = node.inputs[1].constant if node.op == "equal" else None
+        if table is not None and table.size > 1 and np.array_equal(table.ravel(), np.arange(table.size)):
+            return table.size
+    return None
 
 
 def _uses_as_mask(graph: Graph, source: Node, user: Node) -> bool:

@@ -32,6 +32,14 @@ def test_indices_cover_the_shortest_axis_that_they_index():
     assert set(drawn(lambda x: (fetch(9, x), fetch(5, x.reshape((20, 20)))), INTS)) == set(range(5))
 
 
+def test_one_hot_indices_cover_their_classes():
+    def one_hot(x):
+        x = x.reshape((400, 1))
+        return (x < 0).select(x + 6, x).op("equal", x.builder.const(np.arange(6)))
+
+    assert set(drawn(one_hot, INTS)) == set(range(6))
+
+
 def test_computed_indices_stay_in_range():
     assert set(drawn(lambda x: fetch(9, x * 4), INTS)) == {0, 1}
     assert set(drawn(lambda x: fetch(3, x * 4), INTS)) == {0}
