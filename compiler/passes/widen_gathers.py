@@ -15,7 +15,7 @@ def widen_gathers(graph: Graph) -> Graph:
     """A gather takes one copy for each run of elements, so its axis is best outermost.
 
     %2 = gather(%0: f32[4096,50], %1, axis=1)   ->   %2 = copy(transpose(%0))
-                                                     %3 = transpose(gather(%2, %1, axis=0))
+                                                     %3 = copy(transpose(gather(%2, %1, axis=0)))
     """
 
     def widen(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
@@ -28,6 +28,7 @@ def widen_gathers(graph: Graph) -> Graph:
             return None
         rows = data.move_axis(axis, 0).op("copy").op("gather", indices, axis=0)
         picked, end = range(indices.rank), indices.rank + axis
-        return rows.transpose([*range(indices.rank, end), *picked, *range(end, rows.rank)])
+        # Layouts are settled by now, and a cube op that follows counts on a dense result.
+        return rows.transpose([*range(indices.rank, end), *picked, *range(end, rows.rank)]).op("copy")
 
     return rewrite(graph, widen) if any(node.op == "gather" for node in graph.nodes) else graph

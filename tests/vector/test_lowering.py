@@ -142,3 +142,8 @@ def test_cores_can_split_the_axis_before_they_tile_it(shape):
     plan = next(v for v in stages.fused.plans[0].variants(target, target.ub_bytes // 2) if v.tiling.share)
     program = assemble(stages.program.model, replace(stages.fused, plans=(plan,)), target)
     assert diff(program, run_sim(program, {"x": x}), {"x": x}).passed
+
+
+def test_a_widened_gather_still_feeds_the_cube():
+    inputs = {"x": normal(100, 64), "i": np.array([[5, 0, 9], [63, 1, 7]]), "w": normal(3, 2)}
+    checked(lambda x, i, w: x.op("gather", i, axis=1).op("matmul", w), **inputs)
