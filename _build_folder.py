@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from ascforge._files import explained
+from ascforge._renames import rename_all
 from ascforge.codegen.emit import emit_kernel, source_path
 from ascforge.codegen.manifest import MANIFEST, WEIGHTS, digest, format_manifest, pack_weights
 from ascforge.ir.errors import AscforgeError
@@ -35,8 +36,8 @@ def build_files(program: LoweredProgram, options: Mapping[str, object]) -> dict[
 
 def save_folder(folder: Path, files: Mapping[str, bytes], *, force: bool = False) -> None:
     """Writes what has changed to a staging folder, and only then renames it all into place."""
-    with explained("write the build folder", folder), _claimed(folder):
-        # A killed run may have got halfway.
+    with explained("write the build folder", folder), _claimed(folder) as locks:
+        # A run that was killed along with its watcher may have got halfway.
         ours = _recorded(folder) | _recorded(folder / STAGING / "old") | _recorded(folder / STAGING / "new")
         changed = [path for path, content in files.items() if not _holds(folder, path, content)]
         obsolete = sorted({path for path, _ in ours if path not in files and _is_inside(folder, path)})
@@ -48,14 +49,14 @@ def save_folder(folder: Path, files: Mapping[str, bytes], *, force: bool = False
             for path in changed:
                 _with_parents(folder / STAGING / "new" / path).write_bytes(files[path])
             with _uninterrupted():
-                _swap(folder, changed, obsolete)
+                rename_all(_swap(folder, changed, obsolete), folder / STAGING, locks)
         finally:
             shutil.rmtree(folder / STAGING, ignore_errors=True)
 
 
 def stale_files(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
     """A unified diff for each file that compiling would change."""
-    with explained("read the build folder", folder):
+    with explained("read the build folder", folder), locked(folder):
         if not (folder / MANIFEST).exists():
             return {MANIFEST: f"{folder / MANIFEST} is missing, so there is no build to compare with\n"}
         obsolete = {path for path, _ in _recorded(folder) if path not in files and _is_inside(folder, path)}
@@ -114,11 +115,8 @@ def _refuse_to_lose(folder: Path, paths: list[str], ours: set[tuple[str, str]], 
         )
 
 
-def _swap(folder: Path, changed: list[str], obsolete: list[str]) -> None:
-    """Every rename happens, or on an error none does.
-
-    The entry points leave first and come back last, so what a SIGKILL leaves can be neither built nor run.
-    """
+def _swap(folder: Path, changed: list[str], obsolete: list[str]) -> list[tuple[Path, Path]]:
+    """The entry points leave first and come back last, so a mixture can be neither built nor run."""
     old, new = folder / STAGING / "old", folder / STAGING / "new"
     others = [path for path in changed if path not in _ENTRY_POINTS]
     leaving = [path for path in (*_ENTRY_POINTS, *obsolete, *others) if os.path.lexists(folder / path)]
@@ -126,11 +124,7 @@ def _swap(folder: Path, changed: list[str], obsolete: list[str]) -> None:
     renames += [
         ((new if path in changed else old) / path, folder / path) for path in (*others, *_ENTRY_POINTS)
     ]
-    with ExitStack() as undo:
-        for source, destination in renames:
-            source.replace(_with_parents(destination))
-            undo.callback(destination.replace, source)
-        undo.pop_all()
+    return renames
 
 
 def _with_parents(path: Path) -> Path:
@@ -139,7 +133,7 @@ def _with_parents(path: Path) -> Path:
 
 
 @contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
+def _claimed(folder: Path) -> Iterator[list[int]]:
     """Makes the folder if need be, and keeps other runs out of it."""
     if folder.exists() and not folder.is_dir():
         raise AscforgeError("this is a file, and a build needs a folder; choose another path", str(folder))
@@ -147,14 +141,22 @@ def _claimed(folder: Path) -> Iterator[None]:
         if not folder.exists():
             folder.mkdir(parents=True, exist_ok=True)
             stack.callback(_remove_if_empty, folder)
+        yield stack.enter_context(locked(folder))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[list[int]]:
+    """Waits for a compile into the folder, or the undoing of one, to end. Gives the lock's descriptors."""
+    descriptors = []
+    with ExitStack() as stack:
         if sys.platform != "win32":
             import fcntl
 
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            with suppress(OSError):  # some network file systems have no locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+            with suppress(OSError):  # the folder may be missing, and some network file systems have no locks
+                descriptors.append(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+                stack.callback(os.close, descriptors[0])
+                fcntl.flock(descriptors[0], fcntl.LOCK_EX)
+        yield descriptors
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from ascforge._build_folder import STAGING
+from ascforge._build_folder import STAGING, locked
 from ascforge._files import explained, read_bytes
 from ascforge._options import Options, parse_amp, parse_shape
 from ascforge.codegen.manifest import (
@@ -74,10 +74,10 @@ class SavedBuild:
 
 def read_build(folder: Path) -> SavedBuild:
     path = folder / MANIFEST
-    with explained("read the build folder", folder):
+    with explained("read the build folder", folder), locked(folder):
         found, interrupted = path.is_file(), (folder / STAGING).exists()
     if not found and interrupted:
-        raise AscforgeError(f"a compile into this folder was killed or is under way; {_AGAIN}", str(folder))
+        raise AscforgeError(f"a compile into this folder was killed halfway; {_AGAIN}", str(folder))
     if not found:
         raise AscforgeError(
             f"there is no {MANIFEST} here; give a folder that `compile -o` wrote", str(folder)

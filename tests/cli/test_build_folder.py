@@ -11,6 +11,7 @@ import pytest
 from cli_tools import SLOPE, cli, cli_json, contents, refused, save_block
 
 import ascforge as af
+from ascforge._build_folder import stale_files
 from ascforge._options import Options
 from ascforge._runner import prepare
 from ascforge._saved_build import read_build
@@ -119,13 +120,52 @@ def test_a_request_to_stop_waits_for_the_renames(kernel, number):
     cli(*COMPILE, "--no-fuse", "--check")
 
 
-def test_a_kill_between_renames_is_mended_without_force(kernel):
-    before = contents(OUT)
+KILLED_AT_EACH_RENAME = """
+import itertools, os, pathlib, shutil, signal
+from ascforge._build_folder import save_folder
+
+new = pathlib.Path("new")
+files = {p.relative_to(new).as_posix(): p.read_bytes() for p in new.rglob("*") if p.is_file()}
+real, calls = pathlib.Path.replace, itertools.count()
+
+def killing(*arguments):
+    real(*arguments)
+    if next(calls) == moment:
+        os.killpg(0, signal.SIGKILL)
+
+pathlib.Path.replace = killing
+for moment in itertools.count():
+    folder = shutil.copytree("out", pathlib.Path(f"moment{moment}"))
+    if not (child := os.fork()):
+        os.setsid()
+        save_folder(folder, files)
+        os._exit(0)
+    if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
+        break
+"""
+
+
+def test_a_kill_at_any_rename_leaves_the_earlier_build_whole(kernel):
+    (OUT / "kernels" / "mine.cpp").write_text("// mine")
+    cli(*COMPILE[:-1], "new", "--no-fuse")
+    # The watchers share the script's output, so this returns when the last of them has ended.
+    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_RENAME], check=True, stdout=subprocess.PIPE)
+    *killed, finished = sorted(Path().glob("moment*"), key=lambda path: int(path.name[6:]))
+    assert len(killed) > 6 and all(contents(folder) == contents(OUT) for folder in killed)
+    assert contents(finished) == {**contents(Path("new")), "kernels/mine.cpp": b"// mine"}
+
+
+@pytest.mark.parametrize("read", [read_build, lambda folder: stale_files(folder, {})], ids=["build", "check"])
+def test_a_reader_waits_for_the_watcher(kernel, read):
+    earlier = read(OUT)
     compile_until_signal("replace", signal.SIGKILL, successes=4)
-    assert "was killed" in refused("diff", "block.onnx", "--build", OUT)
-    cli(*COMPILE, "--check", status=1)
-    cli(*COMPILE)
-    assert contents(OUT) == before
+    assert read(OUT) == earlier
+
+
+def test_a_compile_that_can_start_no_watcher_still_writes(kernel, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "absent")
+    cli(*COMPILE, "--no-fuse")
+    cli(*COMPILE, "--no-fuse", "--check")
 
 
 def test_no_mixture_can_be_built_or_run_and_each_is_mended(kernel, monkeypatch):
@@ -144,6 +184,8 @@ def test_no_mixture_can_be_built_or_run_and_each_is_mended(kernel, monkeypatch):
         cli(*COMPILE, "--no-fuse")
     mixtures = [folder for folder in moments if sources(folder) not in (earlier, sources(OUT))]
     assert mixtures and not any(entry_points & set(contents(folder)) for folder in mixtures)
+    assert "was killed" in refused("diff", "block.onnx", "--build", mixtures[0])
+    cli(*COMPILE[:-1], mixtures[0], "--check", status=1)
     program = af.compile("block.onnx", dims={"N": 2})
     for folder in moments:
         program.save(folder)
