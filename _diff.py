@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ascforge._backends import Progress, silent
 from ascforge._inputs import ArraySource, fit_expected, fit_inputs, open_arrays
+from ascforge._loaded import Declared
 from ascforge._options import Options
 from ascforge._runner import Runner, prepare
 from ascforge.codegen.outcome import Outcome, Status, counted
@@ -89,8 +90,8 @@ class DiffJob:
         return shlex.join(["ascforge", "diff", model, *words, *flags])
 
 
-def run_job(job: DiffJob, progress: Progress = silent) -> Iterator[Outcome]:
-    """Raises `AscforgeError` for bad input."""
+def run_job(job: DiffJob, progress: Progress = silent, declared: Declared | None = None) -> Iterator[Outcome]:
+    """Raises `AscforgeError` for bad input. A job with shared options needs `declared`, and fills it in."""
     job.validate()
     if job.backend == "reference" and job.expected is None and job.against != "onnxruntime":
         raise AscforgeError(
@@ -100,8 +101,8 @@ def run_job(job: DiffJob, progress: Progress = silent) -> Iterator[Outcome]:
     started = time.perf_counter()
     data = None if job.inputs is None else open_arrays(job.inputs, "input")
     progress("Compiling", 0, None)
-    runner = prepare(job.model, job.options, data, job.backend, job.build, shared_options=job.shared_options)
-    if job.shared_options:
+    runner = prepare(job.model, job.options, data, job.backend, job.build, declared=declared)
+    if declared:
         job = replace(job, options=runner.model.options)
     for kind in _kinds(job.input_sets):
         single = replace(job, input_sets=(kind,) if job.input_sets else (), max_kernels=None, max_us=None)

@@ -11,8 +11,13 @@ from pathlib import Path
 from ascforge._backends import Progress, silent
 from ascforge._diff import DiffJob, run_job
 from ascforge._find_models import find_models
+from ascforge._loaded import Declared
+from ascforge._options import Options
 from ascforge.codegen.outcome import Outcome, Status
 from ascforge.ir.errors import AscforgeError
+
+_LISTED_NAMES = 20
+_Result = tuple[list[Outcome], Declared]
 
 
 def find_jobs(models: Sequence[str], template: DiffJob) -> list[DiffJob]:
@@ -34,15 +39,36 @@ def find_jobs(models: Sequence[str], template: DiffJob) -> list[DiffJob]:
 
 
 def run_jobs(jobs: Sequence[DiffJob], workers: int = 1, progress: Progress = silent) -> Iterator[Outcome]:
-    """The outcomes come in the order of the jobs."""
+    """The outcomes come in the order of the jobs. One more follows if a shape or a dim suits no model."""
+    results: Iterator[_Result]
     if len(jobs) == 1:
-        yield from _contained(jobs[0], progress)
-        return
+        results, progress = iter([_contained(jobs[0], progress)]), silent
+    else:
+        results = map(_contained, jobs) if workers == 1 else _in_parallel(jobs, workers)
     progress("Checking models", 0, len(jobs))
-    results = map(_contained, jobs) if workers == 1 else _in_parallel(jobs, workers)
-    for done, outcomes in enumerate(results, 1):
+    models = []
+    for outcomes, declared in results:
+        models.append(declared)
         yield from outcomes
-        progress("Checking models", done, len(jobs))
+        progress("Checking models", len(models), len(jobs))
+    if complaints := _unused_names(jobs[0].options, models):
+        yield Outcome("all models", "options", Status.REFUSED, "\n".join(complaints))
+
+
+def _unused_names(options: Options, models: Sequence[Declared]) -> list[str]:
+    known = [model for model in models if model.known]
+    subject = "no model" if len(known) == len(models) else "no model that could be read"
+    complaints = []
+    for option, noun, given, names in (
+        ("--shape", "input", options.shapes, {name for model in known for name in model.inputs}),
+        ("--dim", "axis", options.dims, {name for model in known for name in model.axes}),
+    ):
+        if known and (unused := ", ".join(repr(name) for name in given if name not in names)):
+            listed = ", ".join(map(repr, sorted(names)[:_LISTED_NAMES]))
+            more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
+            way_out = f"the names are {listed}{more}" if names else "none has any, so drop the option"
+            complaints.append(f"{option} {unused}: {subject} has an {noun} of that name; {way_out}")
+    return complaints
 
 
 def _with_data_sets(model: Path, template: DiffJob) -> list[DiffJob]:
@@ -61,27 +87,29 @@ def _with_data_sets(model: Path, template: DiffJob) -> list[DiffJob]:
     ]
 
 
-def _contained(job: DiffJob, progress: Progress = silent) -> list[Outcome]:
+def _contained(job: DiffJob, progress: Progress = silent) -> _Result:
     outcomes: list[Outcome] = []
+    declared = Declared()
     try:
-        for outcome in run_job(job, progress):
+        for outcome in run_job(job, progress, declared if job.shared_options else None):
             outcomes.append(outcome)
     except AscforgeError as error:
-        outcomes.append(_stopped(job, Status.REFUSED, str(error)))
+        status, message = Status.REFUSED, str(error)
     except MemoryError:
-        outcomes.append(_stopped(job, Status.REFUSED, "out of memory; check the model at a smaller batch"))
+        status, message = Status.REFUSED, "out of memory; check the model at a smaller batch"
     except Exception:
-        outcomes.append(
-            _stopped(job, Status.CRASHED, f"a bug in ascforge\n{traceback.format_exc().rstrip()}")
-        )
-    return outcomes
+        status, message = Status.CRASHED, f"a bug in ascforge\n{traceback.format_exc().rstrip()}"
+    else:
+        return outcomes, declared
+    alone = replace(job, options=declared.narrow(job.options))
+    return [*outcomes, _stopped(alone, status, message)], declared
 
 
 def _stopped(job: DiffJob, status: Status, message: str) -> Outcome:
     return Outcome(job.label, "not checked", status, message, job.command())
 
 
-def _in_parallel(jobs: Sequence[DiffJob], workers: int) -> Iterator[list[Outcome]]:
+def _in_parallel(jobs: Sequence[DiffJob], workers: int) -> Iterator[_Result]:
     # A fork would copy the progress bar's thread and whatever locks it holds.
     pool = ProcessPoolExecutor(min(workers, len(jobs)), multiprocessing.get_context("spawn"))
     try:
@@ -91,6 +119,6 @@ def _in_parallel(jobs: Sequence[DiffJob], workers: int) -> Iterator[list[Outcome
             except BrokenExecutor:
                 # One dead worker takes the whole pool with it. Run alone, each job answers for itself.
                 died = _stopped(job, Status.CRASHED, "its process died, perhaps for lack of memory")
-                yield from _in_parallel([job], 1) if len(jobs) > 1 else [[died]]
+                yield from _in_parallel([job], 1) if len(jobs) > 1 else [([died], Declared())]
     finally:
         pool.shutdown(cancel_futures=True)

@@ -26,20 +26,38 @@ class Model:
     """What onnxruntime can run in its place, and the values given to its inputs and initializers."""
 
 
+@dataclass
+class Declared:
+    """The names that `--shape` and `--dim` may use. A loader fills them in before it can refuse a shape."""
+
+    inputs: list[str] = field(default_factory=list)
+    axes: list[str] = field(default_factory=list)
+    known: bool = False
+
+    def narrow(self, options: Options) -> Options:
+        """Without the shapes and dims that are meant for other models."""
+        if not self.known:
+            return options
+        shapes = {name: shape for name, shape in options.shapes.items() if name in self.inputs}
+        return replace(options, shapes=shapes, dims={k: n for k, n in options.dims.items() if k in self.axes})
+
+
 @dataclass(frozen=True)
 class Hints:
     """Sources of input shapes that, unlike `Options.shapes`, may name what the model lacks."""
 
     data: Arrays | None = None
     shapes: Mapping[str, Shape] = field(default_factory=dict)
-    shared_options: bool = False
-    """Whether the options' shapes and dims are meant for several models."""
+    declared: Declared | None = None
+    """Given if the options' shapes and dims are meant for several models."""
 
     def own_options(self, options: Options, inputs: Collection[str], axes: Collection[object]) -> Options:
-        if not self.shared_options:
+        if self.declared is None:
             return options
-        shapes = {name: shape for name, shape in options.shapes.items() if name in inputs}
-        return replace(options, shapes=shapes, dims={k: n for k, n in options.dims.items() if k in axes})
+        self.declared.inputs = list(inputs)
+        self.declared.axes = [axis for axis in axes if isinstance(axis, str)]
+        self.declared.known = True
+        return self.declared.narrow(options)
 
     def input_shapes(self, inputs: Collection[str], arrays: Mapping[str, Array]) -> dict[str, Shape]:
         shapes = {**self.shapes, **{name: array.shape for name, array in arrays.items()}}

@@ -8,7 +8,7 @@ from ascforge._arrays import Arrays, read_arrays
 from ascforge._backends import Progress, check_memory, choose_backend, launch_all, silent
 from ascforge._compile import lower
 from ascforge._inputs import fit_inputs
-from ascforge._loaded import Hints, Model
+from ascforge._loaded import Declared, Hints, Model
 from ascforge._models import load_model
 from ascforge._options import Options
 from ascforge._program import Program
@@ -45,7 +45,7 @@ def prepare(
     backend: str | None,
     build: Path | None,
     *,
-    shared_options: bool = False,
+    declared: Declared | None = None,
 ) -> Runner:
     backend = choose_backend(backend, build)
     saved = read_build(build) if build else None
@@ -58,7 +58,7 @@ def prepare(
         return _checked(Runner(Model(lowered.model, options, data), program, backend, build), saved)
     options = saved.merge(options) if saved else options
     options.chip()
-    loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, shared_options))
+    loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, declared))
     if backend == "reference" and options.amp:
         raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")
     check_memory(loaded.graph)

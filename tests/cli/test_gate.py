@@ -160,11 +160,37 @@ def test_a_folder_passes_over_no_model():
     }
 
 
-def test_a_folder_of_one_model_takes_dims_as_a_folder_of_many_does():
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--dim", "Nn=8"], "--dim 'Nn': no model has an axis of that name; the names are 'N'"),
+        (
+            ["--shape", "X=2x3x8"],
+            "--shape 'X': no model has an input of that name; the names are 'image', 'x'",
+        ),
+    ],
+)
+def test_a_name_that_no_model_has_is_refused(words, message):
+    Path("models").mkdir()
+    Path("models/f.py").write_text("import ascforge as af\n" + jit_function("f"))
+    save_block("models/g.onnx", x="image")
+    cli("diff", "models", "--shape", "image=2x3x8", "--shape", "x=4x8")
+    *models, last = cli_json("diff", "models", "--dim", "N=2", *words, status=2)["results"]
+    assert [result["status"] for result in models] == ["passed", "passed"]
+    assert (last["case"], last["status"], last["message"]) == ("options", "refused", message)
+
+
+def test_a_model_that_the_slip_stopped_still_gives_its_names():
+    Path("broken.onnx").write_bytes(b"\xff" * 40)
+    unbound, _, last = cli_json("diff", "block.onnx", "broken.onnx", "--dim", "n=2", status=2)["results"]
+    assert unbound["repeat"] == "ascforge diff block.onnx"
+    assert "no model that could be read" in last["message"] and "the names are 'N'" in last["message"]
+
+
+def test_a_folder_of_one_model_refuses_a_name_as_a_folder_of_many_does():
     Path("models").mkdir()
     Path("models/only.py").write_text("import ascforge as af\n" + jit_function("f"))
-    cli("diff", "models", "--dim", "N=1")
-    assert "'N'" in refused("diff", "models/only.py", "--dim", "N=1")
+    assert "drop the option" in cli("diff", "models", "--dim", "N=1", status=2).stderr
 
 
 def test_an_empty_folder_is_not_a_pass():
