@@ -48,10 +48,10 @@ def bound_graph(
 def _bound_all(
     graph: Graph, inputs: Mapping[str, Interval], flush: bool, rounding: Rounding
 ) -> dict[str, Interval]:
-    return interpret(graph, inputs, lambda node, operands: _bound_node(node, operands, flush, rounding))
+    return interpret(graph, inputs, lambda node, operands: bound_node(node, operands, flush, rounding))
 
 
-def _bound_node(node: Node, operands: list[Interval], flush: bool, rounding: Rounding) -> Interval:
+def bound_node(node: Node, operands: list[Interval], flush: bool, rounding: Rounding) -> Interval:
     if node.constant is not None:
         return Interval.exactly(node.constant)
     schema = ops.lookup(node.op)

@@ -18,6 +18,7 @@ from ascforge.runtime.interval import Interval
 from ascforge.runtime.launch import Launch
 from ascforge.runtime.mismatch import Locate, find_mismatch
 from ascforge.runtime.reference import run_graph
+from ascforge.runtime.ties import can_give
 
 
 @dataclass(frozen=True)
@@ -144,6 +145,12 @@ def _check_outputs(
         dtype = model.outputs[name].dtype
         share = compare.output_share({dtype, *result.dtypes}) if dtype.is_float else 0.0
         check, wrong = _check_output(name, result.array, expected[name], share, bounds)
+        # Each side gets half of the tolerance, so that nothing but the ties can part them by more.
+        half = share * compare.largest_finite(expected[name]) / 2
+        if check.sensitive and all(
+            can_give(model, inputs, name, side, half, flush=flush) for side in (result.array, expected[name])
+        ):
+            check = replace(check, passed=True, sensitive=False, forgiven=int(wrong.sum()))
         checks.append(check)
         if not check.passed and failure is None:
             failure = _output_failure(model, check, result, expected[name], wrong)
