@@ -124,14 +124,39 @@ def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Out
     else:
         inputs, case = fit_inputs(graph, data, notes), Path(data.where or "given inputs").name
     expected = _witness(job, runner, inputs)
-    if runner.program is not None:
-        report = diff(runner.program, runner.launches(inputs, progress), inputs, expected)
-    else:
-        report = diff_outputs(graph, inputs, runner.outputs(inputs), expected)
+    report = _check(runner, inputs, expected, progress)
+    if job.against == "onnxruntime" and report.failure and report.failure.check == "output":
+        report = _without_false_blame(report, runner, inputs, expected, progress)
     status = Status.PASSED if report.passed else Status.FAILED
     message = report.failure.message if report.failure else _agreement(job, runner, report)
     notes += report.notes
     return Outcome(job.label, case, status, message, job.command(), tuple(notes), report=report.to_json())
+
+
+def _check(
+    runner: Runner, inputs: Mapping[str, Array], expected: Mapping[str, Array] | None, progress: Progress
+) -> DiffReport:
+    if runner.program is None:
+        return diff_outputs(runner.model.graph, inputs, runner.outputs(inputs), expected)
+    return diff(runner.program, runner.launches(inputs, progress), inputs, expected)
+
+
+def _without_false_blame(
+    report: DiffReport,
+    runner: Runner,
+    inputs: Mapping[str, Array],
+    theirs: Mapping[str, Array] | None,
+    progress: Progress,
+) -> DiffReport:
+    """It still fails if onnxruntime departs from the reference, since a wrong import looks just the same."""
+    from ascforge._disagreement import explain
+
+    kernels = runner.program is not None
+    between = _check(replace(runner, program=None), inputs, theirs, progress) if kernels else report
+    if between.failure is None or (kernels and not _check(runner, inputs, None, progress).passed):
+        return report
+    failure = explain(runner.model, inputs, between.failure, kernels=kernels)
+    return replace(report, failure=failure, notes=between.notes)
 
 
 def _witness(job: DiffJob, runner: Runner, inputs: Mapping[str, Array]) -> Mapping[str, Array] | None:

@@ -1,6 +1,7 @@
 """Runs an ONNX model in onnxruntime, as a witness that shares no code with us."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -10,9 +11,11 @@ from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 
 _FATAL_ONLY = 4
+_EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
-def run_onnxruntime(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
+def run_onnxruntime(model: Model, inputs: Mapping[str, Array], inner: Sequence[str] = ()) -> dict[str, Array]:
+    """The outputs, and the values inside the model that `inner` names."""
     if model.onnx is None:
         raise AscforgeError(
             "onnxruntime runs only the forward pass of an ONNX or torch model; use --against reference",
@@ -27,6 +30,12 @@ def run_onnxruntime(model: Model, inputs: Mapping[str, Array]) -> dict[str, Arra
     # Its rewrites may change values, and a witness should run the model as it is written.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     proto, path = model.onnx.proto, model.onnx.path
+    names = list(dict.fromkeys([*model.graph.outputs, *inner]))
+    if added := [name for name in names if name not in model.graph.outputs]:
+        if path:
+            options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, str(path.absolute().parent))
+        proto, path = copy.deepcopy(proto), None
+        proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in added)
     types = {info.name: info.type.tensor_type.elem_type for info in proto.graph.input}
     initializers = {tensor.name: tensor.data_type for tensor in proto.graph.initializer}
     given = {
@@ -41,10 +50,10 @@ def run_onnxruntime(model: Model, inputs: Mapping[str, Array]) -> dict[str, Arra
             options.add_initializer(name, value)
         source = str(path) if path else proto.SerializeToString()
         session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        results = session.run(list(model.graph.outputs), {**given, **inputs})
+        results = session.run(names, {**given, **inputs})
     except Exception as error:  # its errors share no base class
         reason = " ".join(str(error).split())
         raise AscforgeError(
             f"onnxruntime cannot run this model ({reason}); use --against reference", model.graph.name
         ) from error
-    return dict(zip(model.graph.outputs, map(np.asarray, results), strict=True))
+    return dict(zip(names, map(np.asarray, results), strict=True))

@@ -39,13 +39,13 @@ class Mismatch:
     errors: ErrorMap
 
     def describe(self) -> str:
-        low, high = map(_format_number, self.allowed)
+        low, high = map(format_number, self.allowed)
         allowed = f" (allowed: {low} to {high})" if low != high else ""
         writer = f"{self.writer}: " if self.writer else ""
         return (
             f"{self.source}: {self.op}\n"
-            f"{writer}{self.tensor}{format_shape(self.index)} is {_format_number(self.actual)}, "
-            f"expected {_format_number(self.expected)}{allowed}\n"
+            f"{writer}{self.tensor}{format_shape(self.index)} is {format_number(self.actual)}, "
+            f"expected {format_number(self.expected)}{allowed}\n"
             f"{self.wrong:,} of {math.prod(self.shape):,} elements are wrong"
         )
 
@@ -112,5 +112,5 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _format_number(number: float) -> str:
+def format_number(number: float) -> str:
     return f"{number:.9g}" if isinstance(number, float) else str(number)
