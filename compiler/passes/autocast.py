@@ -10,7 +10,8 @@ from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import Array, DType, widen
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
-from ascforge.ir.ops import Amp
+from ascforge.ir.ops import Amp, Kind
+from ascforge.ir.ops.schema import WideOrigin
 from ascforge.ir.value import Operand, Value
 
 
@@ -24,16 +25,53 @@ def autocast(graph: Graph, dtype: DType) -> Graph:
     """
     _check_dtype(dtype)
     uncast: dict[Node, Value] = {}
+    wide = _wide_nodes(graph)
 
     def convert(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
         if not node.inputs:
             return None
         # An output's other users take it as it was before the cast back.
         operands = [uncast.get(old, new) for old, new in zip(node.inputs, operands, strict=True)]
-        uncast[node] = apply_amp(builder, node.op, operands, node.attrs, dtype)
+        if node in wide:
+            uncast[node] = builder.op(node.op, *map(Value.widen, operands), **node.attrs)
+        else:
+            uncast[node] = apply_amp(builder, node.op, operands, node.attrs, dtype)
         return uncast[node].cast(node.dtype) if graph.is_output(node) else uncast[node]
 
     return rewrite(graph, convert)
+
+
+def _wide_nodes(graph: Graph) -> set[Node]:
+    """The nodes that work in f32 whatever their policy, and the vector arithmetic on them alone.
+
+    A norm that a model spells out thus stays wide from its squares to its root, and the angles of a rotary
+    embedding from the positions to their sines.
+    """
+    wide: set[Node] = set()
+    for node in graph.nodes:
+        floats = [x for x in node.inputs if x.dtype.is_float and x.constant is None]
+        follows = bool(floats) and wide.issuperset(floats) and not _sums_products(node)
+        if follows or isinstance(node.origin, WideOrigin) or _counts(node) or _is_summed_square(graph, node):
+            wide.add(node)
+    return wide
+
+
+def _sums_products(node: Node) -> bool:
+    """Exporters write an outer product as a matmul, but it has nothing to sum."""
+    if node.op == "matmul":
+        return node.inputs[0].shape[-1] > 1
+    return node.op == "conv_transpose" or (bool(node.inputs) and ops.lookup(node.op).kind is Kind.CUBE)
+
+
+def _counts(node: Node) -> bool:
+    """f16 skips whole numbers from 2,048 on, and bf16 from 256."""
+    return node.op == "cast" and node.inputs[0].dtype in (DType.I32, DType.I64)
+
+
+def _is_summed_square(graph: Graph, node: Node) -> bool:
+    """In f16 a square overflows from 256 on."""
+    squares = node.op == "mul" and node.inputs[0] is node.inputs[1]
+    return squares and any(user.op in ("reduce_sum", "reduce_mean") for user in graph.users(node))
 
 
 def apply_amp(

@@ -15,7 +15,7 @@ from ascforge.compiler.frontend.onnx.inputs import bind_inputs, declared_inputs
 from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opsets_of, standard_opset
-from ascforge.compiler.frontend.onnx.support import check_support
+from ascforge.compiler.frontend.onnx.support import WIDE, check_support
 from ascforge.compiler.frontend.onnx.tensors import is_graph_dtype, read_tensor
 from ascforge.compiler.frontend.onnx.weights import fitted, replaced_weights, trained_names
 from ascforge.ir.builder import Builder
@@ -23,6 +23,7 @@ from ascforge.ir.dtypes import Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Origin
 from ascforge.ir.limits import check_node_count
+from ascforge.ir.ops.schema import WideOrigin
 from ascforge.ir.value import Value
 
 
@@ -168,9 +169,8 @@ class _Importer:
     def _origin(self, node: onnx.NodeProto, scope: _Scope) -> Origin:
         if not scope.visible:
             return self.builder.origin
-        return Origin(
-            node.op_type, f"{self.model.where}: node {'/'.join((*scope.callers, node_name(node)))!r}"
-        )
+        kind = WideOrigin if node.op_type in WIDE else Origin
+        return kind(node.op_type, f"{self.model.where}: node {'/'.join((*scope.callers, node_name(node)))!r}")
 
     def _define(self, scope: _Scope, name: str, tensor: Tensor) -> None:
         if not isinstance(tensor, Value) and is_graph_dtype(tensor.dtype):

@@ -14,10 +14,16 @@ from ascforge.ir.errors import AscforgeError
 
 INLINED = frozenset(
     """AffineGrid Attention BlackmanWindow CausalConvWithState Celu CenterCropPad DynamicQuantizeLinear GeGLU
-    GroupedMatMul HammingWindow HannWindow MeanVarianceNormalization NegativeLogLikelihoodLoss
+    GroupedMatMul HammingWindow HannWindow NegativeLogLikelihoodLoss
     RotaryEmbedding Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU Swish ThresholdedRelu""".split()  # noqa: SIM905
 )
 """Ops that are compiled from the function body in their schema."""
+WIDE = frozenset(
+    """AffineGrid DequantizeLinear DynamicQuantizeLinear LRN LpNormalization LpPool MatMulInteger
+    MeanVarianceNormalization NegativeLogLikelihoodLoss OneHot QuantizeLinear ReduceL1 ReduceLogSum
+    ReduceLogSumExp ReduceSumSquare SoftmaxCrossEntropyLoss""".split()  # noqa: SIM905
+)
+"""Ops that mixed precision leaves in f32, because their steps would overflow or must count exactly."""
 _MAY_HIDE_DATA = ("Shape", "Size", "CastLike", "EyeLike")
 """Their results can be constants although an operand is not."""
 

@@ -1,7 +1,7 @@
 """Normalisations. Statistics are computed in f32 whatever the operands' type."""
 
 from ascforge.compiler.frontend.arrange import align
-from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.call import Call, converts, resolve_axes
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
 from ascforge.ir.dtypes import Shape
@@ -96,6 +96,17 @@ def rms_norm(call: Call) -> Value:
     x, scale = call.operands()
     normal = x.widen().op("rms_norm", axes=_trailing_axes(call, x), epsilon=call.attr("epsilon"))
     return (normal * scale.widen()).cast(scale.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_norm(call: Call) -> Value:
+    """The standard's body takes the variance as a difference of two means, which cancels."""
+
+    def normalise(x: Value) -> Value:
+        mean, variance = _moments(x, resolve_axes(call.ints("axes") or range(x.rank), x.rank))
+        return (x - mean) / (variance.op("sqrt") + 1e-9)
+
+    return in_f32(call.operand(), normalise)
 
 
 @converts("LpNormalization")

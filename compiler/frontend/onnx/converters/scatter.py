@@ -83,7 +83,7 @@ def _replace(rows: Value, hits: Value, updates: Value) -> Value:
     """`hits[r, u]` says that update u goes to row r. The last such update wins."""
     count = updates.shape[0]
     winner = hits.select(positions(rows, count), -1).reduce("max", [1])
-    chosen = updates.op("gather", winner.op("maximum", 0).cast(index_dtype(count)).reshape([-1]), axis=0)
+    chosen = updates.op("gather", winner.op("relu").cast(index_dtype(count)).reshape([-1]), axis=0)
     return (winner >= 0).select(chosen, rows)
 
 
