@@ -13,8 +13,15 @@ import onnx
 from onnx.backend import base
 
 from ascforge._compile import compile_traced
+from ascforge._inputs import as_arrays
 from ascforge._program import Program
-from ascforge.compiler.frontend.onnx import NotConstantError, declared_inputs, import_onnx, load_model
+from ascforge.compiler.frontend.onnx import (
+    NotConstantError,
+    check_importable,
+    declared_inputs,
+    import_onnx,
+    load_model,
+)
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.target import find_target
@@ -53,7 +60,7 @@ class BackendRep(base.BackendRep):
             inputs = dict(zip(self._inputs, values, strict=True))
         if set(inputs) != set(self._inputs):
             raise AscforgeError(f"inputs {list(inputs)} were given; pass {self._inputs}")
-        return {name: np.asarray(inputs[name]) for name in self._inputs}
+        return as_arrays({name: inputs[name] for name in self._inputs}, "inputs")
 
     def _program(self, arrays: Mapping[str, Array]) -> Program:
         """An input is fixed at compile time only when the importer finds that a shape depends on it."""
@@ -74,6 +81,17 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
+    @classmethod
+    def is_compatible(
+        cls, model: onnx.ModelProto, device: str = "CPU", *, target: str = "a2", **kwargs: Any
+    ) -> bool:
+        """False if the model would be refused whatever its inputs are."""
+        try:
+            check_importable(cls.prepare(model, device, target=target)._model)
+        except AscforgeError:
+            return False
+        return True
+
     @classmethod
     def prepare(
         cls, model: onnx.ModelProto, device: str = "CPU", *, target: str = "a2", **kwargs: Any
@@ -96,7 +114,7 @@ class Backend(base.Backend):
         names = [name for name in node.input if name]
         if len(inputs) != len(names):
             raise AscforgeError(f"{len(inputs)} input(s) were given; pass {names}, in that order")
-        arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
+        arrays = as_arrays(dict(zip(names, inputs, strict=True)), "inputs")
         declared = [
             onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in arrays.items()

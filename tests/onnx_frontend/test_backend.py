@@ -55,3 +55,29 @@ def test_prepare_refuses_a_file_name_and_an_unknown_target():
         onnx_backend.prepare("model.onnx")
     with pytest.raises(AscforgeError, match="unknown target 'a9'"):
         onnx_backend.prepare(parse("g (float[2] x) => (float[2] y) { y = Abs(x) }"), target="a9")
+
+
+@pytest.mark.parametrize(
+    ("graph", "opset", "compatible"),
+    [
+        ("g (float[N] x) => (float[N] y) { y = Abs(x) }", 18, True),
+        ("g (float[4] x, int64[2] s) => (float[?, ?] y) { y = Reshape(x, s) }", 18, True),
+        ("g (float[N, N] x) => (float y) { y = Det(x) }", 18, False),
+        ("g (float[N] x) => (float[N] y) { y = Abs(x) }", 1, False),
+        ("g (double[N] x) => (double[N] y) { y = Abs(x) }", 18, False),
+        ("g (float[2] x) => (double[2] y) { y = Cast<to = 11>(x) }", 18, False),
+    ],
+)
+def test_is_compatible(graph, opset, compatible):
+    assert onnx_backend.Backend.is_compatible(parse(graph, opset)) is compatible
+    assert not onnx_backend.Backend.is_compatible(parse(graph, opset), "CUDA")
+
+
+@pytest.mark.parametrize(
+    ("x", "message"), [([[1.0], [2.0, 3.0]], "differ in length"), (None, "not a tensor")]
+)
+def test_an_input_that_is_no_array_is_refused(x, message):
+    with pytest.raises(AscforgeError, match=message):
+        onnx_backend.run_model(MODEL, [x, np.float32(0), np.array([2, 3])])
+    with pytest.raises(AscforgeError, match=message):
+        onnx_backend.run_node(helper.make_node("Abs", ["x"], ["y"]), [x])

@@ -19,8 +19,8 @@ REFUSED_IN_SCOPE = {
     "test_reduce_log_sum_exp_empty_set_expanded": "float64 is not supported",
     "test_reduce_log_sum_exp_float16_large_sum_expanded": "float64 is not supported",
 }
-# The stored answers round every step of a softmax to f16 and ours only the last. Two of 192 elements then
-# differ by 1.2e-3 where 1e-3 is allowed, so these two are held against the exact result instead.
+# The stored answers round the exponentials and their sum inside a Softmax to f16, and we only its result. Two
+# of 192 elements then differ by 1.2e-3 where 1e-3 is allowed, so these are held against the exact result.
 ROUNDED_DIFFERENTLY = {"test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded"}
 
 

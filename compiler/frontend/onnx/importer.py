@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ import onnx
 from ascforge.compiler.frontend.onnx import folding, functions
 from ascforge.compiler.frontend.onnx.call import Call, NotConstantError, Tensor
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
-from ascforge.compiler.frontend.onnx.inputs import bind_inputs, declared_inputs
+from ascforge.compiler.frontend.onnx.inputs import UnboundError, bind_inputs, declared_inputs
 from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opsets_of, standard_opset
@@ -58,6 +58,12 @@ def import_with_parameters(
             names.difference_update(error.inputs)
 
 
+def check_importable(model: Source) -> None:
+    """Raises what an import would, as far as that shows without the inputs' shapes and values."""
+    with suppress(UnboundError, NotConstantError):
+        import_onnx(model)
+
+
 @dataclass(frozen=True)
 class _Scope:
     """The values that the nodes of one graph or function body can name."""
@@ -90,6 +96,10 @@ class _Importer:
             check_support(nodes, lambda name: name in inputs and name not in constants, self.functions)
             weights = replaced_weights(self.model, inputs, constants)
             scope = _Scope({}, opsets_of(self.model.proto.opset_import))
+            for node in nodes:
+                if functions.function_key(node) not in self.functions:
+                    with self.builder.at(self._origin(node, scope)):
+                        checked_schema(node, standard_opset(scope.opsets))
             self._define_inputs(scope, shapes, dims, {n: x for n, x in constants.items() if n in inputs})
             results = self._run_graph(graph, nodes, scope, weights)
         names = [info.name for info in graph.output]

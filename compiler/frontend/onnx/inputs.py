@@ -18,6 +18,10 @@ Declared = tuple[DType, tuple[Axis, ...]]
 _PLACEHOLDERS = ("", "?", "None", "-1")
 
 
+class UnboundError(AscforgeError):
+    """Some input has an axis of unknown length."""
+
+
 def declared_inputs(model: Source) -> dict[str, Declared]:
     """The inputs that a caller must supply, in order. Older models also list their weights as inputs."""
     model = load_model(model)
@@ -101,7 +105,7 @@ def _match(name: str, axes: tuple[Axis, ...], shape: Shape, bound: dict[str, tup
                 )
 
 
-def _unbound(free: Mapping[str, tuple[Axis, ...]], unranked: set[str]) -> AscforgeError:
+def _unbound(free: Mapping[str, tuple[Axis, ...]], unranked: set[str]) -> UnboundError:
     options: list[str] = []
     for name, axes in free.items():
         if None in axes:
@@ -112,7 +116,7 @@ def _unbound(free: Mapping[str, tuple[Axis, ...]], unranked: set[str]) -> Ascfor
     inputs = ", ".join(
         f"{name!r} {'of any rank' if name in unranked else _text(free[name])}" for name in free
     )
-    return AscforgeError(
+    return UnboundError(
         f"free axes are left unbound in input {inputs}; "
         f"pass {' '.join(dict.fromkeys(options))} with the lengths that you need"
     )
