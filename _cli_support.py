@@ -4,6 +4,7 @@ import functools
 import gc
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -54,7 +55,10 @@ class _Path(click.Path):
             self.fail("the path is empty; is a shell variable unset?", param, ctx)
         if not self.may_be_folder and str(value).endswith(("/", os.sep)):
             self.fail(f"{value} is a folder; name a file in it", param, ctx)
-        return super().convert(value, param, ctx)
+        if str(value).startswith("="):
+            self.fail(f"a short option takes no =; write {value[1:]} after a space, or ./{value}", param, ctx)
+        # A shell leaves the ~ of --output=~/build alone.
+        return super().convert(os.path.expanduser(value), param, ctx)
 
 
 PATH = _Path(may_be_folder=True)
@@ -153,7 +157,11 @@ def _pairs(option: str, texts: Sequence[str]) -> dict[str, str]:
         name, _, value = (part.strip() for part in text.rpartition("="))
         if not name:
             example = "x=1x3x64x64" if option == "--shape" else "N=8"
-            raise AscforgeError(f"{option} {text} has no name in front; write it as {option} {example}")
+            lack = "no name in front" if "=" in text or not value[:1].isalpha() else "no = in it"
+            raise AscforgeError(f"{option} {text} has {lack}; write it as {option} {example}")
+        if several := re.match(r"[^=]+=[\d\[(].*?[,; ]+(?=[^\W\d]\w*$)", name):
+            rest = text[text.index(several[0]) + several.end() :]
+            raise AscforgeError(f"{option} {text} holds several; give {option} again before {rest}")
         if pairs.setdefault(name, value) != value:
             raise AscforgeError(f"{option} gives {name!r} both {pairs[name]} and {value}; keep one")
     return pairs

@@ -93,6 +93,16 @@ def read_build(folder: Path) -> SavedBuild:
         raise AscforgeError(f"this manifest is damaged ({error}); {_AGAIN}", str(path)) from error
 
 
+def other_options(folder: Path, given: Options) -> list[str]:
+    """Each option that the folder was compiled with and `given` does not repeat."""
+    try:
+        saved = read_build(folder).options
+    except AscforgeError:
+        return []
+    before, now = ({"target": options.chip().name, **options.recorded()} for options in (saved, given))
+    return [f"{key}={before[key]}, not {now[key]}" for key in before if before[key] != now[key]]
+
+
 def _parse(folder: Path, manifest: Any) -> SavedBuild:
     if (version := manifest["format_version"]) != FORMAT_VERSION:
         raise AscforgeError(

@@ -14,6 +14,7 @@ from ascforge._compile import lower
 from ascforge._files import check_outputs, write_whole
 from ascforge._models import load_model
 from ascforge._options import Options
+from ascforge._saved_build import other_options
 from ascforge.codegen import terminal
 from ascforge.codegen.manifest import MANIFEST, format_json
 from ascforge.codegen.outcome import Status, counted, printable
@@ -56,7 +57,7 @@ def compile_command(
         program = lower(loaded.graph, loaded.options).program
         files = build_files(program, loaded.options.recorded())
     if check:
-        return _report_stale(output, stale_files(output, files), as_json)
+        return _report_stale(output, stale_files(output, files), loaded.options, as_json)
     save_folder(output, files, force=force)
     for note in (*loaded.notes, *(f"{k.name}: {note}" for k in program.kernels for note in k.notes)):
         say("note", note)
@@ -65,7 +66,7 @@ def compile_command(
     return Status.PASSED
 
 
-def _report_stale(folder: Path, stale: dict[str, str], as_json: bool) -> Status:
+def _report_stale(folder: Path, stale: dict[str, str], options: Options, as_json: bool) -> Status:
     if as_json:
         _print_json({"passed": not stale, "stale": stale})
     elif stale:
@@ -73,6 +74,8 @@ def _report_stale(folder: Path, stale: dict[str, str], as_json: bool) -> Status:
         say("stale", f"{counted(len(stale), 'file')} in {folder}; compile again without --check")
     else:
         click.echo(printable(f"{folder} is up to date"))
+    if stale and (others := other_options(folder, options)):
+        say("note", f"{folder} was compiled with {'; '.join(others)}; to check it, give the same options")
     return Status.FAILED if stale else Status.PASSED
 
 

@@ -224,6 +224,20 @@ def test_check_shows_what_is_stale_and_writes_nothing(kernel):
     assert contents(OUT) == before
 
 
+def test_check_names_a_forgotten_option():
+    cli(*COMPILE, "--target", "a3", "--no-fuse")
+    assert "with target=a3, not a2; fuse=False, not True;" in cli(*COMPILE, "--check", status=1).stderr
+    save_block("block.onnx", slope=SLOPE * 2)
+    assert "compiled with" not in cli(*COMPILE, "--target", "A3", "--no-fuse", "--check", status=1).stderr
+
+
+def test_a_path_is_taken_as_it_was_meant(workdir, monkeypatch):
+    monkeypatch.setenv("HOME", str(workdir / "home"))
+    cli(*COMPILE[:-2], "--output=~/out")
+    assert (workdir / "home/out/manifest.json").exists()
+    assert "takes no =" in refused(*COMPILE[:-2], "-o=out")
+
+
 def test_check_sees_new_weights_and_a_missing_folder(kernel):
     save_block("block.onnx", slope=SLOPE * 2)
     assert list(cli_json(*COMPILE, "--check", status=1)["stale"]) == ["weights.bin", "manifest.json"]
