@@ -72,6 +72,12 @@ OPSET_CASES = [
     ("Einsum", 12, [normal(2, 3, 4), normal(4, 5), normal(2, 5)], {"equation": "bij,jk,bk->ib"}),
     ("Einsum", 12, [normal(2, 1, 3, 4), normal(1, 5, 4, 2)], {"equation": "...ij,...jk"}),
     ("MatMulInteger", 10, [np.full((2, 700), 255, np.uint8), np.full((700, 3), 253, np.uint8)], {}),
+    ("TopK", 9, [IMAGE.round()], {"k": 3, "axis": 2, "outputs": 2}),
+    ("DFT", 17, [normal(2, 9, 3, 2), np.int64(12)], {"fixed": [1], "inverse": 1}),
+    ("DFT", 20, [normal(2, 9, 1), np.int64(6)], {"fixed": [1], "onesided": 1}),
+    ("STFT", 17, [normal(2, 40, 1), np.int64(3), normal(10)], {"fixed": [1]}),
+    ("STFT", 17, [normal(2, 40), np.int64(3), None, np.int64(8)], {"fixed": [1, 3], "onesided": 0}),
+    ("Col2Im", 18, [normal(2, 12, 15), [5, 6], [2, 3]], {"strides": [1, 2], "pads": [1, 0, 0, 1]}),
     ("MaxPool", 12, [IMAGE.round()], {"kernel_shape": [3, 2], "pads": [1, 1, 1, 0], "outputs": 2}),
     ("MaxPool", 12, [IMAGE], {"kernel_shape": [2, 2], "storage_order": 1, "outputs": 2}),
     ("ConvTranspose", 11, [IMAGE, normal(4, 3, 3, 2)], {"strides": [2, 3], "output_shape": [14, 16]}),
@@ -105,6 +111,39 @@ def test_random_windows(seed):
 def test_resize(mode, transform, size):
     options = {"mode": mode, "coordinate_transformation_mode": transform, "nearest_mode": "floor"}
     matches_onnxruntime("Resize", IMAGE, None, None, [2, 4, *size], **options)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("image", [IMAGE, normal(2, 1, 1, 3)])
+def test_grid_sample(mode, padding, corners, image):
+    torch = pytest.importorskip("torch")
+    grid, options = normal(2, 9, 8, 2) * 2, {"mode": mode, "padding_mode": padding, "align_corners": corners}
+    expected = torch.nn.functional.grid_sample(torch.tensor(image), torch.tensor(grid), **options)
+    assert_outputs([compute("GridSample", image, grid, **options)], [expected.numpy()], atol=2e-5)
+
+
+@pytest.mark.parametrize("channels", [2, 40, 600, 3600])
+def test_integer_convolution_is_exact(channels):
+    x, w = np.random.default_rng(0).integers(200, 256, (2, 2, channels, 3, 3), np.uint8)
+    result = compute("ConvInteger", x // 2 * 2 + 1, w, np.uint8(100), np.uint8([0, 255]))
+    terms = x.astype(np.int64) // 2 * 2 - 99, w - np.reshape([0, 255], (2, 1, 1, 1))
+    np.testing.assert_array_equal(result[..., 0, 0], np.einsum("nchw,ochw->no", *terms))
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(("extent", "k"), [(1, 1), (7, 0), (70, 70), (65, 3), (4097, 16), (700, 150)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64, np.uint8])
+def test_top_k_is_a_stable_sort_with_nan_on_top(dtype, extent, k, largest):
+    floats = np.dtype(dtype).kind == "f"
+    pool = [-np.inf, 0, 1, np.inf, np.nan] if floats else [np.iinfo(dtype).min, 1, 2, 3, np.iinfo(dtype).max]
+    levels = np.random.default_rng(0).integers(0, 5, (extent, 4))
+    levels[:, 1], levels[:, 2], levels[1:, 3] = 0, 4, 4 * (not largest)
+    x = np.array(pool, dtype)[levels]
+    order = np.argsort(-levels if largest else levels, 0, kind="stable")[:k]
+    actual = run_imported(*one_node("TopK", x, [k], axis=0, largest=largest, outputs=2))
+    assert_outputs(actual, [np.take_along_axis(x, order, 0), order])
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 5, 6), (1, 3, 20, 6)])
@@ -163,9 +202,13 @@ def test_integer_power_is_exact():
     assert compute("Pow", np.array([3, 16]), f32(39, 0.5)).tolist() == [3**39, 4]
 
 
-@pytest.mark.parametrize("name", ["Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log1p", "Expm1"])
+@pytest.mark.parametrize(
+    "name", ["Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Log1p", "Expm1", "Atan", "Asin", "Acos"]
+)
 def test_compositions_keep_their_relative_accuracy(name):
-    sizes = np.concatenate([np.logspace(-30, 30, 400), np.linspace(0, 89, 400), [np.inf]])
+    sizes = np.concatenate(
+        [np.logspace(-30, 30, 400), np.linspace(0, 89, 400), np.linspace(0, 1, 400), [np.inf]]
+    )
     x = np.concatenate([sizes, -sizes]).astype(np.float32)
     with np.errstate(all="ignore"):
         expected = getattr(np, name.lower().replace("a", "arc", name[0] == "A"))(x.astype(np.float64))
@@ -216,6 +259,9 @@ def test_a_spelled_out_log_softmax_keeps_small_results():
         ("Gather", [IMAGE, [2]], {}, "index 2 is out of range"),
         ("ConstantOfShape", [[10**6, 10**6]], {}, "over the limit"),
         ("Expand", [[1.0], [10**5, 10**4]], {}, "over the limit"),
+        ("TopK", [IMAGE, [7]], {"outputs": 2}, "k is 7 but axis 3"),
+        ("GridSample", [IMAGE, normal(2, 3, 3, 3)], {}, "one coordinate per axis"),
+        ("DFT", [IMAGE], {}, "is no signal"),
         ("Range", [[0], [10**9], [1]], {}, "outside the limit"),
         ("AveragePool", [IMAGE], {"opset": 19, "kernel_shape": [2, 2], "dilations": [2, 2], "strides": [2, 2],
                                   "ceil_mode": 1, "count_include_pad": 1}, "disagree on the divisor"),

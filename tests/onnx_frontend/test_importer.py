@@ -111,7 +111,7 @@ def test_nodes_keep_their_origin_and_values_their_names():
 
 def test_every_missing_op_is_listed_before_any_other_complaint():
     model = parse("""g (float[N] x) => (float[N] y) {
-        [one] a = Det(x)  [two] b = Det(a)  [find] c = NonZero(b)  y = local.Outer(c)  unused = DFT(x) }
+        [one] a = Det(x)  [two] b = Det(a)  [find] c = NonZero(b)  y = local.Outer(c)  unused = Bernoulli(x) }
         <domain: "local", opset_import: ["" : 18]> Outer (a) => (b) { [deep] b = other.Warp(a) }""")
     with pytest.raises(AscforgeError) as refusal:
         import_onnx(model)
@@ -125,18 +125,18 @@ def test_every_missing_op_is_listed_before_any_other_complaint():
 
 def test_missing_ops_inside_and_after_functions_and_branches_are_listed_together():
     model = parse("""g (float[2] x, bool c) => (float[2] y) {
-        a = local.F(x)  b = local.F(a)  d = Asin(b)
-        e = If(c) <then_branch = t () => (float[2] p) { p = Acos(d) },
-                   else_branch = f () => (float[2] p) { p = Acos(x) }>
+        a = local.F(x)  b = local.F(a)  d = Unique(b)
+        e = If(c) <then_branch = t () => (float[2] p) { p = Det(d) },
+                   else_branch = f () => (float[2] p) { p = Det(x) }>
         y = NonZero(e) }
-        <domain: "local", opset_import: ["" : 18]> F (a) => (b) { b = Atan(a)  unused = Acosh(a) }""")
+        <domain: "local", opset_import: ["" : 18]> F (a) => (b) { b = Bernoulli(a)  unused = Det(a) }""")
     with pytest.raises(AscforgeError) as refusal:
         import_onnx(model)
     assert str(refusal.value).splitlines()[1:-1] == [
-        "  'Acos' on run-time data: 2 nodes, such as 'p'",
-        "  'Asin' on run-time data: 1 node, 'd'",
-        "  'Atan' on run-time data: 1 node, 'b'",
+        "  'Bernoulli': 1 node, 'b'",
+        "  'Det': 2 nodes, such as 'p'",
         "  'NonZero' on run-time data: 1 node, 'y'",
+        "  'Unique' on run-time data: 1 node, 'd'",
     ]
 
 

@@ -19,6 +19,28 @@ Tensor = Value | Array
 """A bare array is a constant whose type, such as float64, no kernel holds. It can only be folded."""
 
 
+@dataclass(frozen=True)
+class TensorList:
+    """An ONNX sequence."""
+
+    values: tuple[Value, ...]
+
+
+Item = Tensor | TensorList
+"""Whatever a name in a model can stand for."""
+
+
+def as_tensor(item: Item) -> Tensor:
+    if isinstance(item, TensorList):
+        raise AscforgeError("a sequence stands where only a tensor can; join it with ConcatFromSequence")
+    return item
+
+
+def as_value(builder: Builder, item: Item) -> Value:
+    tensor = as_tensor(item)
+    return tensor if isinstance(tensor, Value) else builder.const(tensor)
+
+
 class NotConstantError(AscforgeError):
     """An operand that decides a shape depends on the data of these model inputs."""
 
@@ -37,18 +59,28 @@ class Call:
     node: onnx.NodeProto
     schema: OpSchema
     opset: int
-    inputs: Sequence[Tensor | None]
+    inputs: Sequence[Item | None]
     model_path: Path | None
+    run: Callable[[onnx.GraphProto, Sequence[Item]], list[Item]]
+    """Imports one of the node's subgraphs on these inputs."""
+
+    def item(self, index: int) -> Item:
+        item = self.inputs[index] if index < len(self.inputs) else None
+        if item is None:
+            raise AscforgeError(f"input {index} is required but left empty; export the model again")
+        return item
 
     def tensor(self, index: int) -> Tensor:
-        tensor = self.inputs[index] if index < len(self.inputs) else None
-        if tensor is None:
-            raise AscforgeError(f"input {index} is required but left empty; export the model again")
-        return tensor
+        return as_tensor(self.item(index))
 
     def operand(self, index: int = 0) -> Value:
-        tensor = self.tensor(index)
-        return tensor if isinstance(tensor, Value) else self.builder.const(tensor)
+        return as_value(self.builder, self.item(index))
+
+    def sequence(self) -> tuple[Value, ...]:
+        item = self.item(0)
+        if not isinstance(item, TensorList):
+            raise AscforgeError("input 0 is a tensor but must be a sequence; export the model again")
+        return item.values
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
@@ -144,7 +176,7 @@ def _model_inputs_of(value: Value) -> list[str]:
     return sorted(node.attrs["name"] for node in seen if node.op == "input")
 
 
-Converter = Callable[[Call], Tensor | Sequence[Tensor]]
+Converter = Callable[[Call], Item | Sequence[Item]]
 CONVERTERS: dict[str, Converter] = {}
 
 

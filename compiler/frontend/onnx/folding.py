@@ -7,16 +7,19 @@ import numpy as np
 import onnx
 
 from ascforge.compiler.frontend.arrange import MAX_TABLE
-from ascforge.compiler.frontend.onnx.call import Call, Tensor
+from ascforge.compiler.frontend.onnx.call import Call, Item
 from ascforge.compiler.frontend.onnx.functions import type_proto
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
 CONSTANT_ONLY = frozenset(
-    "Acos Asin Atan BitShift BitwiseAnd BitwiseOr BitwiseXor Compress NonZero TopK Unique".split()  # noqa: SIM905
+    "BitShift BitwiseAnd BitwiseOr BitwiseXor Compress NonZero Unique".split()  # noqa: SIM905
 )
 """Ops without a converter that exporters leave in their arithmetic on shapes and tables."""
+
+_CHEAPER_FOLDED = frozenset(("Acos", "Asin", "Atan", "TopK"))
+"""Their converters take many steps, and only types that kernels hold."""
 
 _ARITHMETIC = frozenset(
     """Abs Add Ceil Clip Concat Cos CumSum Div Equal Exp Expand Flatten Floor Gather Greater GreaterOrEqual
@@ -27,7 +30,7 @@ _ARITHMETIC = frozenset(
 _MAX_SETTING_ELEMENTS = 64
 
 
-def is_known(tensor: Tensor | None) -> bool:
+def is_known(tensor: Item | None) -> bool:
     return not isinstance(tensor, Value) or tensor.constant is not None
 
 
@@ -35,7 +38,8 @@ def needs_folding(call: Call) -> bool:
     if call.node.op_type in CONSTANT_ONLY:
         return True
     other_types = any(isinstance(tensor, np.ndarray) for tensor in call.inputs)
-    return other_types and call.node.op_type in _ARITHMETIC and all(map(is_known, call.inputs))
+    foldable = call.node.op_type in _CHEAPER_FOLDED or (other_types and call.node.op_type in _ARITHMETIC)
+    return foldable and all(map(is_known, call.inputs))
 
 
 def fold(call: Call) -> list[Array]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import onnx
 
-from ascforge.compiler.frontend.onnx.call import Call, Tensor
+from ascforge.compiler.frontend.onnx.call import Call, Item, as_tensor
 from ascforge.compiler.frontend.onnx.schemas import domain_of
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
@@ -48,9 +48,10 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def type_proto(tensor: Tensor | None) -> onnx.TypeProto:
-    if tensor is None:
+def type_proto(item: Item | None) -> onnx.TypeProto:
+    if item is None:
         return onnx.TypeProto()
+    tensor = as_tensor(item)
     dtype = tensor.dtype.numpy if isinstance(tensor, Value) else tensor.dtype
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), tensor.shape)
 

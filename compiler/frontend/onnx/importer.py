@@ -4,12 +4,13 @@ from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import onnx
 
 from ascforge.compiler.frontend.onnx import folding, functions
-from ascforge.compiler.frontend.onnx.call import Call, NotConstantError, Tensor
+from ascforge.compiler.frontend.onnx.call import Call, Item, NotConstantError, as_value
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
 from ascforge.compiler.frontend.onnx.inputs import UnboundError, bind_inputs, declared_inputs
 from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
@@ -68,7 +69,7 @@ def check_importable(model: Source) -> None:
 class _Scope:
     """The values that the nodes of one graph or function body can name."""
 
-    values: MutableMapping[str, Tensor | None]
+    values: MutableMapping[str, Item | None]
     opsets: Opsets
     callers: tuple[str, ...] = ()
     """The nodes whose bodies enclose this one."""
@@ -117,12 +118,9 @@ class _Importer:
                 # Nothing about an empty input is unknown, so whatever is computed from it alone folds.
                 self._define(scope, name, value if type.size else np.zeros(type.shape, type.dtype.numpy))
 
-    def _output(self, name: str, tensor: Tensor) -> Value:
+    def _output(self, name: str, tensor: Item) -> Value:
         with self.builder.at(Origin("", f"{self.model.where}: output {name!r}")):
-            return self._value(tensor)
-
-    def _value(self, tensor: Tensor) -> Value:
-        return tensor if isinstance(tensor, Value) else self.builder.const(tensor)
+            return as_value(self.builder, tensor)
 
     def _needed(self, graph: onnx.GraphProto, outer: set[str]) -> list[onnx.NodeProto]:
         if graph.sparse_initializer:
@@ -136,7 +134,7 @@ class _Importer:
         nodes: Sequence[onnx.NodeProto],
         scope: _Scope,
         weights: Mapping[str, Array] = {},
-    ) -> list[Tensor]:
+    ) -> list[Item]:
         results = [info.name for info in graph.output]
         used = {name for node in nodes for name in reads(node)}.union(results)
         for name, stored in {
@@ -154,7 +152,7 @@ class _Importer:
 
     def _run_nodes(
         self, nodes: Sequence[onnx.NodeProto], scope: _Scope, results: Sequence[str]
-    ) -> list[Tensor]:
+    ) -> list[Item]:
         if len(scope.callers) > functions.MAX_NESTING:
             raise AscforgeError(
                 f"functions nest over {functions.MAX_NESTING} deep; one of them probably calls itself"
@@ -182,22 +180,21 @@ class _Importer:
         kind = WideOrigin if node.op_type in WIDE else Origin
         return kind(node.op_type, f"{self.model.where}: node {'/'.join((*scope.callers, node_name(node)))!r}")
 
-    def _define(self, scope: _Scope, name: str, tensor: Tensor) -> None:
-        if not isinstance(tensor, Value) and is_graph_dtype(tensor.dtype):
+    def _define(self, scope: _Scope, name: str, tensor: Item) -> None:
+        if isinstance(tensor, np.ndarray | np.generic) and is_graph_dtype(tensor.dtype):
             tensor = self.builder.const(tensor)
         if isinstance(tensor, Value) and not scope.callers:
             self.builder.label(tensor, name)
         scope.values[name] = tensor
 
-    def _convert(self, node: onnx.NodeProto, scope: _Scope) -> Sequence[Tensor]:
+    def _convert(self, node: onnx.NodeProto, scope: _Scope) -> Sequence[Item]:
         inputs = [scope.values[name] if name else None for name in node.input]
         inner = replace(scope, callers=(*scope.callers, node_name(node)))
         if function := self.functions.get(functions.function_key(node)):
             return self._inline(function, node, inputs, inner)
         opset = standard_opset(scope.opsets)
-        call = Call(self.builder, node, checked_schema(node, opset), opset, inputs, self.model.path)
-        if node.op_type == "If":
-            return self._branch(call, inner)
+        run = partial(self._run_subgraph, inner)
+        call = Call(self.builder, node, checked_schema(node, opset), opset, inputs, self.model.path, run)
         if folding.needs_folding(call):
             return folding.fold(call)
         if node.op_type not in CONVERTERS:
@@ -210,12 +207,12 @@ class _Importer:
         self,
         function: onnx.FunctionProto,
         node: onnx.NodeProto,
-        inputs: Sequence[Tensor | None],
+        inputs: Sequence[Item | None],
         scope: _Scope,
-    ) -> list[Tensor]:
+    ) -> list[Item]:
         if len(inputs) > len(function.input):
             raise AscforgeError(f"the function takes {len(function.input)} input(s), not {len(inputs)}")
-        values: dict[str, Tensor | None] = dict.fromkeys(function.input)
+        values: dict[str, Item | None] = dict.fromkeys(function.input)
         values.update(zip(function.input, inputs, strict=False))
         scope = replace(scope, values=values, opsets={**scope.opsets, **opsets_of(function.opset_import)})
         wanted = [formal for formal, actual in zip(function.output, node.output, strict=False) if actual]
@@ -224,22 +221,14 @@ class _Importer:
         results = dict(zip(wanted, self._run_nodes(nodes, scope, wanted), strict=True))
         return [results.get(formal, np.empty(0)) for formal in function.output]
 
-    def _branch(self, call: Call, scope: _Scope) -> Sequence[Tensor]:
-        """A known condition picks its branch. Otherwise both run, and their results are selected."""
-        condition = call.operand().reshape(()).cast(DType.BOOL)
-
-        def run(attribute: str) -> list[Tensor]:
-            graph = call.attr(attribute)
-            nodes = self._needed(graph, set(outer_reads(graph)))
-            self._check_support(nodes, scope)
-            return self._run_graph(graph, nodes, replace(scope, values=ChainMap({}, scope.values)))
-
-        if condition.constant is not None:
-            return run("then_branch" if condition.constant else "else_branch")
-        first, second = ([self._value(x) for x in run(name)] for name in ("then_branch", "else_branch"))
-        if [value.type for value in first] != [value.type for value in second]:
-            raise NotConstantError("cond", condition)
-        return [condition.select(a, b) for a, b in zip(first, second, strict=True)]
+    def _run_subgraph(self, scope: _Scope, graph: onnx.GraphProto, inputs: Sequence[Item]) -> list[Item]:
+        names = [info.name for info in graph.input]
+        if len(names) != len(inputs):
+            raise AscforgeError(f"its body takes {len(names)} input(s), not {len(inputs)}; export it again")
+        scope = replace(scope, values=ChainMap(dict(zip(names, inputs, strict=True)), scope.values))
+        nodes = self._needed(graph, {*outer_reads(graph), *names})
+        self._check_support(nodes, scope)
+        return self._run_graph(graph, nodes, scope)
 
     def _check_support(self, nodes: Sequence[onnx.NodeProto], scope: _Scope) -> None:
         check_support(

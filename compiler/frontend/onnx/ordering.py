@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 import networkx as nx
 import onnx
 
+from ascforge.compiler.frontend.onnx.masked_writes import without_positions
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.limits import check_node_count
 
@@ -38,6 +39,7 @@ def needed_nodes(
 ) -> list[onnx.NodeProto]:
     """The nodes that `results` depend on, producers first and otherwise in the file's order."""
     check_node_count(len(nodes))
+    nodes = without_positions(nodes)
     producers = _producers(nodes, given)
     end = len(nodes)
     dag: nx.DiGraph[int] = nx.DiGraph()

@@ -14,17 +14,18 @@ from ascforge.ir.errors import AscforgeError
 
 INLINED = frozenset(
     """AffineGrid Attention BlackmanWindow CausalConvWithState Celu CenterCropPad DynamicQuantizeLinear GeGLU
-    GroupedMatMul HammingWindow HannWindow NegativeLogLikelihoodLoss
+    GroupedMatMul HammingWindow HannWindow LinearAttention NegativeLogLikelihoodLoss
     RotaryEmbedding Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU Swish ThresholdedRelu""".split()  # noqa: SIM905
 )
 """Ops that are compiled from the function body in their schema."""
 WIDE = frozenset(
-    """AffineGrid DequantizeLinear DynamicQuantizeLinear LRN LpNormalization LpPool MatMulInteger
-    MeanVarianceNormalization NegativeLogLikelihoodLoss OneHot QuantizeLinear ReduceL1 ReduceLogSum
-    ReduceLogSumExp ReduceSumSquare SoftmaxCrossEntropyLoss""".split()  # noqa: SIM905
+    """Acos AffineGrid Asin Atan ConvInteger DFT DequantizeLinear DynamicQuantizeLinear GridSample LRN
+    LpNormalization LpPool MatMulInteger MeanVarianceNormalization NegativeLogLikelihoodLoss
+    OneHot QLinearConv QLinearMatMul QuantizeLinear ReduceL1 ReduceLogSum ReduceLogSumExp ReduceSumSquare STFT
+    SoftmaxCrossEntropyLoss TopK""".split()  # noqa: SIM905
 )
 """Ops that mixed precision leaves in f32, because their steps would overflow or must count exactly."""
-_MAY_HIDE_DATA = ("Shape", "Size", "CastLike", "EyeLike")
+_MAY_HIDE_DATA = ("Shape", "Size", "CastLike", "EyeLike", "SequenceAt", "SequenceLength")
 """Their results can be constants although an operand is not."""
 
 
@@ -33,7 +34,7 @@ def supported_ops() -> dict[str, str]:
     families = {name: converter.__module__.rpartition(".")[2] for name, converter in CONVERTERS.items()}
     families |= {name: "function" for name in INLINED if onnx.defs.has(name)}
     families |= dict.fromkeys(CONSTANT_ONLY, "constants only")
-    return dict(sorted((families | {"If": "control"}).items()))
+    return dict(sorted(families.items()))
 
 
 def check_support(
@@ -90,16 +91,18 @@ class _Survey:
             elif node.op_type == "If":
                 # A condition that may turn out constant runs one branch, which is checked once it is known.
                 if any(map(is_data, node.input)):
-                    self._branches(node, is_data, here)
+                    self._subgraphs(node, is_data, here)
                     data.update(node.output)
+            elif node.op_type in ("Loop", "Scan"):
+                self._subgraphs(node, is_data, here)
             elif not constant and node.op_type not in _MAY_HIDE_DATA:
                 data.update(node.output)
         return data
 
-    def _branches(self, node: onnx.NodeProto, varies: Callable[[str], bool], place: Hashable) -> None:
+    def _subgraphs(self, node: onnx.NodeProto, varies: Callable[[str], bool], place: Hashable) -> None:
         for attribute in node.attribute:
             graph = attribute.g
-            given = {*outer_reads(graph), *(tensor.name for tensor in graph.initializer)}
+            given = {*outer_reads(graph), *(value.name for value in (*graph.initializer, *graph.input))}
             nodes = needed_nodes(graph.node, given, [info.name for info in graph.output])
             self.walk(nodes, varies, (place, attribute.name))
 
@@ -124,4 +127,4 @@ def _is_supported(node: onnx.NodeProto, constant: bool) -> bool:
     if domain_of(node):
         return False
     name = node.op_type
-    return name in CONVERTERS or name in INLINED or name == "If" or (constant and name in CONSTANT_ONLY)
+    return name in CONVERTERS or name in INLINED or (constant and name in CONSTANT_ONLY)

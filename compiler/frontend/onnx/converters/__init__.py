@@ -3,7 +3,9 @@
 from ascforge.compiler.frontend.onnx.call import CONVERTERS
 from ascforge.compiler.frontend.onnx.converters import (
     activations,
+    angles,
     constants,
+    control,
     convolution,
     elementwise,
     indexing,
@@ -14,14 +16,20 @@ from ascforge.compiler.frontend.onnx.converters import (
     recurrent,
     reductions,
     resize,
+    sampling,
     scatter,
+    sequences,
     shapes,
+    signal,
+    sorting,
 )
 
 __all__ = [
     "CONVERTERS",
     "activations",
+    "angles",
     "constants",
+    "control",
     "convolution",
     "elementwise",
     "indexing",
@@ -32,6 +40,10 @@ __all__ = [
     "recurrent",
     "reductions",
     "resize",
+    "sampling",
     "scatter",
+    "sequences",
     "shapes",
+    "signal",
+    "sorting",
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ascforge.compiler.frontend.arrange import check_table
-from ascforge.compiler.frontend.onnx.call import Call, Tensor, converts
+from ascforge.compiler.frontend.onnx.call import Call, Item, Tensor, converts
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype, is_graph_dtype, numpy_dtype
 from ascforge.ir.dtypes import Array, DType, TensorType, widen
 from ascforge.ir.errors import AscforgeError
@@ -69,8 +69,8 @@ def eye_like(call: Call) -> Array:
 
 
 @converts("Identity")
-def identity(call: Call) -> Tensor:
-    return call.tensor(0)
+def identity(call: Call) -> Item:
+    return call.item(0)
 
 
 @converts("Cast")

@@ -11,7 +11,11 @@ from ascforge.ir.value import Value
 
 @converts("Conv", "ConvTranspose")
 def conv(call: Call) -> Value:
-    x, weight = call.operand(0), call.operand(1)
+    return with_bias(convolve(call, call.operand(0), call.operand(1)), call.optional(2))
+
+
+def convolve(call: Call, x: Value, weight: Value) -> Value:
+    """With the node's attributes."""
     taps = weight.shape[2:]
     if call.ints("kernel_shape", taps) != taps:
         raise AscforgeError(
@@ -19,14 +23,16 @@ def conv(call: Call) -> Value:
             "make them agree"
         )
     window = read_window(call, x, taps)
-    if call.node.op_type == "Conv":
-        name, pads = "conv", window.padding(x.shape[2:])
-    else:
+    if call.node.op_type == "ConvTranspose":
         name, pads = "conv_transpose", _cropping(call, window, x.shape[2:])
-    result = x.op(
+    else:
+        name, pads = "conv", window.padding(x.shape[2:])
+    return x.op(
         name, weight, strides=window.strides, dilations=window.dilations, pads=pads, groups=call.attr("group")
     )
-    bias = call.optional(2)
+
+
+def with_bias(result: Value, bias: Value | None) -> Value:
     if bias is None:
         return result
     if bias.shape != result.shape[1:2]:

@@ -1,4 +1,4 @@
-"""Pools."""
+"""Pools, and the folding of windows back into an image."""
 
 import functools
 import math
@@ -12,7 +12,9 @@ from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.compiler.frontend.onnx.windows import Window, read_window
 from ascforge.ir.dtypes import Array, DType, Shape
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.ops.moves import Widths
+from ascforge.ir.ops.adjoints import overlap_add
+from ascforge.ir.ops.moves import Widths, unpad
+from ascforge.ir.ops.views import window_count
 from ascforge.ir.value import Value
 
 
@@ -119,3 +121,22 @@ def global_pool(call: Call) -> Value:
 def global_lp_pool(call: Call) -> Value:
     x = call.operand()
     return x.op("reduce_norm", axes=tuple(range(2, x.rank)), order=call.attr("p"))
+
+
+@converts("Col2Im")
+def fold_columns(call: Call) -> Value:
+    """The adjoint of sliding a window: each tap is added to the element that it would be read from."""
+    x, extents, sizes = call.operand(), call.ints("image_shape"), call.ints("block_shape")
+    batch, rows, _ = x.shape
+    image = x.full(0, (batch, rows // math.prod(sizes), *extents))
+    window = read_window(call, image, sizes)
+    widths = ((0, 0), (0, 0), *window.pads)
+    padded = (*image.shape[:2], *(n + sum(pads) for n, pads in zip(extents, window.pads, strict=True)))
+    counts = map(window_count, padded[2:], sizes, window.strides, window.dilations)
+    axes = tuple(range(2, image.rank))
+    taps = x.move_axis(2, 1).reshape((batch, -1, image.shape[1], *sizes)).move_axis(2, 1)
+    taps = taps.reshape((*image.shape[:2], *counts, *sizes))
+    total = overlap_add(
+        taps, padded, axes=axes, sizes=sizes, strides=window.strides, dilations=window.dilations
+    )
+    return unpad(total, widths)

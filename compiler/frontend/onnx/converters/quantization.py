@@ -1,12 +1,14 @@
 """Linear quantisation to and from 8-bit integers."""
 
 import functools
+import math
 
 from ascforge.compiler.frontend.arrange import align, repeat
 from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.converters.convolution import convolve, with_bias
 from ascforge.compiler.frontend.onnx.converters.linear import matmul
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
-from ascforge.ir.dtypes import DType
+from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
@@ -55,16 +57,36 @@ def dequantize(call: Call) -> Value:
     return (x * _spread(call, scale.widen(), x)).cast(_dtype_attribute(call, "output_dtype", scale.dtype))
 
 
-@converts("MatMulInteger")
+def _centred(call: Call, index: int, zero: int, axis: int) -> Value:
+    """An operand of bytes less its zero point, in f32."""
+    common_dtype([call.operand(index).type], _BYTES)
+    x = call.as_f32(index)
+    return x - _along(call.as_f32(zero), axis, x.rank) if call.has(zero) else x
+
+
+def _along(parameter: Value, axis: int, rank: int) -> Value:
+    """A vector has one entry for each position of `axis`. Any other shape broadcasts."""
+    return align(parameter, max(axis, 0), rank) if parameter.rank == 1 else parameter
+
+
+def _requantised(call: Call, total: Value, scale: Value) -> Value:
+    """The tail of a QLinear op, whose inputs 6 and 7 are the result's scale and zero point."""
+    steps = total.cast(DType.F32) * (scale / call.as_f32(6))
+    return (steps.op("round") + call.as_f32(7)).cast(common_dtype([call.operand(7).type], _BYTES))
+
+
+@converts("MatMulInteger", "QLinearMatMul")
 def matmul_integer(call: Call) -> Value:
-    for index in (0, 1):
-        common_dtype([call.operand(index).type], _BYTES)
-    a, b = call.as_f32(0), call.as_f32(1)
-    if call.has(2):
-        zero = call.as_f32(2)
-        a = a - (align(zero, 0, min(a.rank, 2)) if zero.rank == 1 else zero)
-    if call.has(3):
-        b = b - call.as_f32(3)
+    plain = call.node.op_type == "MatMulInteger"
+    right, left_zero, right_zero = (1, 2, 3) if plain else (3, 2, 5)
+    a = _centred(call, 0, left_zero, call.operand(0).rank - 2)
+    total = _exact_matmul(a, _centred(call, right, right_zero, call.operand(right).rank - 1))
+    if plain:
+        return total
+    return _requantised(call, total, _along(call.as_f32(1), a.rank - 2, a.rank) * call.as_f32(4))
+
+
+def _exact_matmul(a: Value, b: Value) -> Value:
     whole = matmul(a, b).cast(DType.I32)
     depth = a.shape[-1]
     if depth <= _EXACT_TERMS:
@@ -74,4 +96,31 @@ def matmul_integer(call: Call) -> Value:
         count = min(_EXACT_TERMS, depth - start)
         part = matmul(a.slice(a.rank - 1, start, count), b.slice(max(b.rank - 2, 0), start, count))
         parts.append(part.cast(DType.I32))
+    return functools.reduce(Value.__add__, parts)
+
+
+@converts("ConvInteger", "QLinearConv")
+def conv_integer(call: Call) -> Value:
+    if call.node.op_type == "ConvInteger":
+        return _exact_conv(call, _centred(call, 0, 2, 0), _centred(call, 1, 3, 0))
+    total = with_bias(_exact_conv(call, _centred(call, 0, 2, 0), _centred(call, 3, 5, 0)), call.optional(8))
+    return _requantised(call, total, call.as_f32(1) * _along(call.as_f32(4), 1, total.rank))
+
+
+def _exact_conv(call: Call, x: Value, weight: Value) -> Value:
+    """The weights are taken a digit at a time, in a base so small that f32 holds every sum exactly."""
+    terms = max(math.prod(weight.shape[1:]), 1)
+    base = min(256 * _EXACT_TERMS // terms, 256)
+    if base < 2:
+        raise AscforgeError(
+            f"weight {format_shape(weight.shape)} sums {terms:,} products, which may overflow int32; "
+            "dequantise the operands and use Conv"
+        )
+    parts: list[Value] = []
+    unit = 1
+    while unit < 256:
+        rest = (weight / base).op("trunc")
+        digit = convolve(call, x, weight - rest * base if unit * base < 256 else weight).cast(DType.I32)
+        parts.append(digit * unit if parts else digit)
+        weight, unit = rest, unit * base
     return functools.reduce(Value.__add__, parts)

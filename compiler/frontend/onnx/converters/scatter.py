@@ -4,11 +4,19 @@ import math
 
 import numpy as np
 
-from ascforge.compiler.frontend.arrange import align, check_table, concat, index_dtype, positions, take
+from ascforge.compiler.frontend.arrange import (
+    align,
+    check_table,
+    concat,
+    index_dtype,
+    positions,
+    replaced,
+    take,
+)
 from ascforge.compiler.frontend.compositions import element_positions
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.indexing import row_positions
-from ascforge.ir.dtypes import Array, Shape, format_shape
+from ascforge.ir.dtypes import Array, DType, Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.reductions import identity
 from ascforge.ir.value import Value
@@ -19,6 +27,8 @@ _FOLDS = {"add": ("add", "sum"), "max": ("maximum", "max"), "min": ("minimum", "
 @converts("ScatterND")
 def scatter_nd(call: Call) -> Value:
     data, indices, updates = call.operands()
+    if indices.dtype is DType.BOOL:
+        return _masked_write(data, indices, updates)
     rows, targets = row_positions(data, indices)
     _check_updates(updates, targets.shape + rows.shape[1:])
     return _scatter(call, data, indices.shape[-1], targets, updates)
@@ -29,6 +39,46 @@ def scatter_elements(call: Call) -> Value:
     data, indices, updates = call.operands()
     _check_updates(updates, indices.shape)
     return _scatter(call, data, data.rank, element_positions(data, indices, call.axis(data.rank)), updates)
+
+
+@converts("TensorScatter")
+def tensor_scatter(call: Call) -> Value:
+    """Each place in the cache works out which update, if any, lands on it."""
+    cache, update = call.operand(0), call.operand(1)
+    axis = call.axis(cache.rank)
+    batch, length, count = cache.shape[0], cache.shape[axis], update.shape[axis]
+    _check_updates(update, replaced(cache.shape, axis, min(count, length)))
+    if not update.type.size:
+        return cache
+    starts = call.operand(2).reshape((batch, 1)) if call.has(2) else call.builder.const([[0]] * batch)
+    if call.choice("mode", "linear", "circular") == "circular":
+        source = positions(cache, length, DType.I32) - starts.op("remainder", length).cast(DType.I32)
+        source = (source < 0).select(source + length, source)
+    else:
+        source = positions(cache, length, DType.I32) - starts.cast(DType.I32)
+    at = source.op("clip", 0, count - 1) + align(positions(cache, batch, DType.I32) * count, 0, 2)
+    rows = update.move_axis(axis, 1)
+    written = rows.reshape((batch * count, *rows.shape[2:])).op("gather", at, axis=0)
+    lands = align((source >= 0) & (source < count), 0, cache.rank)
+    return lands.move_axis(1, axis).select(written.move_axis(1, axis), cache)
+
+
+def _masked_write(data: Value, mask: Value, updates: Value) -> Value:
+    """The form that `masked_writes.py` gives: the selected elements take the updates in turn."""
+    if mask.shape != data.shape[: mask.rank]:
+        raise AscforgeError(f"mask {mask.type} does not suit {data.type}; give it the leading axes' lengths")
+    mask, flat = align(mask, 0, data.rank).broadcast(data.shape), updates.reshape([-1])
+    if flat.type.size <= 1:
+        return mask.select(flat.reshape(()), data) if flat.type.size else data
+    if mask.node.op == "broadcast":
+        # Where whole blocks are selected and the updates fill one, each block gets the same.
+        lengths = mask.operands[0].with_rank(data.rank).shape
+        for axis in range(data.rank):
+            if math.prod(lengths[axis:]) == 1 and math.prod(data.shape[axis:]) == flat.type.size:
+                return mask.select(flat.reshape(data.shape[axis:]), data)
+    earlier = mask.cast(DType.I32).reshape([-1]).op("cumsum", axes=(0,)) - 1
+    turn = earlier.op("remainder", flat.type.size).reshape(data.shape)
+    return mask.select(flat.op("gather", turn, axis=0), data)
 
 
 def _check_updates(updates: Value, shape: Shape) -> None:

@@ -1,6 +1,7 @@
 """Ops that only rearrange a tensor."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -83,10 +84,15 @@ def split(call: Call) -> list[Value]:
     extent = x.shape[axis]
     even = -(-extent // count)
     sizes = call.ints("split", ()) or [min(even, max(extent - i * even, 0)) for i in range(count)]
-    if len(sizes) != count or sum(sizes) != extent or min(sizes) < 0:
+    if len(sizes) != count:
+        raise AscforgeError(f"sizes {list(sizes)} do not split {x.type} in {count}; give one for each output")
+    return split_axis(x, axis, sizes)
+
+
+def split_axis(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
         raise AscforgeError(
-            f"sizes {list(sizes)} do not split axis {axis} of {x.type} in {count}; "
-            f"make them add up to {extent}"
+            f"sizes {list(sizes)} do not split axis {axis} of {x.type}; make them add up to {x.shape[axis]}"
         )
     return [x.slice(axis, end - size, size) for end, size in zip(np.cumsum(sizes), sizes, strict=True)]
 
