@@ -8,10 +8,8 @@ from ascforge.compiler.cube.blocking import window_fits
 from ascforge.compiler.cube.product import Sweep
 from ascforge.compiler.passes.matmuls import cube_matmul, pad_to_multiple
 from ascforge.ir.dtypes import Shape
-from ascforge.ir.expr import ceil_div
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.cube import block_elements
-from ascforge.ir.ops.adjoints import dilate
 from ascforge.ir.ops.cube import COLUMN_MULTIPLE
 from ascforge.ir.ops.moves import Widths
 from ascforge.ir.value import Value
@@ -22,7 +20,7 @@ _PACKED_RESULT = 32 * 128 * _PACKED_COLUMNS
 
 
 @dataclass(frozen=True)
-class _Conv:
+class Conv:
     x: Value
     """[N, ..., C]."""
     w: Value
@@ -59,8 +57,8 @@ def lower_conv(
         Sweep(extent, size, stride, dilation, *pair) for extent, size, stride, dilation, pair in axes
     )
     w = w.reshape((groups, -1, *w.shape[1:]))
-    conv = _Conv(x.move_axis(1, x.rank - 1), w, bias.reshape((groups, -1)) if bias else None, sweeps)
-    return _convolve(conv).move_axis(x.rank - 1, 1)
+    conv = Conv(x.move_axis(1, x.rank - 1), w, bias.reshape((groups, -1)) if bias else None, sweeps)
+    return convolve(conv).move_axis(x.rank - 1, 1)
 
 
 def is_zero_border(x: Value) -> bool:
@@ -77,7 +75,7 @@ def _absorb_padding(x: Value, pads: Widths) -> tuple[Value, Widths]:
     return x.operands[0], tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, widths[2:], strict=True))
 
 
-def _convolve(conv: _Conv) -> Value:
+def convolve(conv: Conv) -> Value:
     if _is_depthwise(*conv.w.shape[:3]):
         return _depthwise(conv)
     shape = conv.result_shape
@@ -102,7 +100,7 @@ def _as_2d(sweeps: Sequence[Sweep]) -> tuple[Sweep, Sweep]:
     return Sweep(1) if len(sweeps) == 1 else sweeps[0], sweeps[-1]
 
 
-def _pad_first(conv: _Conv) -> _Conv:
+def _pad_first(conv: Conv) -> Conv:
     x = conv.x.pad(((0, 0), *((sweep.before, sweep.after) for sweep in conv.sweeps), (0, 0)))
     sweeps = (replace(s, extent=s.before + s.extent + s.after, before=0, after=0) for s in conv.sweeps)
     return replace(conv, x=x, sweeps=tuple(sweeps))
@@ -120,7 +118,7 @@ def _windows(x: Value, sweeps: Sequence[Sweep]) -> Value:
     )
 
 
-def _depthwise(conv: _Conv) -> Value:
+def _depthwise(conv: Conv) -> Value:
     assert conv.bias is None
     groups, multiplier, _, *sizes = conv.w.shape
     extra = (multiplier,) if multiplier > 1 else ()
@@ -130,7 +128,7 @@ def _depthwise(conv: _Conv) -> Value:
     return total.reshape(conv.result_shape).cast(conv.x.dtype)
 
 
-def _unfold(conv: _Conv, count: int) -> _Conv:
+def _unfold(conv: Conv, count: int) -> Conv:
     """Does away with the first `count` axes: their positions join the batch, their taps the channels."""
     if count == 0:
         return conv
@@ -140,10 +138,10 @@ def _unfold(conv: _Conv, count: int) -> _Conv:
     x = windows.move_axis(conv.x.rank, windows.rank - 1)
     x = x.reshape((-1, *conv.x.shape[count + 1 : -1], groups * depth))
     w = conv.w.move_axis(2, 2 + count).reshape((groups, outputs, depth, *sizes[count:]))
-    return _Conv(x, w, conv.bias, conv.sweeps[count:])
+    return Conv(x, w, conv.bias, conv.sweeps[count:])
 
 
-def _as_matmul(conv: _Conv) -> Value:
+def _as_matmul(conv: Conv) -> Value:
     x, dtype = conv.x, conv.x.dtype
     groups, outputs, channels = conv.w.shape[:3]
     if groups == 1:
@@ -155,13 +153,13 @@ def _as_matmul(conv: _Conv) -> Value:
     return (product + conv.bias).cast(dtype) if conv.bias else product
 
 
-def _worth_packing(conv: _Conv) -> bool:
+def _worth_packing(conv: Conv) -> bool:
     """Fractals reach L1 by a copy for each strip of a tile, which beats `Nd2Nz` only if tiles are wide."""
     wide = conv.w.shape[1] >= _PACKED_COLUMNS and math.prod(conv.result_shape) >= _PACKED_RESULT
     return wide and conv.w.constant is not None
 
 
-def _on_cube(conv: _Conv) -> Value:
+def _on_cube(conv: Conv) -> Value:
     """Weights take the order of the img2col matrix's columns: block of channels, tap, channel."""
     down, across = _as_2d(conv.sweeps)
     block = block_elements(conv.x.dtype)
@@ -182,55 +180,3 @@ def _on_cube(conv: _Conv) -> Value:
     if conv.groups > 1:
         product = product.reshape((*product.shape[:3], conv.groups, -1))
     return product.slice(product.rank - 1, 0, conv.w.shape[1])
-
-
-def lower_conv_transpose(
-    x: Value, w: Value, bias: Value | None, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
-) -> Value:
-    """A sub-pixel convolution: each phase of the stride is a set of output channels, interleaved after."""
-    rank = len(strides)
-    w = w.reshape((groups, -1, *w.shape[1:])).move_axis(1, 2)
-    sweeps, crops = [], []
-    for axis in range(rank):
-        w, sweep, crop = _split_phases(
-            w, 3 + 2 * axis, x.shape[2 + axis], strides[axis], dilations[axis], pads[axis]
-        )
-        sweeps.append(sweep)
-        crops.append(crop)
-    _, outputs, channels = w.shape[:3]
-    w = w.transpose((0, *range(4, w.rank, 2), 1, 2, *range(3, w.rank, 2)))
-    w = w.reshape((groups, -1, channels, *(sweep.size for sweep in sweeps)))
-    if bias:
-        bias = bias.reshape((groups, 1, outputs)).broadcast((groups, math.prod(strides), outputs))
-        bias = bias.reshape((groups, -1))
-    phases = _convolve(_Conv(x.move_axis(1, x.rank - 1), w, bias, tuple(sweeps)))
-    result = _interleave(phases.reshape((*phases.shape[:-1], groups, *strides, outputs)), rank)
-    for axis, (start, count) in enumerate(crops, 1):
-        result = result.slice(axis, start, count)
-    return result.move_axis(result.rank - 1, 1)
-
-
-def _split_phases(
-    w: Value, axis: int, extent: int, stride: int, dilation: int, pads: tuple[int, int]
-) -> tuple[Value, Sweep, tuple[int, int]]:
-    """Splits an axis of the filter into taps and phases. Also gives the result's start and length."""
-    low, high = pads
-    stop = (extent - 1) * stride + (w.shape[axis] - 1) * dilation + 1 - high
-    if stride > 1:
-        w, dilation = pad_to_multiple(dilate(w, axis, dilation), axis, stride), 1
-    size = w.shape[axis] // stride
-    w = w.reshape((*w.shape[:axis], size, stride, *w.shape[axis + 1 :])).slice(axis, size - 1, size, -1)
-    reach = (size - 1) * dilation
-    first, last = min(low // stride, reach), max(ceil_div(stop, stride), extent)
-    return (
-        w,
-        Sweep(extent, size, 1, dilation, reach - first, last - extent),
-        (low - first * stride, stop - low),
-    )
-
-
-def _interleave(phases: Value, rank: int) -> Value:
-    """[N, positions..., groups, phases..., outputs] as [N, positions * phases..., channels]."""
-    pairs = [(1 + axis, rank + 2 + axis) for axis in range(rank)]
-    spread = phases.transpose((0, *(axis for pair in pairs for axis in pair), rank + 1, phases.rank - 1))
-    return spread.reshape((phases.shape[0], *(phases.shape[a] * phases.shape[b] for a, b in pairs), -1))

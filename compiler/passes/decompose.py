@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
-from ascforge.compiler.passes.convolutions import is_zero_border, lower_conv, lower_conv_transpose, takes_bias
+from ascforge.compiler.passes.convolutions import is_zero_border, lower_conv, takes_bias
 from ascforge.compiler.passes.matmuls import lower_matmul, multiplies_on_cube
 from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
+from ascforge.compiler.passes.transposed import lower_conv_transpose
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import DType

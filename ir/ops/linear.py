@@ -7,10 +7,10 @@ import numpy as np
 
 from ascforge.ir.dtypes import FLOATS, NUMBERS, Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.ops.adjoints import dilate, sum_to
+from ascforge.ir.ops.adjoints import sum_to
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.moves import Widths, pad_array
-from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, common_dtype, composite, register
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, common_dtype, register
 from ascforge.ir.ops.views import sliding_windows, window_count
 from ascforge.ir.value import Value
 
@@ -121,27 +121,74 @@ register(
 )
 
 
-@composite(Amp.PROMOTE)
-def conv_transpose(
-    x: Value, w: Value, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
-) -> Value:
+def _conv_transpose_type(
+    x: TensorType, w: TensorType, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+) -> TensorType:
     """[N, C, ...] by [C, O / groups, ...]. `pads` crop the full result; a negative one extends it."""
-    if x.rank < 3 or w.rank != x.rank or groups < 1 or w.shape[0] != x.shape[1] or w.shape[0] % groups:
+    dtype = common_dtype([x, w], FLOATS)
+    ranks_agree = 0 < w.rank - 2 == x.rank - 2 == len(strides) == len(dilations) == len(pads)
+    if not ranks_agree or groups < 1 or w.shape[0] != x.shape[1] or w.shape[0] % groups:
         raise AscforgeError(
-            f"input {x.type} and weight {w.type} do not suit; pass [N, C, ...] and [C, O / groups, ...]"
+            f"input {x} and weight {w} do not suit; pass [N, C, ...] and [C, O / groups, ...]"
         )
-    channels, outputs, *taps = w.shape
-    w = w.reshape((groups, channels // groups, outputs, *taps)).move_axis(1, 2)
-    w = w.reshape((groups * outputs, channels // groups, *taps))
-    widths = []
-    for axis, (size, stride, dilation, (low, high)) in enumerate(
-        zip(taps, strides, dilations, pads, strict=True), 2
-    ):
-        w = w.slice(axis, size - 1, size, -1)
-        x = dilate(x, axis, stride)
-        widths.append((max((size - 1) * dilation - low, 0), max((size - 1) * dilation - high, 0)))
-    full = x.op("conv", w, strides=(1,) * len(taps), dilations=dilations, pads=tuple(widths), groups=groups)
-    for axis, (size, dilation, pair) in enumerate(zip(taps, dilations, pads, strict=True), 2):
-        low, high = (max(pad - (size - 1) * dilation, 0) for pad in pair)
-        full = full.slice(axis, low, full.shape[axis] - low - high)
-    return full
+    if min(*w.shape[2:], *strides, *dilations) < 1:
+        raise AscforgeError(
+            f"filter {list(w.shape[2:])}, strides {list(strides)} and dilations {list(dilations)} "
+            "must all be at least 1"
+        )
+    axes = zip(x.shape[2:], w.shape[2:], strides, dilations, strict=True)
+    full = [(extent - 1) * stride + (size - 1) * dilation + 1 for extent, size, stride, dilation in axes]
+    extents = [extent - sum(pair) for extent, pair in zip(full, pads, strict=True)]
+    if min(extents) < 1:
+        raise AscforgeError(f"padding {list(pads)} crops all of a result of {full}; pass less")
+    return TensorType(dtype, (x.shape[0], groups * w.shape[1], *extents))
+
+
+def _conv_transpose(x: Array, w: Array, **attrs: Any) -> Array:
+    """Each tap is spread over every output of its phase. As in `conv`, it meets zeros beyond the edges."""
+    types = (TensorType(DType.F32, operand.shape) for operand in (x, w))
+    batch, _, *extents = _conv_transpose_type(*types, **attrs).shape
+    groups, outputs = attrs["groups"], w.shape[1]
+    pixels = np.moveaxis(x.reshape(batch, groups, len(w) // groups, *x.shape[2:]), 2, -1)
+    filters = w.reshape(groups, *(1 for _ in extents[1:]), len(w) // groups, *w.shape[1:])
+    result = np.zeros((batch, groups, *extents, outputs), x.dtype)
+    axes = list(enumerate(zip(attrs["strides"], attrs["dilations"], attrs["pads"], strict=True)))
+    for tap in np.ndindex(w.shape[2:]):
+        reached, places = pixels, []
+        for axis, (stride, dilation, (low, _)) in axes:
+            shift, phase = divmod(tap[axis] * dilation - low, stride)
+            places.append(slice(phase, None, stride))
+            reached = _take_or_zero(reached, 2 + axis, -shift, len(range(phase, extents[axis], stride)))
+        result[:, :, *places] += reached @ filters[..., *tap]
+    return np.moveaxis(result, -1, 2).reshape(batch, groups * outputs, *extents)
+
+
+def _take_or_zero(x: Array, axis: int, start: int, count: int) -> Array:
+    """`count` elements of an axis from `start`, which may overhang either end."""
+    before, after = max(-start, 0), max(start + count - x.shape[axis], 0)
+    x = np.pad(x, [(before, after) if i == axis else (0, 0) for i in range(x.ndim)])
+    return x.take(np.arange(count) + start + before, axis)
+
+
+def _conv_transpose_gradient(
+    g: Value, y: Value, x: Value, w: Value, *, pads: Widths, **attrs: Any
+) -> list[Value]:
+    """It is the adjoint of a convolution that takes `g` to `x`. No input reaches an extension."""
+    g = g.pad(((0, 0), (0, 0), *((max(low, 0), max(high, 0)) for low, high in pads)))
+    for axis, (low, high) in enumerate(pads, 2):
+        g = g.slice(axis, max(-low, 0), g.shape[axis] + min(low, 0) + min(high, 0))
+    attrs["pads"] = ((0, 0),) * len(pads)
+    return [g.op("conv", w, **attrs), _conv_weight_gradient(x, g, w, **attrs)]
+
+
+register(
+    OpSchema(
+        "conv_transpose",
+        Kind.CUBE,
+        _conv_transpose_type,
+        _conv_transpose,
+        Amp.PROMOTE,
+        gradient=_conv_transpose_gradient,
+        saves=Saves.INPUTS,
+    )
+)

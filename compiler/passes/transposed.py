@@ -1,0 +1,122 @@
+"""Turns a transposed convolution into ordinary ones, a set of output channels for each phase of the stride.
+
+A phase gets its own taps and no others. Zero taps would even the filters out, but would also
+carry an infinity or a NaN to outputs that it does not reach.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from ascforge.compiler.cube.product import Sweep
+from ascforge.compiler.passes.convolutions import Conv, convolve
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.expr import ceil_div
+from ascforge.ir.ops.moves import Widths
+from ascforge.ir.value import Value
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring phases that read the same pixels, and so share a convolution."""
+
+    phases: int
+    sweep: Sweep | None
+    """None if no tap falls on them. Negative padding stands for pixels that are not read."""
+    taps: range
+    """Those of the first phase, in the order of the pixels. Each further phase has the taps after them."""
+
+
+@dataclass(frozen=True)
+class _Axis:
+    runs: tuple[_Run, ...]
+    positions: int
+    start: int
+    length: int
+    """The result's part of the interleaved phases."""
+
+
+def lower_conv_transpose(
+    x: Value, w: Value, bias: Value | None, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+) -> Value:
+    axes = list(map(_split_axis, x.shape[2:], w.shape[2:], strides, dilations, pads))
+    w = w.reshape((groups, -1, *w.shape[1:])).move_axis(1, 2)
+    conv = Conv(x.move_axis(1, x.rank - 1), w, bias.reshape((groups, -1)) if bias else None, ())
+    result = _interleave(_phases(conv, axes, ()), len(axes))
+    for number, axis in enumerate(axes, 1):
+        result = result.slice(number, axis.start, axis.length)
+    return result.move_axis(result.rank - 1, 1)
+
+
+def _split_axis(extent: int, size: int, stride: int, dilation: int, pads: tuple[int, int]) -> _Axis:
+    """Pixel `i` and tap `t` meet at `i * stride + t * dilation` of the uncropped result."""
+    low, high = pads
+    length = (extent - 1) * stride + (size - 1) * dilation + 1 - low - high
+    # Where every phase has as many taps, starting on a multiple of the stride makes them all one run.
+    start = low % stride if dilation == 1 and size % stride == 0 else 0
+    positions = ceil_div(start + length, stride)
+    common = math.gcd(stride, dilation)
+
+    def phase(place: int) -> _Run:
+        taps = [tap for tap in range(size) if (place - tap * dilation) % stride == 0]
+        if not taps:
+            return _Run(1, None, range(0))
+        before = (taps[-1] * dilation - place) // stride
+        sweep = Sweep(extent, len(taps), 1, dilation // common, before)
+        after = positions - 1 + sweep.span - before - extent
+        return _Run(1, replace(sweep, after=after), range(taps[-1], taps[0] - 1, -stride // common))
+
+    phases = (phase(low - start + offset) for offset in range(stride))
+    runs = (list(run) for _, run in groupby(phases, key=lambda run: run.sweep))
+    return _Axis(tuple(replace(run[0], phases=len(run)) for run in runs), positions, start, length)
+
+
+def _phases(conv: Conv, axes: Sequence[_Axis], runs: tuple[_Run, ...]) -> Value:
+    """[N, positions..., groups, phases..., outputs], with only the phases of `runs` on the first axes."""
+    rank = len(axes)
+    if len(runs) < rank:
+        first, *rest = (_phases(conv, axes, (*runs, run)) for run in axes[len(runs)].runs)
+        return first.op("concat", *rest, axis=rank + 2 + len(runs)) if rest else first
+    groups, outputs = conv.w.shape[:2]
+    channels = (groups, *(run.phases for run in runs), outputs)
+    shape = (conv.x.shape[0], *(axis.positions for axis in axes), *channels)
+    bias = conv.bias.reshape((groups, *(1,) * rank, outputs)).broadcast(channels) if conv.bias else None
+    sweeps = [run.sweep for run in runs if run.sweep]
+    if len(sweeps) < rank:
+        return (bias.cast(conv.x.dtype) if bias else conv.x.full(0)).broadcast(shape)
+    x, sweeps = _trim(conv.x, sweeps)
+    bias = bias.reshape((groups, -1)) if bias else None
+    return convolve(Conv(x, _filters(conv.w, runs), bias, tuple(sweeps))).reshape(shape)
+
+
+def _filters(w: Value, runs: Sequence[_Run]) -> Value:
+    """[groups, outputs, channels, taps...] as [groups, phases * outputs, channels, each phase's taps...]."""
+    for axis, run in enumerate(runs, 3):
+        w = w.op("window", axes=(axis,), sizes=(run.phases,), strides=(1,), dilations=(1,))
+        w = w.slice(axis, run.taps.start, len(run.taps), run.taps.step)
+    taps = range(3, 3 + len(runs))
+    w = w.transpose((0, *range(taps.stop, w.rank), 1, 2, *taps))
+    return w.reshape((w.shape[0], -1, *w.shape[len(runs) + 2 :]))
+
+
+def _trim(x: Value, sweeps: Sequence[Sweep]) -> tuple[Value, list[Sweep]]:
+    """Turns negative padding into a slice."""
+    trimmed = []
+    for axis, sweep in enumerate(sweeps, 1):
+        first, stop = max(-sweep.before, 0), sweep.extent + min(sweep.after, 0)
+        before, after = max(sweep.before, 0), max(sweep.after, 0)
+        if first >= stop:  # it reads nothing but padding
+            x = x.full(0, [1 if i == axis else extent for i, extent in enumerate(x.shape)])
+            before, after = 0, sweep.before + sweep.extent + sweep.after - 1
+        else:
+            x = x.slice(axis, first, stop - first)
+        trimmed.append(replace(sweep, extent=x.shape[axis], before=before, after=after))
+    return x, trimmed
+
+
+def _interleave(phases: Value, rank: int) -> Value:
+    """[N, positions..., groups, phases..., outputs] as [N, positions * phases..., channels]."""
+    pairs = [(1 + axis, rank + 2 + axis) for axis in range(rank)]
+    spread = phases.transpose((0, *(axis for pair in pairs for axis in pair), rank + 1, phases.rank - 1))
+    return spread.reshape((phases.shape[0], *(phases.shape[a] * phases.shape[b] for a, b in pairs), -1))
