@@ -117,8 +117,21 @@ def _sizes(
         for slack in (1.0, 1.15, 1.4) if thorough else (1.15,):
             elements = min(max(int(share * slack) // steps, _SMALLEST), room)
             yield _cut(height, width, step, elements, elements if columns in nest.parallel else room)
+    if rows is not None and columns in nest.parallel:
+        for length in _short_rows(nest, rows, width, step, room, cores):
+            yield _cut(height, width, step, room, round_up(length, step))
     if thorough or rows not in nest.parallel:
         yield _cut(height, width, step, room, room)
+
+
+def _short_rows(nest: Nest, rows: int, width: int, step: int, room: int, cores: int) -> Iterator[int]:
+    """Row lengths for the nests in which whole rows do harm."""
+    if any(address.stride(rows) == 1 for address in nest.maps()):  # a transpose has bursts both ways
+        yield 1 << room.bit_length() // 2
+        yield 1 << room.bit_length() // 2 - 1
+    if rows not in nest.parallel:  # the cores can only share the columns
+        others = math.prod(nest.extents[axis] for axis in nest.parallel) // width
+        yield min(ceil_div(width, max(cores // others, 1)), room)
 
 
 def _cut(height: int, width: int, step: int, elements: int, longest_row: int) -> tuple[int, int]:
