@@ -81,11 +81,27 @@ def convolve(conv: Conv) -> Value:
     shape = conv.result_shape
     if conv.groups == 1 and all(sweep.is_identity for sweep in conv.sweeps):
         return _as_matmul(conv)
+    if _embeds_patches(conv):
+        return _as_matmul(_as_patches(conv)).reshape(shape)
     if any(sweep.overpadded for sweep in conv.sweeps):
         conv = _pad_first(conv)
     unfolded = next(count for count in range(len(conv.sweeps) + 1) if _cube_takes(conv.sweeps[count:]))
     conv = _unfold(conv, unfolded)
     return (_on_cube(conv) if conv.sweeps else _as_matmul(conv)).reshape(shape)
+
+
+def _embeds_patches(conv: Conv) -> bool:
+    """Windows that do not overlap are no larger than the image, while its few channels would be padded."""
+    apart = all(sweep.stride >= sweep.span for sweep in conv.sweeps)
+    few = 2 * conv.w.shape[2] <= block_elements(conv.x.dtype)
+    return conv.groups == 1 and apart and few and conv.sweeps[-1].size > conv.w.shape[2]
+
+
+def _as_patches(conv: Conv) -> Conv:
+    """Each channel's taps stay together, as they lie in a channels-first image."""
+    depth = math.prod(conv.w.shape[2:])
+    patches = _windows(conv.x, conv.sweeps).reshape((*conv.result_shape[:-1], depth))
+    return Conv(patches, conv.w.reshape((1, -1, depth)), conv.bias, ())
 
 
 def _cube_takes(sweeps: Sequence[Sweep]) -> bool:
@@ -168,7 +184,9 @@ def _on_cube(conv: Conv) -> Value:
     if _worth_packing(conv):
         w = w.reshape((conv.groups, -1, *w.shape[1:])).move_axis(1, 4)
     biases = [pad_to_multiple(conv.bias, 1, COLUMN_MULTIPLE).reshape([-1])] if conv.bias else []
-    product = conv.x.reshape((-1, down.extent, across.extent, conv.x.shape[-1])).op(
+    # A tile stays within one image, so a 1-D convolution takes its batch as the rows of one.
+    images = (1, -1) if len(conv.sweeps) == 1 else (-1, down.extent)
+    product = conv.x.reshape((*images, across.extent, conv.x.shape[-1])).op(
         "cube_conv",
         w,
         *biases,
