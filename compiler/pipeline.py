@@ -11,6 +11,7 @@ from ascforge.compiler.passes.layout import choose_layouts
 from ascforge.compiler.passes.outputs import separate_outputs
 from ascforge.compiler.passes.partition import partition
 from ascforge.compiler.passes.shapes import infer_shapes
+from ascforge.compiler.passes.split_products import split_products
 from ascforge.compiler.passes.split_reductions import split_reductions
 from ascforge.compiler.passes.tile_rules import check_tiles
 from ascforge.compiler.passes.widen_gathers import widen_gathers
@@ -54,6 +55,7 @@ def compile_graph(
     graph = _checked(decompose(graph))
     graph = _checked(choose_layouts(graph))
     graph = _checked(widen_gathers(graph))
+    graph = _checked(split_products(graph, target))
     graph = _checked(split_reductions(graph, target))
     graph = _checked(separate_outputs(graph))
 

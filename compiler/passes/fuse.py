@@ -40,7 +40,8 @@ def fuse(schedule: Schedule, target: Target, *, across_ops: bool = True) -> Sche
         fuser.merge_producers(lambda *edge: fuser.read_once(*edge) and fuser.both_vector(*edge))
         fuser.merge_producers(fuser.read_once)
         fuser.merge_producers(lambda *edge: True)
-        fuser.merge_readers()
+        while fuser.merge_readers():
+            pass
     else:
         fuser.merge_producers(same_op)
     plans = tuple(trial.plan for plan in fuser.in_order() for trial in fuser.settle(plan))
@@ -105,8 +106,12 @@ class _Fuser:
         ]
         return sorted(edges, key=lambda edge: -self.merger.position[edge[0]])
 
-    def merge_readers(self) -> None:
-        """Plans that read the same tensor can share its loads, and those that follow one kernel a launch."""
+    def merge_readers(self) -> bool:
+        """Plans that read the same tensor can share its loads, and those that follow one kernel a launch.
+
+        Says whether any merged, since their own readers then follow one kernel.
+        """
+        before = len(self.dag)
         groups: dict[Node | Plan, list[Node]] = {}
         for read, nodes in self.merger.readers.items():
             if read.constant is None:
@@ -115,6 +120,7 @@ class _Fuser:
             for pair in pairwise([node for node in nodes if self.owner[node] is not source]):
                 if self.owner[pair[0]] is not self.owner[pair[1]]:
                     self._try(pair)
+        return len(self.dag) < before
 
     def _try(self, edge: tuple[Node, Node]) -> bool:
         pair = self.owner[edge[0]], self.owner[edge[1]]

@@ -4,7 +4,7 @@ This is the one fusion rule. An op can share a kernel with its consumer whenever
 which the consumer needs it is affine, whatever the two ops are.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ascforge.compiler.tiling.axes import AxisPool, SplitNeeded
@@ -58,19 +58,34 @@ class _Inliner:
         self.terms: dict[tuple[Any, ...], Term] = {}
 
     def nest(self, writes: Sequence[Node]) -> Nest:
-        stores = [self._store(node) for node in reversed(writes)]
+        # A reduction over part of an axis needs that axis split, so the other results follow it.
+        ordered = sorted(writes, key=self._reduces_a_reshape)
+        stores = {node: self._store(node) for node in reversed(ordered)}
         if sum(isinstance(term, Choose) for term in self.terms.values()) > _MAX_CHOICES:
             raise PlanError(f"one kernel would join over {_MAX_CHOICES} parts of pads and concats")
-        return Nest(self.pool.extents, tuple(reversed(stores)), self.requested)
+        return Nest(self.pool.extents, tuple(stores[node] for node in writes), self.requested)
+
+    def _reduces_a_reshape(self, node: Node) -> bool:
+        reduces = node in self.nodes and ops.lookup(node.op).kind is ops.Kind.REDUCE
+        return reduces and node.inputs[0].op == "reshape"
 
     def _store(self, node: Node) -> Store:
-        """Stores a value from where a later one already needed all of it, if there is such a place."""
-        for (index, guards), term in self.visited.get(node, {}).items():
-            address = flatten(index, node.shape)
-            if not guards and self._covers_once(address, node.type.size):
-                return Store(node, term, address)
-        index = tuple(self.pool.index(node.shape, tuple(range(node.type.rank)), frozenset()).values())
+        """Stores a value from where all of it, or of what it is made from, was already needed."""
+        walks = (walk for source in self._same_walk(node) for walk in self.visited.get(source, ()))
+        for index, guards in walks:
+            if not guards and self._covers_once(flatten(index, node.shape), node.type.size):
+                break
+        else:
+            index = tuple(self.pool.index(node.shape, tuple(range(node.type.rank)), frozenset()).values())
         return Store(node, self.term(node, index, ()), flatten(index, node.shape))
+
+    def _same_walk(self, node: Node) -> Iterator[Node]:
+        """The node, then those that it reads element by element, the nearest first."""
+        found = [node]
+        for value in found:
+            yield value
+            if value in self.nodes and ops.lookup(value.op).kind is ops.Kind.ELEMENTWISE:
+                found += [x for x in dict.fromkeys(value.inputs) if x.shape == node.shape and x not in found]
 
     def _covers_once(self, address: Affine, size: int) -> bool:
         covered = 1

@@ -46,8 +46,11 @@ def test_the_emitted_source_matches_pytorch():
     assert_gradients_match(case_graph(CASES[IDS.index("conv")]), kernels_on("host"))
 
 
-@pytest.mark.parametrize("shapes", [((8, 64, 56, 56), (64, 1, 1)), ((300, 100), (100,))])
-def test_the_backward_pass_of_a_scaled_prelu_is_fused(shapes):
+@pytest.mark.parametrize(
+    "shape", [(8, 64, 56, 56), (64, 4, 112, 112), (1, 3, 509, 509), (300, 100), (4096, 768), (4099, 300)]
+)
+def test_the_backward_pass_of_a_scaled_prelu_is_fused(shape):
+    shapes = shape, (shape[1], *(1 for _ in shape[2:]))
     assert len(compile_traced(differentiate(scaled_prelu(*shapes))).kernels) <= 2
 
 

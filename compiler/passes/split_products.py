@@ -1,0 +1,66 @@
+"""Splits the summed axis of a matmul whose result is too small to give every cube core a good tile."""
+
+from dataclasses import replace
+
+from ascforge.compiler.cube.product import BatchAxis, Product, can_read, describe
+from ascforge.compiler.cube.ranking import rank_blockings
+from ascforge.ir.builder import Builder, rewrite
+from ascforge.ir.dtypes import DType
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.target import Target
+from ascforge.ir.timing.constants import LAUNCH_US, chip_of
+from ascforge.ir.value import Value
+
+_SHORTEST_PART = 512
+_FULL_TILE = 128 * 128
+"""Elements of the result from which a tile multiplies for as long as it loads."""
+
+
+def split_products(graph: Graph, target: Target) -> Graph:
+    """
+    %2 = cube_matmul(%0: [64,65536], %1)    ->    %2 = cube_matmul([16,64,4096], [16,4096,64], dtype=f32)
+                                                  %3 = cast(reduce_sum(%2))
+    """
+
+    def split(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
+        parts = _best_parts(node, target) if node.op == "cube_matmul" else 1
+        if parts == 1:
+            return None
+        a, b, *bias = operands
+        a = a.reshape((*a.shape[:-1], parts, -1)).move_axis(a.rank - 1, a.rank - 2)
+        b = b.reshape((*b.shape[:-2], parts, -1, b.shape[-1]))
+        if not (can_read(node.op, 0, a.node) and can_read(node.op, 1, b.node)):
+            return None
+        partial = a.op("cube_matmul", b, dtype=DType.F32)
+        total = partial.reduce("sum", [partial.rank - 3], keepdims=False)
+        return sum(bias, total).cast(node.dtype)
+
+    return rewrite(graph, split) if any(_counts(node, target) for node in graph.nodes) else graph
+
+
+def _counts(node: Node, target: Target) -> list[int]:
+    """The numbers of equal parts that are worth weighing."""
+    if node.op != "cube_matmul" or node.type.size >= target.cube_cores * _FULL_TILE:
+        return []
+    terms = node.inputs[0].shape[-1]
+    most = min(terms // _SHORTEST_PART, 3 * target.cube_cores)
+    return [count for count in range(2, most + 1) if terms % count == 0]
+
+
+def _best_parts(node: Node, target: Target) -> int:
+    """A split has to pay for a second launch, and for the way of its partial sums through L2."""
+    if not (counts := _counts(node, target)):
+        return 1
+    product = describe(node)
+    times = {1: rank_blockings(product, target)[0][0]}
+    if times[1] > 2 * LAUNCH_US:
+        for count in counts:
+            adding = LAUNCH_US + 2 * count * node.type.size * DType.F32.size / chip_of(target).l2_rate
+            times[count] = rank_blockings(_in_parts(product, count), target)[0][0] + adding
+    return min(times, key=times.__getitem__)
+
+
+def _in_parts(product: Product, count: int) -> Product:
+    """Only for estimating, so the strides say no more than that no part shares an operand."""
+    batch = (*product.batch, BatchAxis(count, 1, 1))
+    return replace(product, batch=batch, channels=product.channels // count, bias=None)
