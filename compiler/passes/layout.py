@@ -146,6 +146,14 @@ def _gather(node: Node, operands: list[Value], order: Order) -> Stored:
     return data.transpose(order).op("gather", indices, axis=at), result
 
 
+def _matmul(node: Node, operands: list[Value], order: Order) -> Stored | None:
+    """Rows that share one right operand may come in any order, and in that of memory they fill the tiles."""
+    a, b, *bias = operands
+    if b.rank > 2 or order[-1] != a.rank - 1:
+        return None
+    return a.transpose(order).op(node.op, b, *bias, **node.attrs), order
+
+
 def _reshape(node: Node, operands: list[Value], order: Order) -> Stored | None:
     """Possible when the axes that merge lie next to each other, in order."""
     source = operands[0]
@@ -181,6 +189,7 @@ _BY_OP: dict[str, Sinker] = {
     "window": _window,
     "gather": _gather,
     "reshape": _reshape,
+    "cube_matmul": _matmul,
 }
 
 

@@ -21,6 +21,10 @@ WORK = {
     "transpose": (lambda x: x.transpose((1, 0)), f16(4096, 4096)),
     "column sums": (lambda x: x.reduce("sum", [0]), f16(65536, 512)),
     "a long summed axis": (lambda x: x.transpose((1, 0)).op("matmul", x.slice(1, 0, 64)), f16(262144, 128)),
+    "sequence-first rows": (
+        lambda x: x.transpose((1, 0, 2)).op("matmul", x.builder.const(np.ones((768, 2304), np.float16))),
+        f16(8, 512, 768),
+    ),
     "short 1-D images": (filtered(256, 256, 3, pads=1), f16(256, 256, 20)),
     "patch embedding": (filtered(768, 3, 16, 16, strides=16), f16(32, 3, 224, 224)),
 }
