@@ -149,6 +149,8 @@ class _Generator:
             ("logical_and logical_or equal maximum" if x.dtype is DType.BOOL else names).split()
         )
         a, b = self.rng.sample((x, self.partner(x)), 2)
+        if math.prod(np.broadcast_shapes(a.shape, b.shape)) > 2 * self.max_elements:
+            return None
         if name == "pow":
             a = a.op("abs") + 0.5
         if name == "div":

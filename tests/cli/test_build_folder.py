@@ -98,6 +98,7 @@ def compile_until_signal(method, number, successes=2):
     script = f"""
 import pathlib, signal, sys
 from ascforge.cli import main
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup passes it on as ignored
 real, calls = pathlib.Path.{method}, iter(range(1000))
 def signalling(*arguments):
     if next(calls) == {successes}:
