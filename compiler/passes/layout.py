@@ -172,11 +172,11 @@ def _reshape(node: Node, operands: list[Value], order: Order) -> Stored | None:
 
 
 def _place_of_unit(axis: int, order: list[int]) -> int:
-    """Before the nearest later axis that is long, so [N, C, 1, W] lies as N, 1, W, C; or else last."""
+    """Beside a neighbour that it may later merge with: [N, C, 1, W, 1] lies as N, 1, W, 1, C."""
     later = [other for other in order if other > axis]
     if axis == 0:
         return 0
-    return order.index(min(later)) if later else len(order)
+    return order.index(min(later)) if later else order.index(axis - 1) + 1
 
 
 Sinker = Callable[[Node, list[Value], Order], Stored | None]

@@ -14,6 +14,8 @@ from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, common_dtype, reg
 from ascforge.ir.ops.views import sliding_windows, window_count
 from ascforge.ir.value import Value
 
+_MANY_CHANNELS = 8
+
 
 def _matmul_type(a: TensorType, b: TensorType, *, dtype: DType | None = None) -> TensorType:
     """[..., M, K] by [..., K, N]. Batch axes broadcast, and `dtype` overrides the result's."""
@@ -106,10 +108,14 @@ def _conv_weight_gradient(
         products = windows.widen() * g.widen().reshape(g.shape + (1,) * len(spatial))
         return products.reduce("sum", (0, *spatial)).cast(w.dtype).reshape(w.shape)
     positions = g.type.size // g.shape[1]
-    patches = windows.transpose((1, *range(x.rank, windows.rank), 0, *spatial)).reshape(
-        (groups, -1, positions)
-    )
-    return g.move_axis(1, 0).reshape((groups, -1, positions)).op("matmul", _flipped(patches)).reshape(w.shape)
+    left = g.move_axis(1, 0).reshape((groups, -1, positions))
+    # The patches are copied in runs of channels, as the cube leaves them, or of positions if those are few.
+    if w.shape[1] < _MANY_CHANNELS:
+        patches = windows.transpose((1, *range(x.rank, windows.rank), 0, *spatial))
+        return left.op("matmul", _flipped(patches.reshape((groups, -1, positions)))).reshape(w.shape)
+    patches = windows.reshape((x.shape[0], groups, -1, *windows.shape[2:])).move_axis(2, windows.rank)
+    product = left.op("matmul", patches.move_axis(1, 0).reshape((groups, positions, -1)))
+    return product.reshape((w.shape[0], *w.shape[2:], w.shape[1])).move_axis(w.rank - 1, 1)
 
 
 def _conv_gradient(g: Value, y: Value, x: Value, w: Value, **attrs: Any) -> list[Value]:

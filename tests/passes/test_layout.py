@@ -125,3 +125,15 @@ def test_random_chains_keep_their_values():
             return x
 
         laid_out(model, x=normal(2, 3, 4))
+
+
+def test_an_upsampling_between_convolutions_stays_channels_last():
+    def doubled(x, axis):
+        before, after = x.shape[: axis + 1], x.shape[axis + 1 :]
+        pairs = x.reshape((*before, 1, *after)).broadcast((*before, 2, *after))
+        return pairs.reshape((*before[:-1], -1, *after))
+
+    def model(x):
+        return layer(doubled(doubled(layer(x.move_axis(3, 1)), 3), 2)).move_axis(1, 3)
+
+    assert "transpose" not in op_names(laid_out(model, x=normal(2, 4, 4, 16)))
