@@ -114,6 +114,19 @@ def test_f16_attention_is_within_tolerance_of_the_exact_result(cases, name):
     np.testing.assert_allclose(actual, weights / weights.sum(-1, keepdims=True) @ value, rtol=case.rtol)
 
 
+@pytest.mark.parametrize("name", sorted(ROUNDED_DIFFERENTLY))
+def test_f16_attention_rounds_once_at_each_node(cases, name):
+    def rounded(x):
+        return np.float16(x).astype(np.float64)
+
+    inputs = cases[name].data_sets[0][0]
+    query, key, value = map(rounded, inputs)
+    scale = rounded(query.shape[-1] ** -0.25)
+    weights = np.tril(np.exp(rounded(rounded(query * scale) @ rounded(key * scale).swapaxes(-1, -2))))
+    expected = rounded(rounded(weights / weights.sum(-1, keepdims=True)) @ value)
+    np.testing.assert_array_equal(onnx_backend.run_model(model_of(cases[name]), inputs)[0], expected)
+
+
 @pytest.mark.parametrize("name", sorted(STORED_INEXACTLY))
 def test_the_inverse_dft_is_within_tolerance_of_the_exact_result(cases, name):
     case = cases[name]
