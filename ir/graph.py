@@ -21,6 +21,8 @@ class Origin:
     """The vector tile that the user asked for, one entry for each axis of the result."""
     covers: tuple["Origin", ...] = ()
     """If other ops were folded into this one: all of them, in the model's order."""
+    wide: bool = False
+    """Whether its nodes all work in f32 under mixed precision, whatever their own policies."""
 
     @property
     def parts(self) -> tuple["Origin", ...]:

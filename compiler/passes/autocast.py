@@ -11,7 +11,6 @@ from ascforge.ir.dtypes import Array, DType, widen
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.ops import Amp, Kind
-from ascforge.ir.ops.schema import WideOrigin
 from ascforge.ir.value import Operand, Value
 
 
@@ -51,7 +50,7 @@ def _wide_nodes(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         floats = [x for x in node.inputs if x.dtype.is_float and x.constant is None]
         follows = bool(floats) and wide.issuperset(floats) and not _sums_products(node)
-        if follows or isinstance(node.origin, WideOrigin) or _counts(node) or _is_summed_square(graph, node):
+        if follows or node.origin.wide or _counts(node) or _is_summed_square(graph, node):
             wide.add(node)
     return wide
 
@@ -60,7 +59,7 @@ def _sums_products(node: Node) -> bool:
     """Exporters write an outer product as a matmul, but it has nothing to sum."""
     if node.op == "matmul":
         return node.inputs[0].shape[-1] > 1
-    return node.op == "conv_transpose" or (bool(node.inputs) and ops.lookup(node.op).kind is Kind.CUBE)
+    return bool(node.inputs) and ops.lookup(node.op).kind is Kind.CUBE
 
 
 def _counts(node: Node) -> bool:

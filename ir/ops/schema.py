@@ -10,7 +10,6 @@ import numpy as np
 from ascforge.ir.affine import Index
 from ascforge.ir.dtypes import Array, DType, TensorType, widen
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.graph import Origin
 from ascforge.ir.value import Value
 
 
@@ -32,10 +31,6 @@ class Amp(enum.Enum):
     PROMOTE = "Promote"
     KEEP_INPUT = "KeepInput"
     FORCE_FP32 = "ForceFP32"
-
-
-class WideOrigin(Origin):
-    """An op of the model that takes several graph ops, which all work in f32 whatever their own policies."""
 
 
 class Saves(enum.Enum):

@@ -24,7 +24,6 @@ from ascforge.ir.dtypes import Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Origin
 from ascforge.ir.limits import check_node_count
-from ascforge.ir.ops.schema import WideOrigin
 from ascforge.ir.value import Value
 
 
@@ -177,8 +176,8 @@ class _Importer:
     def _origin(self, node: onnx.NodeProto, scope: _Scope) -> Origin:
         if not scope.visible:
             return self.builder.origin
-        kind = WideOrigin if node.op_type in WIDE else Origin
-        return kind(node.op_type, f"{self.model.where}: node {'/'.join((*scope.callers, node_name(node)))!r}")
+        where = f"{self.model.where}: node {'/'.join((*scope.callers, node_name(node)))!r}"
+        return Origin(node.op_type, where, wide=node.op_type in WIDE)
 
     def _define(self, scope: _Scope, name: str, tensor: Item) -> None:
         if isinstance(tensor, np.ndarray | np.generic) and is_graph_dtype(tensor.dtype):
