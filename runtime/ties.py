@@ -23,6 +23,10 @@ _MAX_TRIALS = 512
 _MAX_ELEMENTS = 2**26
 _MAX_WORK = 2**31
 """Elements evaluated over all trials. It is no time limit, so the verdict is the same on a slow machine."""
+_TERMS_PER_ELEMENT = 32
+"""A product sums about this many terms in the time of one element of another op."""
+_VALUES_PER_FLIP = 3
+"""With about as many flips as there are numbers to explain, some choice of them would fit a fault too."""
 
 
 def can_give(
@@ -35,7 +39,9 @@ def can_give(
     elements = sum(node.type.size for node in graph.nodes if node.inputs)
     if elements > _MAX_ELEMENTS or not any(map(_is_step, graph.nodes)):
         return False
-    search = _Search(graph, inputs, goal, tolerance, min(_MAX_TRIALS, _MAX_WORK // max(elements, 1)))
+    search = _Search(
+        graph, inputs, goal, tolerance, min(_MAX_TRIALS, _MAX_WORK // sum(map(_work, graph.nodes)))
+    )
 
     def settled(node: Node, operands: list[Interval]) -> Interval:
         if search.is_over:
@@ -49,6 +55,14 @@ def can_give(
     with np.errstate(all="ignore"):
         interpret(graph, {key: Interval.exactly(array) for key, array in inputs.items()}, settled)
     return search.has_arrived
+
+
+def _work(node: Node) -> int:
+    if not node.inputs or ops.lookup(node.op).kind is not ops.Kind.CUBE:
+        return max(node.type.size, 1) if node.inputs else 0
+    x, w = node.inputs[:2]
+    terms = x.shape[-1] if node.op == "matmul" else w.type.size // max(node.shape[1], 1)
+    return node.type.size * (1 + terms // _TERMS_PER_ELEMENT)
 
 
 def _is_step(node: Node) -> bool:
@@ -86,6 +100,8 @@ class _Search:
         given = {node: inputs[name] for name, node in graph.inputs.items()}
         self.values = _evaluated([node for node in graph.nodes if node not in given], given)
         self.misfit = self._misfit(self.values)
+        unexplained = goal[compare.departs(self.values[self.output], goal, tolerance)]
+        self.spare_flips = np.unique(unexplained.astype(np.float64)).size // _VALUES_PER_FLIP
 
     @property
     def has_arrived(self) -> bool:
@@ -107,7 +123,11 @@ class _Search:
                     return
                 trial = self.values[step].copy()
                 trial.flat[index] = usual.flat[index] if trial.flat[index] == side else side
-                gained |= self._keep_if_nearer(later, {**self.values, step: trial})
+                flips = int(trial.flat[index] != usual.flat[index])
+                flips -= int(self.values[step].flat[index] != usual.flat[index])
+                if flips <= self.spare_flips and self._keep_if_nearer(later, {**self.values, step: trial}):
+                    self.spare_flips -= flips
+                    gained = True
 
     def _keep_if_nearer(self, later: list[Node], values: dict[Node, Array]) -> bool:
         self.trials -= 1

@@ -86,3 +86,11 @@ def test_a_search_that_runs_out_fails_with_the_note(monkeypatch):
     monkeypatch.setattr(ties, "_MAX_TRIALS", 1)
     report = verdict(moved((0, 3), (1, 3)))
     assert not report.passed and "could explain" in report.notes[0]
+
+
+@pytest.mark.parametrize("copies", [1, 50])
+def test_many_ties_do_not_excuse_one_wrong_sum(copies):
+    x = F32([25] * 8 + [100] * 24)
+    graph = graph_of(lambda x: (x * 0.1).op("round").reduce("sum", [0]).broadcast((copies,)), x=x)
+    assert diff_outputs(graph, {"x": x}, {"y": np.full(copies, 256, F32)}).passed
+    assert not diff_outputs(graph, {"x": x}, {"y": np.full(copies, 261, F32)}).passed
