@@ -99,7 +99,9 @@ class Landing:
 def find_landing(tile: Tile, node: Node, columns: int) -> Landing | None:
     """None unless each piece reads one rectangle of `node`, which starts on a strip of 16 columns."""
     nest = tile.nest
-    (load,) = (load for load in nest.loads if load.node is node)
+    load = next((load for load in nest.loads if load.node is node), None)
+    if load is None:  # all of it is sliced away
+        return None
     address, spanned = load.address, [a for a in tile.spanned(load.axes) if tile.size(a) > 1]
     down = next((axis for axis in spanned if address.stride(axis) == columns), None)
     across = next((axis for axis in spanned if address.stride(axis) == 1), None)

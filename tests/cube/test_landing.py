@@ -6,7 +6,7 @@ import pytest
 from cube_tools import edited
 from graph_tools import normal
 from host_tools import needs_compiler
-from program_tools import compiled
+from program_tools import checked, compiled
 
 from ascforge._program import Program
 from ascforge.compiler.lowering.assemble import assemble
@@ -159,3 +159,11 @@ def test_a2_has_no_such_path():
     (copy,) = landings(next(landed_programs(*CASES["tails"])))
     with pytest.raises(KernelError, match="only 950"):
         copy.check(find_target("a2").arch)
+
+
+def test_a_product_that_is_sliced_away_has_nothing_to_land():
+    def model(x, other):
+        product = x.op("matmul", x.builder.const(normal(16, 16)))
+        return product.op("concat", other, axis=1).slice(1, 16, 16).op("abs")
+
+    checked(model, "950pr", x=normal(16, 16), other=normal(16, 16, seed=1))
