@@ -13,8 +13,12 @@ from ascforge.compiler.cube.product import Sweep
 from ascforge.compiler.passes.convolutions import Conv, convolve
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.expr import ceil_div
+from ascforge.ir.ops.adjoints import dilate
 from ascforge.ir.ops.moves import Widths
 from ascforge.ir.value import Value
+
+_MOST_CONVOLUTIONS = 3
+"""For one axis. A dilated filter can need more, and then the stride becomes zeros between the pixels."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,20 @@ class _Axis:
     length: int
     """The result's part of the interleaved phases."""
 
+    @property
+    def convolutions(self) -> int:
+        return sum(run.sweep is not None for run in self.runs)
+
 
 def lower_conv_transpose(
     x: Value, w: Value, bias: Value | None, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
 ) -> Value:
     axes = list(map(_split_axis, x.shape[2:], w.shape[2:], strides, dilations, pads))
+    for number, axis in enumerate(axes, 2):
+        if axis.convolutions > _MOST_CONVOLUTIONS:
+            x = dilate(x, number, strides[number - 2])
+            sizes = x.shape[number], w.shape[number]
+            axes[number - 2] = _split_axis(*sizes, 1, dilations[number - 2], pads[number - 2])
     w = w.reshape((groups, -1, *w.shape[1:])).move_axis(1, 2)
     conv = Conv(x.move_axis(1, x.rank - 1), w, bias.reshape((groups, -1)) if bias else None, ())
     result = _interleave(_phases(conv, axes, ()), len(axes))
@@ -50,24 +63,26 @@ def lower_conv_transpose(
 
 
 def _split_axis(extent: int, size: int, stride: int, dilation: int, pads: tuple[int, int]) -> _Axis:
+    """The phases start with the result, or on a multiple of the stride if that takes fewer convolutions."""
+    choices = (_split_from(start, extent, size, stride, dilation, pads) for start in (0, pads[0] % stride))
+    return min(choices, key=lambda axis: axis.convolutions)
+
+
+def _split_from(
+    start: int, extent: int, size: int, stride: int, dilation: int, pads: tuple[int, int]
+) -> _Axis:
     """Pixel `i` and tap `t` meet at `i * stride + t * dilation` of the uncropped result."""
     low, high = pads
     length = (extent - 1) * stride + (size - 1) * dilation + 1 - low - high
-    # Where every phase has as many taps, starting on a multiple of the stride makes them all one run.
-    start = low % stride if dilation == 1 and size % stride == 0 else 0
-    positions = ceil_div(start + length, stride)
-    common = math.gcd(stride, dilation)
-
-    def phase(place: int) -> _Run:
-        taps = [tap for tap in range(size) if (place - tap * dilation) % stride == 0]
-        if not taps:
-            return _Run(1, None, range(0))
-        before = (taps[-1] * dilation - place) // stride
+    positions, common = ceil_div(start + length, stride), math.gcd(stride, dilation)
+    untouched = _Run(1, None, range(0))
+    phases = [untouched] * min(stride, start + length)
+    for tap in range(size - 1, max(size - stride // common, 0) - 1, -1):  # the last tap of each phase
+        before, phase = divmod(tap * dilation - low + start, stride)
+        taps = range(tap, -1, -stride // common)
         sweep = Sweep(extent, len(taps), 1, dilation // common, before)
-        after = positions - 1 + sweep.span - before - extent
-        return _Run(1, replace(sweep, after=after), range(taps[-1], taps[0] - 1, -stride // common))
-
-    phases = (phase(low - start + offset) for offset in range(stride))
+        if phase < len(phases):
+            phases[phase] = _Run(1, replace(sweep, after=positions - 1 + sweep.span - before - extent), taps)
     runs = (list(run) for _, run in groupby(phases, key=lambda run: run.sweep))
     return _Axis(tuple(replace(run[0], phases=len(run)) for run in runs), positions, start, length)
 

@@ -66,6 +66,13 @@ def test_phases_with_the_same_taps_share_a_product(size, pads, products):
     assert sum(node.op.startswith("cube_") for k in kernels for node in k.reference.nodes) == products
 
 
+@pytest.mark.parametrize(("size", "stride", "dilation"), [(17, 34, 2), (40, 64, 3), (7, 4, 1)])
+def test_many_phases_take_few_products(size, stride, dilation):
+    model = transposed(normal(4, 4, size), strides=stride, dilations=dilation, pads=1)
+    kernels = checked(model, x=normal(1, 4, 5)).kernels
+    assert sum(node.op.startswith("cube_") for k in kernels for node in k.reference.nodes) <= 2
+
+
 def test_padding_that_crops_everything_is_refused():
     with pytest.raises(AscforgeError, match=r"crops all of a result of \[4\]; pass less"):
         graph_of(transposed(normal(2, 3, 2), strides=2, pads=2), x=normal(1, 2, 2))
