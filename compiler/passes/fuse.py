@@ -8,15 +8,18 @@ import networkx as nx
 
 from ascforge.compiler.passes.merge import Merger
 from ascforge.compiler.passes.partition import too_large
-from ascforge.compiler.passes.tune import Trial, tune
+from ascforge.compiler.passes.tune import Trial, quick_us, tune
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
 from ascforge.compiler.vector.plan import VectorPlan
 from ascforge.ir.graph import Node
 from ascforge.ir.program import Refusal
 from ascforge.ir.target import Target
+from ascforge.ir.timing.constants import LAUNCH_US
 
 _CYCLE = "another kernel has to run between them"
 _LARGE = 16
+_LONG_US = 4 * LAUNCH_US
+_CLOSE = 1.5
 _Allow = Callable[[Node, Node], bool]
 """Given a value and its reader, whether to try to merge their plans now."""
 
@@ -139,9 +142,20 @@ class _Fuser:
             raise PlanError(_CYCLE)
         merged = self.merger.plan(dict.fromkeys((*self.members[first], *self.members[second])))
         together, apart = merged.estimate_us, first.estimate_us + second.estimate_us
-        if together >= apart:
+        if together >= apart and not self._models_faster(merged, first, second):
             raise PlanError(f"one kernel is estimated at {together:.1f} us, and the two at {apart:.1f} us")
         return merged
+
+    def _models_faster(self, merged: Plan, *parts: Plan) -> bool:
+        """The quick estimates are rough, so the pipeline model settles a close call on a long kernel."""
+        apart = sum(part.estimate_us for part in parts)
+        if apart < _LONG_US or merged.estimate_us > _CLOSE * apart:
+            return False
+        try:
+            whole, *separate = (quick_us(plan, self.merger.target) for plan in (merged, *parts))
+        except PlanError:
+            return False
+        return whole < sum(separate)
 
     def _has_detour(self, start: Plan, end: Plan) -> bool:
         """Whether other plans lead from `start` to `end`. Searches from both, to end with the shorter."""

@@ -38,29 +38,30 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
         shares = rows * ceil_div(columns * x.dtype.size, _LINE_BYTES)
         if shares > cores // 4 or x.type.size < shares * _LONG:
             return None
-        wanted = cores // rows
-        axis = next((axis for axis in axes if x.shape[axis] >= wanted), max(axes, key=x.shape.__getitem__))
-        count = _even_parts(x.shape[axis], terms, rows, cores)
+        even = ((axis, _even_parts(x.shape[axis], terms, rows, cores)) for axis in axes)
+        axis, count = next((choice for choice in even if choice[1]), (max(axes, key=x.shape.__getitem__), 0))
         # Padded parts cannot share a kernel with other readers of the terms, so they are a last resort.
-        if count is None and node.type.size > cores // 4:
+        if not count and node.type.size > cores // 4:
             return None
         assert schema.call is not None
-        parts = _cut(x.widen(), axis, count or min(wanted, x.shape[axis]), identity(schema.call, x.dtype))
+        parts = _cut(
+            x.widen(), axis, count or min(cores // rows, x.shape[axis]), identity(schema.call, x.dtype)
+        )
         partial = parts.op(node.op, axes=tuple(other + (other >= axis) for other in axes))
         return partial.op(node.op, axes=(axis,)).reshape(node.shape).cast(node.dtype)
 
     return rewrite(graph, split)
 
 
-def _even_parts(extent: int, terms: int, rows: int, cores: int) -> int | None:
-    """The smallest divisor of `extent` that uses the cores well, or else one that uses half of them."""
+def _even_parts(extent: int, terms: int, rows: int, cores: int) -> int:
+    """The smallest divisor of `extent` that uses the cores well, or else one that uses half of them, or 0."""
 
     def use(count: int) -> float:
         return min(count * rows / round_up(count * rows, cores), _WELL_USED)
 
     most = max(min(terms // _FEWEST_TERMS, _MOST_PARTS), 1)
     best = max((count for count in range(1, most + 1) if extent % count == 0), key=use)
-    return best if use(best) >= 1 / 2 else None
+    return best if use(best) >= 1 / 2 else 0
 
 
 def _cut(x: Value, axis: int, count: int, neutral: float) -> Value:

@@ -54,6 +54,11 @@ def tune(plan: Plan, target: Target, read_last: frozenset[Node]) -> Trial:
     return best
 
 
+def quick_us(plan: Plan, target: Target) -> float:
+    """The modelled time of the likeliest variant alone."""
+    return _first_that_fits(plan, target)[0].us
+
+
 def _first_that_fits(plan: Plan, target: Target) -> tuple[Trial, int]:
     """UB use is only estimated, so the budget starts too high and falls by what the allocator reports."""
     failures: dict[tuple[object, ...], PlanError] = {}

@@ -14,7 +14,7 @@ from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, common_dtype, reg
 from ascforge.ir.ops.views import sliding_windows, window_count
 from ascforge.ir.value import Value
 
-_MANY_CHANNELS = 8
+_MANY_CHANNELS = 16
 
 
 def _matmul_type(a: TensorType, b: TensorType, *, dtype: DType | None = None) -> TensorType:

@@ -36,3 +36,10 @@ def test_within_twice_the_limit(name, target):
     function, x = WORK[name]
     times = time_program(compiled(function, target, x=x).program)
     assert sum(time.estimated_us for time in times) <= 2 * sum(time.limit_us for time in times)
+
+
+def test_a_channels_first_pointwise_convolution_keeps_its_activation():
+    def model(x):
+        return filtered(256, 64, 1, 1)(x).op("maximum", 0)
+
+    assert len(compiled(model, x=f16(8, 64, 56, 56)).program.kernels) == 1
