@@ -83,6 +83,8 @@ class _Generator:
         """A value that broadcasts with `x`."""
         rng, dtype = self.rng, dtype or x.dtype
         earlier = [v for v in self.values if v.dtype is dtype and _broadcasts(v.shape, x.shape)]
+        largest = 2 * self.max_elements
+        earlier = [v for v in earlier if math.prod(np.broadcast_shapes(v.shape, x.shape)) <= largest]
         if earlier and rng.random() < 0.4:
             return rng.choice(earlier)
         shape = [rng.choice((n, n, 1) if n > 1 else (1, 1, 1, 3)) for n in x.shape]
@@ -149,8 +151,6 @@ class _Generator:
             ("logical_and logical_or equal maximum" if x.dtype is DType.BOOL else names).split()
         )
         a, b = self.rng.sample((x, self.partner(x)), 2)
-        if math.prod(np.broadcast_shapes(a.shape, b.shape)) > 2 * self.max_elements:
-            return None
         if name == "pow":
             a = a.op("abs") + 0.5
         if name == "div":
