@@ -20,7 +20,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf .mypy_root && mkdir -p .mypy_root/ascforge
-	ln -s $(addprefix ../../,$(wildcard *.py) py.typed codegen compiler ir runtime) .mypy_root/ascforge
+	ln -s $(addprefix ../../,$(wildcard *.py) py.typed codegen compiler driver ir runtime) .mypy_root/ascforge
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.extra-benchmark

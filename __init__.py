@@ -5,10 +5,7 @@ The tensor API has PyPTO's names, so `import ascforge as pypto` works.
 
 import typing as _typing
 
-from ascforge import _jit, init
-from ascforge._compile import compile
-from ascforge._jit import grad, jit, value_and_grad
-from ascforge._program import Program
+from ascforge import init
 from ascforge.compiler.frontend.tracer import names as _names
 from ascforge.compiler.frontend.tracer.blocks import assemble, scatter_update, view
 from ascforge.compiler.frontend.tracer.dtypes import (
@@ -149,6 +146,10 @@ from ascforge.compiler.frontend.tracer.views import (
     unsqueeze,
     zeros,
 )
+from ascforge.driver import jit as _jit
+from ascforge.driver.compile import compile
+from ascforge.driver.jit import grad, jit, value_and_grad
+from ascforge.driver.program import Program
 from ascforge.ir.errors import AscforgeError, KernelError
 
 DT_FP32 = DataType.DT_FP32

@@ -12,9 +12,6 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from ascforge._compile import compile_traced
-from ascforge._inputs import as_arrays
-from ascforge._program import Program
 from ascforge.compiler.frontend.onnx import (
     NotConstantError,
     check_importable,
@@ -22,6 +19,8 @@ from ascforge.compiler.frontend.onnx import (
     import_onnx,
     load_model,
 )
+from ascforge.driver.inputs import as_arrays
+from ascforge.driver.program import Program, compile_traced
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.target import find_target

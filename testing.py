@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ascforge._diff import DiffJob, run_job
-from ascforge._inputs import ArraySource
-from ascforge._options import Options
+from ascforge.driver.diff.job import DiffJob, run_job
+from ascforge.driver.inputs import ArraySource
+from ascforge.driver.options import Options
 from ascforge.ir.dtypes import DType
 
 __all__ = ["assert_matches"]

@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass
 
+from ascforge.compiler.fusion.fuse import fuse as fuse_plans
 from ascforge.compiler.lowering.assemble import assemble
 from ascforge.compiler.passes.autocast import autocast
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.passes.fold_scales import fold_scales
-from ascforge.compiler.passes.fuse import fuse as fuse_plans
 from ascforge.compiler.passes.layout import choose_layouts
 from ascforge.compiler.passes.outputs import separate_outputs
-from ascforge.compiler.passes.partition import partition
 from ascforge.compiler.passes.shapes import infer_shapes
 from ascforge.compiler.passes.split_products import split_products
 from ascforge.compiler.passes.split_reductions import split_reductions
-from ascforge.compiler.passes.tile_rules import check_tiles
 from ascforge.compiler.passes.widen_gathers import widen_gathers
+from ascforge.compiler.tiling.partition import partition
 from ascforge.compiler.tiling.plan import Schedule
 from ascforge.compiler.tiling.schedule_text import format_schedule
 from ascforge.compiler.tiling.schedule_verify import verify_schedule
+from ascforge.compiler.tiling.tile_rules import check_tiles
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph
 from ascforge.ir.graph_text import format_graph

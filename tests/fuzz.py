@@ -18,18 +18,18 @@ from pathlib import Path
 
 from random_graphs import random_graph
 
-from ascforge._backends import launch_all
 from ascforge.compiler.passes.autocast import autocast
 from ascforge.compiler.passes.autodiff import differentiate
 from ascforge.compiler.pipeline import compile_graph
+from ascforge.driver.backends import launch_all
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph
 from ascforge.ir.graph_text import format_graph
 from ascforge.ir.target import find_target
-from ascforge.runtime.diff import diff
-from ascforge.runtime.random_inputs import KINDS, draw_inputs
+from ascforge.runtime.diff.check import diff
+from ascforge.runtime.diff.random_inputs import KINDS, draw_inputs
 
 
 @dataclass(frozen=True)

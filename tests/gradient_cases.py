@@ -6,8 +6,8 @@ from graph_tools import graph_of
 from ascforge.compiler.passes.autodiff import differentiate
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.graph_text import format_graph
-from ascforge.runtime.compare import largest_finite
-from ascforge.runtime.random_inputs import draw_inputs
+from ascforge.runtime.diff.compare import largest_finite
+from ascforge.runtime.diff.random_inputs import draw_inputs
 
 
 def _op(name, *shapes, **attrs):

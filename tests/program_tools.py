@@ -4,7 +4,7 @@ from graph_tools import graph_of
 
 from ascforge.compiler.pipeline import compile_graph
 from ascforge.ir.target import find_target
-from ascforge.runtime.diff import diff
+from ascforge.runtime.diff.check import diff
 from ascforge.runtime.sim import run_sim
 
 

@@ -11,10 +11,10 @@ import pytest
 from cli_tools import SLOPE, cli, cli_json, contents, refused, save_block
 
 import ascforge as af
-from ascforge._build_folder import stale_files
-from ascforge._options import Options
-from ascforge._runner import prepare
-from ascforge._saved_build import read_build
+from ascforge.codegen.build_folder import stale_files
+from ascforge.driver.options import Options
+from ascforge.driver.run import prepare
+from ascforge.driver.saved_build import read_build
 
 OUT = Path("out")
 COMPILE = ("compile", "block.onnx", "--dim", "N=2", "-o", OUT)
@@ -123,7 +123,7 @@ def test_a_request_to_stop_waits_for_the_renames(kernel, number):
 
 KILLED_AT_EACH_RENAME = """
 import itertools, os, pathlib, shutil, signal
-from ascforge._build_folder import save_folder
+from ascforge.codegen.build_folder import save_folder
 
 new = pathlib.Path("new")
 files = {p.relative_to(new).as_posix(): p.read_bytes() for p in new.rglob("*") if p.is_file()}

@@ -11,10 +11,10 @@ import pytest
 from cli_tools import block, cli, cli_json, refused, sample, save_block
 
 import ascforge as af
-from ascforge import _runner
+from ascforge.driver import run as runner
 from ascforge.ir.isa.vector import Elementwise
 from ascforge.ir.kernel import If, Loop
-from ascforge.runtime.random_inputs import KINDS
+from ascforge.runtime.diff.random_inputs import KINDS
 from ascforge.testing import assert_matches
 
 X = sample()
@@ -31,7 +31,7 @@ def miscompiled(monkeypatch):
         adds = isinstance(statement, Elementwise) and statement.name == "Add"
         return replace(statement, name="Sub") if adds else statement
 
-    def lower(graph, options, honest=_runner.lower):
+    def lower(graph, options, honest=runner.lower):
         compilation = honest(graph, options)
         kernels = tuple(
             replace(
@@ -41,7 +41,7 @@ def miscompiled(monkeypatch):
         )
         return replace(compilation, program=replace(compilation.program, kernels=kernels))
 
-    monkeypatch.setattr(_runner, "lower", lower)
+    monkeypatch.setattr(runner, "lower", lower)
 
 
 def test_a_failure_names_the_kernel_and_a_command_that_repeats_it(miscompiled):

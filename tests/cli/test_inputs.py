@@ -12,7 +12,7 @@ import safetensors.numpy
 from cli_tools import SLOPE, block, cli, cli_json, refused, sample, save_block, save_model
 from onnx.helper import make_node
 
-from ascforge._arrays import read_arrays, write_arrays
+from ascforge.runtime.array_files import read_arrays, write_arrays
 
 X = sample()
 

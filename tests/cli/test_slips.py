@@ -15,8 +15,9 @@ from cli_tools import cli, cli_json, contents, refused, sample, save_block, save
 from onnx import helper
 
 import ascforge as af
-from ascforge import _arrays, _diff
-from ascforge._options import Options
+from ascforge.driver.diff import job
+from ascforge.driver.options import Options
+from ascforge.runtime import array_files
 
 BLOCK = ("block.onnx", "--dim", "N=2")
 MODEL = """
@@ -111,12 +112,12 @@ def test_a_folder_of_arrays_may_come_from_a_mac():
 
 
 def test_a_model_too_large_to_simulate_is_refused_before_inputs_are_drawn(monkeypatch):
-    monkeypatch.setattr(_diff, "draw_inputs", lambda *_: pytest.fail("inputs were drawn"))
+    monkeypatch.setattr(job, "draw_inputs", lambda *_: pytest.fail("inputs were drawn"))
     assert "at most 4 GiB" in refused("diff", "block.onnx", "--dim", "N=26000000")
 
 
 def test_an_archive_is_measured_before_it_is_unpacked(monkeypatch):
-    monkeypatch.setattr(_arrays, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(array_files, "MAX_UNPACKED_BYTES", 1000)
     np.savez("plain.npz", x=sample(100))
     np.savez_compressed("packed.npz", x=0 * sample(100))
     cli("diff", "block.onnx", "--inputs", "plain.npz")

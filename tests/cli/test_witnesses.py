@@ -10,8 +10,8 @@ import pytest
 from cli_tools import cli, cli_json, save_block, save_model
 from onnx import helper
 
-from ascforge import _runner
-from ascforge._models import load_model
+from ascforge.driver import run as runner
+from ascforge.driver.load import load_model
 from ascforge.testing import assert_matches
 
 
@@ -73,11 +73,11 @@ def test_a_disagreement_on_finite_values_is_not_put_down_to_nan(monkeypatch):
 
 
 def test_a_wrong_rewrite_is_not_put_down_to_onnxruntime(monkeypatch):
-    def lower(graph, options, honest=_runner.lower):
+    def lower(graph, options, honest=runner.lower):
         other = honest(load_model(save_block("other.onnx", last="Sub"), options).graph, options)
         return replace(other, program=replace(other.program, model=graph))
 
-    monkeypatch.setattr(_runner, "lower", lower)
+    monkeypatch.setattr(runner, "lower", lower)
     alter_onnxruntime(monkeypatch, lambda array: array * 1.01)
     (result,) = cli_json("diff", "block.onnx", "--dim", "N=2", "--against", "onnxruntime", status=1)[
         "results"

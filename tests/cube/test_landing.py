@@ -8,9 +8,9 @@ from graph_tools import normal
 from host_tools import needs_compiler
 from program_tools import checked, compiled
 
-from ascforge._program import Program
 from ascforge.compiler.lowering.assemble import assemble
 from ascforge.compiler.tiling.plan import PlanError
+from ascforge.driver.program import Program
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import KernelError
 from ascforge.ir.isa.cube import FixpipeToUb
@@ -18,7 +18,7 @@ from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag
 from ascforge.ir.kernel import instructions
 from ascforge.ir.program import Role
 from ascforge.ir.target import Memory, Pipe, find_target
-from ascforge.runtime.diff import diff
+from ascforge.runtime.diff.check import diff
 from ascforge.runtime.host import run_host
 from ascforge.runtime.sim import run_sim
 

@@ -8,10 +8,10 @@ from host_tools import needs_compiler
 from product_cases import assert_close, conv, random_conv, random_conv_transpose
 from program_tools import compiled
 
-from ascforge._program import Program
 from ascforge.compiler.cube.product import Fractals
 from ascforge.compiler.passes import convolutions
 from ascforge.compiler.passes.decompose import decompose
+from ascforge.driver.program import Program
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.target import find_target

@@ -8,11 +8,11 @@ import pytest
 from host_tools import TARGETS, ascforge, needs_compiler
 from product_cases import CASES
 
-from ascforge._backends import launch_all
-from ascforge._compile import compile
 from ascforge.compiler.pipeline import compile_graph
+from ascforge.driver.backends import launch_all
+from ascforge.driver.compile import compile
 from ascforge.ir.target import find_target
-from ascforge.runtime.diff import diff
+from ascforge.runtime.diff.check import diff
 from ascforge.runtime.host.sources import INCLUDE
 
 pytestmark = needs_compiler

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent.parent
-PACKAGES = ("ir", "compiler", "codegen", "runtime")
+LAYERS = ("ir", "compiler", "codegen", "runtime")
+PACKAGES = (*LAYERS, "driver")
 
 
 def sources(package):
@@ -34,11 +35,21 @@ def imported_parts(path):
                     yield rest.partition(".")[0]
 
 
-@pytest.mark.parametrize("package", PACKAGES)
+@pytest.mark.parametrize("package", LAYERS)
 def test_a_package_imports_only_itself_and_the_ir(package):
     modules = [path for path in sources(package) if path.suffix == ".py"]
     arrows = {(str(path.relative_to(ROOT)), part) for path in modules for part in imported_parts(path)}
     assert arrows and {arrow for arrow in arrows if arrow[1] not in (package, "ir")} == set()
+
+
+def test_the_driver_imports_nothing_from_the_root():
+    modules = [path for path in sources("driver") if path.suffix == ".py"]
+    assert {part for path in modules for part in imported_parts(path)} == set(PACKAGES)
+
+
+def test_the_root_holds_only_public_modules():
+    public = {"__init__", "__main__", "cli", "init", "onnx_backend", "testing"}
+    assert {path.stem for path in ROOT.glob("*.py")} == public
 
 
 def test_pyproject_lists_every_package():

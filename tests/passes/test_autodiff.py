@@ -14,7 +14,7 @@ from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph_text import format_graph
 from ascforge.ir.ops import Saves
-from ascforge.runtime.random_inputs import draw_inputs
+from ascforge.runtime.diff.random_inputs import draw_inputs
 from ascforge.runtime.reference import run_graph
 
 F32 = np.float32

@@ -7,14 +7,14 @@ from gradient_cases import CASES, IDS, assert_gradients_match, case_graph
 from graph_tools import graph_of
 from random_graphs import random_graph
 
-from ascforge._compile import compile_traced
 from ascforge.compiler.frontend.onnx import import_onnx
 from ascforge.compiler.passes.autodiff import differentiate
 from ascforge.compiler.pipeline import compile_graph
+from ascforge.driver.program import compile_traced
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.target import find_target
-from ascforge.runtime.diff import diff
-from ascforge.runtime.random_inputs import draw_inputs
+from ascforge.runtime.diff.check import diff
+from ascforge.runtime.diff.random_inputs import draw_inputs
 from ascforge.runtime.sim import run_sim
 
 

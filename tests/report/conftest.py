@@ -5,9 +5,9 @@ import pytest
 from cli_tools import save_model
 from onnx import helper
 
-from ascforge._compile import lower
-from ascforge._models import load_model
-from ascforge._options import Options
+from ascforge.driver.load import load_model
+from ascforge.driver.options import Options
+from ascforge.driver.program import lower
 
 QUIET = (
     "--disable-gpu",

@@ -16,7 +16,7 @@ from ascforge.codegen.report.listing import list_kernel
 from ascforge.codegen.report.pages import describe_report
 from ascforge.codegen.report.timeline import _complete_part
 from ascforge.ir.timing import Span, time_program
-from ascforge.runtime.random_inputs import draw_inputs
+from ascforge.runtime.diff.random_inputs import draw_inputs
 from ascforge.runtime.sim import run_sim
 
 

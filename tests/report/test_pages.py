@@ -10,8 +10,8 @@ from onnx import helper
 from ascforge.codegen.emit import emit_kernel
 from ascforge.codegen.outcome import Outcome, Status
 from ascforge.codegen.report import format_diff_page, format_report
-from ascforge.runtime.diff import diff
-from ascforge.runtime.random_inputs import draw_inputs
+from ascforge.runtime.diff.check import diff
+from ascforge.runtime.diff.random_inputs import draw_inputs
 from ascforge.runtime.sim import run_sim
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs the playwright package").expect

@@ -9,8 +9,8 @@ from ascforge.compiler.passes.decompose import decompose
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType, widen
 from ascforge.ir.graph_text import format_graph
-from ascforge.runtime.bounds import bound_graph
-from ascforge.runtime.random_inputs import KINDS, draw_inputs
+from ascforge.runtime.diff.bounds import bound_graph
+from ascforge.runtime.diff.random_inputs import KINDS, draw_inputs
 from ascforge.runtime.reference import evaluate_node, interpret
 
 APPROXIMATE = ("exp", "log", "sqrt", "erf", "tanh", "sin", "cos", "pow", "div")

@@ -14,7 +14,7 @@ from ascforge.ir.graph import Origin
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.ir.target import find_target
-from ascforge.runtime.diff import diff, diff_outputs
+from ascforge.runtime.diff.check import diff, diff_outputs
 from ascforge.runtime.launch import Launch
 from ascforge.runtime.reference import run_graph
 

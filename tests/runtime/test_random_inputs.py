@@ -4,7 +4,7 @@ from graph_tools import graph_of
 
 from ascforge.ir.dtypes import GRAPH_DTYPES, DType, TensorType
 from ascforge.ir.errors import AscforgeError
-from ascforge.runtime.random_inputs import KINDS, draw_inputs
+from ascforge.runtime.diff.random_inputs import KINDS, draw_inputs
 
 INTS, FLOATS = TensorType(DType.I64, (400,)), TensorType(DType.F32, (400,))
 

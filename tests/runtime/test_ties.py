@@ -5,8 +5,8 @@ import pytest
 from graph_tools import graph_of
 
 from ascforge.ir.dtypes import DType
-from ascforge.runtime import ties
-from ascforge.runtime.diff import diff_outputs
+from ascforge.runtime.diff import ties
+from ascforge.runtime.diff.check import diff_outputs
 
 F32 = np.float32
 X = F32([25, 35, 10, 21, -42, 64, 7, -13])

@@ -25,7 +25,7 @@ from ascforge.ir.timing.banks import Stream, repeat_cycles
 from ascforge.ir.timing.constants import LAUNCH_US, chip_of
 from ascforge.ir.timing.trace import Tracer
 from ascforge.ir.traffic import moved_bytes
-from ascforge.runtime.diff import diff
+from ascforge.runtime.diff.check import diff
 from ascforge.runtime.sim import run_sim
 
 F16, F32 = DType.F16, DType.F32

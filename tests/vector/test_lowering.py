@@ -21,7 +21,7 @@ from ascforge.ir.isa.vector import Elementwise
 from ascforge.ir.kernel import instructions
 from ascforge.ir.kernel_text import format_kernel
 from ascforge.ir.target import Memory, Unit, find_target
-from ascforge.runtime.diff import diff
+from ascforge.runtime.diff.check import diff
 from ascforge.runtime.launch import collect_outputs
 from ascforge.runtime.sim import run_sim
 

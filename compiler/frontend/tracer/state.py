@@ -18,7 +18,14 @@ if TYPE_CHECKING:
     from ascforge.compiler.frontend.tracer.iteration import Iteration, LoopPlan
 
 # By module name, since a path prefix would also cover tests and examples.
-_LIBRARY = ("ascforge.compiler.", "ascforge.ir.", "ascforge._", "ascforge.cli.", "contextlib.", "importlib.")
+_LIBRARY = (
+    "ascforge.compiler.",
+    "ascforge.ir.",
+    "ascforge.driver.",
+    "ascforge.cli.",
+    "contextlib.",
+    "importlib.",
+)
 
 
 class Scope:

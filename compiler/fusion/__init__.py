@@ -1,0 +1,1 @@
+"""Merges the plans of neighbouring ops into kernels, and tunes each kernel."""

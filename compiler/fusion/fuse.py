@@ -1,0 +1,234 @@
+"""Fusion: merges two plans whenever the tiler can plan them as one, and faster."""
+
+from collections import deque
+from collections.abc import Callable
+from itertools import pairwise
+
+import networkx as nx
+
+from ascforge.compiler.fusion.merge import Merger
+from ascforge.compiler.fusion.tune import Trial, quick_us, tune
+from ascforge.compiler.tiling.partition import too_large
+from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
+from ascforge.compiler.vector.plan import VectorPlan
+from ascforge.ir.graph import Node
+from ascforge.ir.program import Refusal
+from ascforge.ir.target import Target
+from ascforge.ir.timing.constants import LAUNCH_US
+
+_CYCLE = "another kernel has to run between them"
+_LARGE = 16
+_LONG_US = 4 * LAUNCH_US
+_CLOSE = 1.5
+_Allow = Callable[[Node, Node], bool]
+"""Given a value and its reader, whether to try to merge their plans now."""
+
+
+def fuse(schedule: Schedule, target: Target, *, across_ops: bool = True) -> Schedule:
+    """
+    cube:   conv
+    vector: add       ->    mix: conv, add, prelu
+    vector: prelu
+
+    Merging is greedy, so the merges that can only gain go first. With `across_ops` off, only the
+    pieces of one model op are merged.
+    """
+    fuser = _Fuser(Merger(schedule, target))
+
+    def same_op(value: Node, reader: Node) -> bool:
+        return value.origin is reader.origin
+
+    fuser.merge_producers(lambda *edge: same_op(*edge) and fuser.both_vector(*edge))
+    if across_ops:
+        fuser.merge_producers(lambda *edge: fuser.read_once(*edge) and fuser.both_vector(*edge))
+        fuser.merge_producers(fuser.read_once)
+        fuser.merge_producers(lambda *edge: True)
+        while fuser.merge_readers():
+            pass
+    else:
+        fuser.merge_producers(same_op)
+    plans = tuple(trial.plan for plan in fuser.in_order() for trial in fuser.settle(plan))
+    return Schedule(schedule.graph, plans, fuser.explain(plans, across_ops))
+
+
+class _Fuser:
+    def __init__(self, merger: Merger) -> None:
+        self.merger = merger
+        self.singles = merger.singles
+        self.owner = dict(self.singles)
+        self.members = {plan: [node] for node, plan in self.singles.items()}
+        self.parts: dict[Plan, tuple[Plan, Plan]] = {}
+        self.refused: dict[tuple[Plan, Plan], str] = {}
+        self.reasons: dict[tuple[Node, Node], str] = {}
+        self.dag: nx.DiGraph[Plan] = nx.DiGraph()
+        self.dag.add_nodes_from(self.singles.values())
+        for plan in self.singles.values():
+            self.dag.add_edges_from((self.singles[read], plan) for read in plan.reads if read in self.singles)
+
+    def both_vector(self, *nodes: Node) -> bool:
+        return all(isinstance(self.owner[node], VectorPlan) for node in nodes)
+
+    def read_once(self, value: Node, reader: Node) -> bool:
+        """Whether the reader takes the value element by element, so that nothing is computed twice."""
+        plan = self.singles[reader]
+        if not isinstance(plan, VectorPlan) or plan.tiling.nest.reductions:
+            return False
+        nest = plan.tiling.nest
+        loads = [load for load in nest.loads if load.node is value]
+        windowed = any(node.op == "window" for node in plan.nodes)
+        return len(loads) == 1 and not (windowed or loads[0].guards or loads[0].operands)
+
+    def merge_producers(self, allow: _Allow) -> None:
+        """Each merge plans all of its ops afresh, so a large plan grows only once in a round."""
+        resting: set[Plan] = set()
+
+        def merged(edge: tuple[Node, Node]) -> bool:
+            if not resting.isdisjoint(map(self.owner.get, edge)) or not (allow(*edge) and self._try(edge)):
+                return False
+            if len(self.members[self.owner[edge[1]]]) >= _LARGE:
+                resting.add(self.owner[edge[1]])
+            return True
+
+        while True:
+            for plan in dict.fromkeys(self.owner.values()):
+                node = self.members[plan][0]
+                # A merge can bring in a producer's own producers, or make a refused one worth it.
+                while any(map(merged, self._edges_into(self.owner[node]))):
+                    pass
+            if not resting:
+                return
+            resting.clear()
+
+    def _edges_into(self, plan: Plan) -> list[tuple[Node, Node]]:
+        """The latest producer comes first, since merging it cannot form a cycle."""
+        edges = [
+            (read, node)
+            for node in self.members[plan]
+            for read in self.singles[node].reads
+            if self.owner.get(read, plan) is not plan
+        ]
+        return sorted(edges, key=lambda edge: -self.merger.position[edge[0]])
+
+    def merge_readers(self) -> bool:
+        """Plans that read the same tensor can share its loads, and those that follow one kernel a launch.
+
+        Says whether any merged, since their own readers then follow one kernel.
+        """
+        before = len(self.dag)
+        groups: dict[Node | Plan, list[Node]] = {}
+        for read, nodes in self.merger.readers.items():
+            if read.constant is None:
+                groups.setdefault(self.owner.get(read, read), []).extend(filter(self.both_vector, nodes))
+        for source, nodes in groups.items():
+            for pair in pairwise([node for node in nodes if self.owner[node] is not source]):
+                if self.owner[pair[0]] is not self.owner[pair[1]]:
+                    self._try(pair)
+        return len(self.dag) < before
+
+    def _try(self, edge: tuple[Node, Node]) -> bool:
+        pair = self.owner[edge[0]], self.owner[edge[1]]
+        if pair not in self.refused:
+            try:
+                self._commit(self._merged(*pair), pair)
+                return True
+            except PlanError as error:
+                self.refused[pair] = str(error)
+        self.reasons[edge] = self.refused[pair]
+        return False
+
+    def _merged(self, first: Plan, second: Plan) -> Plan:
+        feeds = self.dag.has_edge(first, second)
+        if self._has_detour(first, second) or (not feeds and self._has_detour(second, first)):
+            raise PlanError(_CYCLE)
+        merged = self.merger.plan(dict.fromkeys((*self.members[first], *self.members[second])))
+        together, apart = merged.estimate_us, first.estimate_us + second.estimate_us
+        if together >= apart and not self._models_faster(merged, first, second):
+            raise PlanError(f"one kernel is estimated at {together:.1f} us, and the two at {apart:.1f} us")
+        return merged
+
+    def _models_faster(self, merged: Plan, *parts: Plan) -> bool:
+        """The quick estimates are rough, so the pipeline model settles a close call on a long kernel."""
+        apart = sum(part.estimate_us for part in parts)
+        if apart < _LONG_US or merged.estimate_us > _CLOSE * apart:
+            return False
+        try:
+            whole, *separate = (quick_us(plan, self.merger.target) for plan in (merged, *parts))
+        except PlanError:
+            return False
+        return whole < sum(separate)
+
+    def _has_detour(self, start: Plan, end: Plan) -> bool:
+        """Whether other plans lead from `start` to `end`. Searches from both, to end with the shorter."""
+        ahead = deque(plan for plan in self.dag.successors(start) if plan is not end)
+        behind = deque(plan for plan in self.dag.predecessors(end) if plan is not start)
+        reached, reaching = set(ahead), set(behind)
+        while ahead and behind:
+            for queue, seen, step, others in (
+                (ahead, reached, self.dag.successors, reaching),
+                (behind, reaching, self.dag.predecessors, reached),
+            ):
+                plan = queue.popleft()
+                if plan in others:
+                    return True
+                queue.extend(neighbour for neighbour in step(plan) if neighbour not in seen)
+                seen.update(step(plan))
+        return False
+
+    def _commit(self, merged: Plan, parts: tuple[Plan, Plan]) -> None:
+        self.parts[merged] = parts
+        self.members[merged] = [node for part in parts for node in self.members[part]]
+        self.owner.update(dict.fromkeys(self.members[merged], merged))
+        self.dag.add_node(merged)
+        for part in parts:
+            self.dag.add_edges_from(
+                [(plan, merged) for plan in self.dag.predecessors(part) if plan not in parts]
+            )
+            self.dag.add_edges_from(
+                [(merged, plan) for plan in self.dag.successors(part) if plan not in parts]
+            )
+        self.dag.remove_nodes_from(parts)
+
+    def in_order(self) -> list[Plan]:
+        position = self.merger.position
+        return list(nx.lexicographical_topological_sort(self.dag, lambda plan: position[plan.writes[-1]]))
+
+    def settle(self, plan: Plan) -> list[Trial]:
+        """Tunes a plan. Its last merge is undone if the allocator refuses it, or the pipeline model does."""
+        try:
+            whole = tune(plan, self.merger.target, self.merger.read_only_by(self.members[plan], plan))
+        except PlanError as error:
+            if plan not in self.parts:
+                raise too_large(plan.writes[0], error) from None
+            self._blame(plan, f"as one kernel, {error}")
+            return [trial for part in self._halves(plan) for trial in self.settle(part)]
+        if plan in self.parts and whole.us > sum(part.estimate_us for part in self.parts[plan]):
+            apart = [trial for part in self._halves(plan) for trial in self.settle(part)]
+            if (total := sum(trial.us for trial in apart)) < whole.us:
+                self._blame(
+                    plan, f"one kernel is modelled at {whole.us:.1f} us, and apart they take {total:.1f} us"
+                )
+                return apart
+        return [whole]
+
+    def _halves(self, plan: Plan) -> tuple[Plan, Plan]:
+        first, second = self.parts[plan]
+        return (first, second) if set(second.writes).isdisjoint(first.reads) else (second, first)
+
+    def _blame(self, plan: Plan, reason: str) -> None:
+        first, second = self._halves(plan)
+        edges = ((read, node) for node in self.members[second] for read in self.singles[node].reads)
+        self.reasons.update((edge, reason) for edge in edges if edge[0] in first.writes)
+
+    def explain(self, plans: tuple[Plan, ...], across_ops: bool) -> tuple[Refusal, ...]:
+        """A reason for each value that one kernel hands to another."""
+        refusals = []
+        writer = {node: number for number, plan in enumerate(plans) for node in plan.writes}
+        for number, plan in enumerate(plans):
+            for node in plan.nodes:
+                for read in self.singles[node].reads if node in self.singles else ():
+                    if read in writer and read in plan.reads:
+                        tried = across_ops or read.origin is node.origin
+                        reason = self.reasons.get((read, node), _CYCLE) if tried else "fusion is off"
+                        ends = read.origin.parts[-1], node.origin.parts[0]
+                        refusals.append(Refusal(*ends, reason, (writer[read], number)))
+        return tuple(dict.fromkeys(refusals))

@@ -1,0 +1,18 @@
+"""Gathers the files of a build folder from the emitter and the host runtime."""
+
+from collections.abc import Mapping
+
+from ascforge.codegen.emit import emit_kernel, source_path
+from ascforge.codegen.manifest import MANIFEST, WEIGHTS, format_manifest, pack_weights
+from ascforge.ir.program import LoweredProgram
+
+
+def build_files(program: LoweredProgram, options: Mapping[str, object]) -> dict[str, bytes]:
+    """Everything in a build folder, by path. The manifest comes last."""
+    from ascforge.codegen.project import project_files
+    from ascforge.runtime.host import host_files
+
+    contents: dict[str, str | bytes] = {source_path(k): emit_kernel(k, program) for k in program.kernels}
+    contents |= {WEIGHTS: pack_weights(program), **project_files(program), **host_files()}
+    files = {path: text.encode() if isinstance(text, str) else text for path, text in contents.items()}
+    return {**files, MANIFEST: format_manifest(program, options, files).encode()}

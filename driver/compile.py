@@ -1,0 +1,49 @@
+"""`ascforge.compile`, which joins the front ends to the compiler."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ascforge.driver.load import load_model
+from ascforge.driver.options import Options
+from ascforge.driver.program import Program, lower
+from ascforge.ir.dtypes import DType
+
+
+def compile(
+    model: object,
+    target: str | None = None,
+    *,
+    shapes: Mapping[str, Sequence[int] | str] | None = None,
+    dims: Mapping[str, int] | None = None,
+    example_inputs: Sequence[Any] | None = None,
+    cores: int | None = None,
+    ub_bytes: int | None = None,
+    fuse: bool = True,
+    amp: str | DType | None = None,
+    grad: bool = False,
+    weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> Program:
+    """Compiles a model into AscendC kernels.
+
+    `model` is the path of an .onnx or .pt2 file, "file.py" or "file.py:function", an ONNX `ModelProto`,
+    a `jit` function, or a torch module with its `example_inputs`. `shapes` and `dims` bind free axes, by
+    input and by the axis's name. `cores` and `ub_bytes` withhold part of the chip. `amp` is "f16" or
+    "bf16", and `grad` adds the backward pass. Parameters that `weights` lacks are drawn from `seed`.
+    The target is a2, unless a `jit` function names another.
+    """
+    options = Options.parse(
+        shapes,
+        dims,
+        amp,
+        target=target,
+        cores=cores,
+        ub_bytes=ub_bytes,
+        fuse=fuse,
+        grad=grad,
+        weights=weights,
+        seed=seed,
+    )
+    loaded = load_model(model, options, example_inputs=example_inputs)
+    return Program(lower(loaded.graph, loaded.options).program, loaded.options)

@@ -1,0 +1,63 @@
+"""Gathers what `inspect` shows."""
+
+from pathlib import Path
+from typing import Any
+
+from ascforge.codegen.emit import emit_kernel
+from ascforge.codegen.report import format_report, format_trace
+from ascforge.codegen.summary import find_kernel, summarise
+from ascforge.driver.load import load_model
+from ascforge.driver.options import Options
+from ascforge.driver.output_paths import check_outputs
+from ascforge.driver.program import lower
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.files import write_whole
+from ascforge.ir.graph_text import format_graph
+from ascforge.ir.kernel_text import format_kernel, format_program
+
+
+def inspect_model(
+    model: str,
+    options: Options,
+    kernel: str | None = None,
+    html: Path | None = None,
+    trace: Path | None = None,
+) -> dict[str, Any]:
+    """The summary of the whole program, or of one kernel with its source `text`. The files cover it all."""
+    check_outputs([html, trace], [model, options.weights])
+    loaded = load_model(model, options)
+    program = lower(loaded.graph, loaded.options).program
+    number = None if kernel is None else find_kernel(program, kernel)
+    if html:
+        write_whole(html, format_report(program, loaded.notes))
+    if trace:
+        write_whole(trace, format_trace(program))
+    summary = {**summarise(program), "notes": loaded.notes}
+    if number is None:
+        return summary
+    entry = summary["kernels"][number]
+    edges = [
+        refusal
+        for refusal in summary["refusals"]
+        if entry["name"] in (refusal["producer"]["kernel"], refusal["consumer"]["kernel"])
+    ]
+    return {**entry, "refusals": edges, "text": emit_kernel(program.kernels[number], program)}
+
+
+def stage_text(model: str, options: Options, stage: str, kernel: str | None = None) -> dict[str, Any]:
+    if kernel is not None and stage not in ("kernel", "source"):
+        raise AscforgeError(f"there are no kernels yet at the stage {stage}; drop --kernel")
+    loaded = load_model(model, options)
+    if stage in ("graph", "shapes"):
+        # These stages are wanted most for a model that cannot be lowered.
+        return {"stage": stage, "text": format_graph(loaded.graph, types=stage == "shapes")}
+    compilation = lower(loaded.graph, loaded.options)
+    program = compilation.program
+    chosen = program.kernels if kernel is None else (program.kernels[find_kernel(program, kernel)],)
+    if stage == "source":
+        text = "\n".join(emit_kernel(each, program) for each in chosen)
+    elif stage == "kernel":
+        text = format_program(program) if kernel is None else format_kernel(*chosen)
+    else:
+        text = compilation.text(stage)
+    return {"stage": stage, "text": text}

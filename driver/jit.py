@@ -1,0 +1,196 @@
+"""Joins the tracer to the compiler and a runtime, so that a traced function can be called."""
+
+import os
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from ascforge.compiler.frontend.tracer import eager
+from ascforge.compiler.frontend.tracer.dtypes import Axis, as_array, is_torch, to_torch
+from ascforge.compiler.frontend.tracer.function import Call, Function
+from ascforge.compiler.frontend.tracer.options import ignored_notes
+from ascforge.compiler.frontend.tracer.state import current, user_call
+from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.compiler.frontend.tracer.tracing import Slot, Traced, definition
+from ascforge.compiler.frontend.tracer.training import with_gradient
+from ascforge.compiler.frontend.tracer.trees import map_tree
+from ascforge.compiler.passes.bind import bind_inputs
+from ascforge.driver.inputs import open_arrays
+from ascforge.driver.program import Program, compile_traced
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import AscforgeError
+
+eager.set_runner(lambda graph, arrays: compile_traced(graph).run(arrays))
+
+_COMPILER_OPTIONS = ("target", "cores", "ub_bytes", "fuse", "amp")
+_PYPTO_OPTIONS = (
+    *(f"{group}_options" for group in ("host", "codegen", "pass", "runtime", "verify", "debug")),
+    "new_ir",
+    "create_new_logical_tensor",
+)
+
+
+class _Compiled(NamedTuple):
+    traced: Traced
+    program: Program
+
+
+class Jitted(Function):
+    """A function that is compiled once for each set of argument types, and run on this CPU."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        backend: str = "sim",
+        weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        seed: int = 0,
+        **options: Any,
+    ) -> None:
+        with user_call("jit"):
+            if unknown := sorted(options.keys() - {*_COMPILER_OPTIONS, *_PYPTO_OPTIONS}):
+                known = ", ".join((*_COMPILER_OPTIONS, "backend", "weights", "seed"))
+                raise AscforgeError(f"there is no option {unknown[0]!r}; use {known}, or one of PyPTO's")
+            ignored = {name: options.pop(name) for name in _PYPTO_OPTIONS if name in options}
+            super().__init__(function, ignored_notes("jit", ignored))
+        self._options, self._backend, self._weights, self._seed = options, backend, weights, seed
+        self._compiled: dict[Hashable, _Compiled] = {}
+
+    @property
+    def notes(self) -> list[str]:
+        """The options that were ignored and the loops that were unrolled, in the calls so far."""
+        later = (note for compiled in self._compiled.values() for note in compiled.traced.notes)
+        return list(dict.fromkeys([*self._notes, *later]))
+
+    def compile(self, *args: Any, **kwargs: Any) -> Program:
+        """The program that a call with these arguments runs."""
+        return self._compile(self._call(args, kwargs)).program
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if current().scope:
+            return super().__call__(*args, **kwargs)
+        call = self._call(args, kwargs)
+        traced, program = self._compile(call)
+        with user_call(definition(self).op):
+            for name in traced.written:
+                _check_writable(name, call.given[name])
+        inputs = {name: array for name, array in call.arrays.items() if name in traced.graph.inputs}
+        outputs = program.run(inputs, self._backend)
+        for name in traced.written:
+            _write_back(call.given[name], outputs[name])
+        convert = to_torch if any(map(is_torch, call.given.values())) else np.asarray
+        return map_tree(lambda _, x: convert(outputs[x.name]) if isinstance(x, Slot) else x, traced.result)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else partial(self, instance)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        with user_call(definition(self).op):
+            return Call(self, args, kwargs)
+
+    def _compile(self, call: Call) -> _Compiled:
+        key = call.key
+        if key not in self._compiled:
+            traced = self._trace(call)
+            weights = {} if self._weights is None else open_arrays(self._weights, "weight").named
+            with user_call(definition(self).op):
+                notes = (*traced.notes, *_weight_notes(weights, traced.parameters.nodes))
+            graph = bind_inputs(traced.graph, traced.weights(weights, self._seed))
+            self._compiled[key] = _Compiled(
+                replace(traced, notes=notes), compile_traced(graph, **self._options)
+            )
+        return self._compiled[key]
+
+
+def _weight_notes(weights: Collection[str], parameters: Collection[str]) -> list[str]:
+    """A misspelt name would otherwise leave its parameter to the initialiser, unnoticed."""
+    unused = [name for name in weights if name not in parameters]
+    if unused and len(unused) == len(weights):
+        way_out = (
+            f"use the names {', '.join(map(repr, parameters))}" if parameters else "declare it with param"
+        )
+        raise AscforgeError(f"no weight, such as {unused[0]!r}, is named after a parameter; {way_out}")
+    drawn = [name for name in parameters if weights and name not in weights]
+    return [
+        *(f"the weight {name!r} is not used" for name in unused),
+        *(f"the weights lack {name!r}, so it comes from its initialiser" for name in drawn),
+    ]
+
+
+def _check_writable(name: str, output: Any) -> None:
+    if not (
+        isinstance(output, Tensor)
+        or is_torch(output)
+        or (isinstance(output, np.ndarray) and output.flags.writeable)
+    ):
+        raise AscforgeError(f"the output {name!r} cannot be written; pass a writable array or a torch tensor")
+
+
+def _write_back(output: Any, array: Array) -> None:
+    if isinstance(output, Tensor):
+        output.move(Tensor(array))
+        if output._source is not None:
+            _write_back(output._source, array)
+    else:
+        (as_array(output) if is_torch(output) else output)[...] = array
+
+
+@overload
+def jit(func: Callable[..., Any], **options: Any) -> Jitted: ...
+@overload
+def jit(func: None = None, **options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+def jit(func: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """Compiles a function over tensors when it is first called with each set of shapes and dtypes.
+
+    The options are `target`, `cores`, `ub_bytes`, `fuse`, `amp`, `weights` and `seed`, as for `compile`, and
+    `backend`. PyPTO's own are accepted, and listed as ignored in the function's `notes`.
+    """
+    return partial(Jitted, **options) if func is None else Jitted(func, **options)
+
+
+def value_and_grad(
+    f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Jitted:
+    """A function that returns `f`'s result, which is one float, and its gradient for the arguments `argnums`.
+
+    With `has_aux`, `f` returns a pair of that float and anything else.
+    """
+    return _like(f, with_gradient(f, argnums, has_aux))
+
+
+def grad(f: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False) -> Jitted:
+    """The gradient alone, or with `has_aux` the gradient and the second of `f`'s results."""
+    both = with_gradient(f, argnums, has_aux)
+
+    @wraps(f, updated=())
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        result, gradients = both(*args, **kwargs)
+        return (gradients, result[1]) if has_aux else gradients
+
+    return _like(f, gradient)
+
+
+def _like(original: Callable[..., Any], function: Callable[..., Any]) -> Jitted:
+    """The gradient of a jit function is compiled and run as that function is."""
+    if not isinstance(original, Jitted):
+        return Jitted(function)
+    return Jitted(
+        function,
+        backend=original._backend,
+        weights=original._weights,
+        seed=original._seed,
+        **original._options,
+    )
+
+
+def inline(func: Callable[..., Any] | None = None) -> Any:
+    """PyPTO's `frontend.function`. Any Python function can be called from a jit function as it is."""
+    return func or (lambda function: function)
+
+
+def dynamic(name: str) -> Axis:
+    """A dynamic axis with a name, which `dims` can bind. Its length must agree between tensors."""
+    return Axis(dynamic=True, name=str(name))

@@ -1,0 +1,69 @@
+"""Loads an ONNX model to suit the user's weights and data."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import onnx
+
+from ascforge.compiler.frontend.onnx import (
+    NotConstantError,
+    declared_inputs,
+    import_onnx,
+    import_with_parameters,
+    load_model,
+)
+from ascforge.compiler.frontend.onnx.loading import Source
+from ascforge.driver.inputs import by_name, check_names
+from ascforge.driver.model import Hints, Model, with_backward
+from ascforge.driver.options import Options
+from ascforge.ir.dtypes import Array, Shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph
+from ascforge.runtime.array_files import Arrays
+
+
+def load_onnx(source: Path | onnx.ModelProto, options: Options, hints: Hints) -> Model:
+    """A weight replaces the initializer of its name, or turns the input of its name into a constant."""
+    model = load_model(source)
+    weights = options.read_weights()
+    declared = declared_inputs(model)
+    inputs = {
+        name: f"{dtype}[{','.join('?' if axis is None else str(axis) for axis in axes)}]"
+        for name, (dtype, axes) in declared.items()
+        if name not in weights
+    }
+    options = hints.own_options(options, inputs, {axis for _, axes in declared.values() for axis in axes})
+    data = _named_data(hints.data, inputs)
+    shapes = {**hints.input_shapes(inputs, data), **options.shapes}
+    constants, notes = dict(weights), []
+    while True:
+        try:
+            graph = _import(model, options, shapes, constants)
+            break
+        except NotConstantError as error:
+            fixed = {name: data.pop(name) for name in error.inputs if name in data}
+            if not fixed:
+                raise AscforgeError(f"{error.message}, or give it with --weights", error.where) from None
+            constants |= fixed
+            notes += [f"a shape depends on {name!r}, so its given value is compiled in" for name in fixed]
+    rest = Arrays(data, hints.data.where) if hints.data else None
+    return Model(graph, options, rest, tuple(notes), None if options.grad else model, constants)
+
+
+def _named_data(data: Arrays | None, inputs: Mapping[str, str]) -> dict[str, Array]:
+    """A missing input is named here, before the importer can ask for its shape."""
+    if data is None:
+        return {}
+    given = by_name(data, list(inputs))
+    check_names(given, inputs, "input", data.where, spare=given)
+    return given
+
+
+def _import(
+    model: Source, options: Options, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
+) -> Graph:
+    if not options.grad:
+        return import_onnx(model, shapes=shapes, dims=options.dims, constants=constants)
+    return with_backward(
+        *import_with_parameters(model, shapes=shapes, dims=options.dims, constants=constants)
+    )

@@ -1,0 +1,79 @@
+"""Traces a Python function to suit the user's weights and data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ascforge.compiler.frontend.tracer import Function, Traced
+from ascforge.compiler.passes.bind import bind_inputs
+from ascforge.driver.inputs import check_names, fit
+from ascforge.driver.jit import Jitted
+from ascforge.driver.model import Hints, Model, with_backward
+from ascforge.driver.options import Options
+from ascforge.ir.dtypes import GRAPH_DTYPES, Array
+from ascforge.ir.errors import AscforgeError
+
+_DTYPES = {dtype.numpy: dtype for dtype in GRAPH_DTYPES}
+
+
+def load_function(
+    function: Function, options: Options, hints: Hints, example_inputs: Sequence[Any] | None = None
+) -> Model:
+    """A weight gives its value to the parameter of its name, or turns the input of its name into one."""
+    tensors = function.tensors()
+    axes = {getattr(axis, "name", None) for tensor in tensors.values() for axis in tensor.axes}
+    options = hints.own_options(_with_jit_options(options, function), tensors, axes)
+    weights = options.read_weights()
+    if example_inputs is not None:
+        traced = function.trace_example(example_inputs)
+    else:
+        known = {**weights, **_named_data(hints, {k: v for k, v in tensors.items() if k not in weights})}
+        dtypes = {name: _DTYPES[array.dtype] for name, array in known.items() if array.dtype in _DTYPES}
+        shapes = {**hints.input_shapes(tensors, known), **options.shapes}
+        traced = function.trace_declared(shapes, options.dims, dtypes)
+    notes = list(traced.notes)
+    values = _parameter_values(traced, weights, options.seed, notes)
+    graph = with_backward(traced.graph, values) if options.grad else bind_inputs(traced.graph, values)
+    return Model(graph, options, hints.data, tuple(notes))
+
+
+def _with_jit_options(options: Options, function: Function) -> Options:
+    """What the decorator says holds wherever the caller says nothing."""
+    if not isinstance(function, Jitted):
+        return options
+    decorated = Options.parse(weights=function._weights, seed=function._seed, **function._options)
+    given = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
+    return replace(decorated, **given)
+
+
+def _named_data(hints: Hints, tensors: Mapping[str, object]) -> Mapping[str, Array]:
+    """Which tensors are outputs is not known before tracing, but they usually come last."""
+    data = hints.data
+    if data is None:
+        return {}
+    if data.ordered and not data.named.keys() <= tensors.keys():
+        return dict(zip(tensors, data.named.values(), strict=False))
+    if tensors.keys().isdisjoint(data.named):
+        check_names(data.named, tensors, "tensor", data.where, spare=())
+    return data.named
+
+
+def _parameter_values(
+    traced: Traced, weights: Mapping[str, Array], seed: int, notes: list[str]
+) -> dict[str, Array]:
+    inputs = traced.graph.inputs
+    given = {
+        name: fit(name, array, inputs[name].type, notes) for name, array in weights.items() if name in inputs
+    }
+    if weights and not given:
+        raise AscforgeError(
+            f"no weight, such as {next(iter(weights))!r}, is named after a tensor of the model; "
+            f"use the names {', '.join(map(repr, inputs))}",
+            traced.graph.name,
+        )
+    values = traced.weights(given, seed)
+    if unused := [repr(name) for name in weights if name not in given]:
+        notes.append(f"the model has no use for the weights {', '.join(unused)}")
+    if weights and (drawn := [repr(name) for name in values if name not in given]):
+        notes.append(f"the weights lack {', '.join(drawn)}; those come from their initialisers, seed {seed}")
+    return values | given

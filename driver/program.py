@@ -1,0 +1,81 @@
+"""Compiles a graph into a `Program`, the compiled model that the Python API hands out."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ascforge.driver.backends import check_memory, choose_backend, launch_all
+from ascforge.driver.inputs import as_arrays, fit_inputs
+from ascforge.driver.options import DEFAULT_TARGET, Options
+from ascforge.ir.dtypes import Array, DType
+from ascforge.ir.graph import Graph
+from ascforge.ir.program import LoweredProgram
+from ascforge.runtime.array_files import Arrays
+from ascforge.runtime.launch import collect_outputs
+from ascforge.runtime.reference import run_graph
+
+if TYPE_CHECKING:
+    from ascforge.codegen.manifest import KernelInfo
+    from ascforge.compiler.pipeline import Compilation
+
+
+class Program:
+    """The kernels of one model, for one target and one set of shapes. Only `compile` makes one."""
+
+    def __init__(self, lowered: LoweredProgram, options: Options | None = None) -> None:
+        self._lowered = lowered
+        self._options = options or Options()
+
+    @cached_property
+    def kernels(self) -> "tuple[KernelInfo, ...]":
+        """In launch order, each with its AscendC `source` and the figures of the manifest."""
+        from ascforge.codegen.manifest import describe_kernels
+
+        return describe_kernels(self._lowered)
+
+    def run(self, inputs: Mapping[str, Any], backend: str = "sim") -> dict[str, Array]:
+        """The outputs, under the model's names and in its order. `backend` is sim, host or reference."""
+        model, backend = self._lowered.model, choose_backend(backend)
+        check_memory(model)
+        notes: list[str] = []
+        arrays = fit_inputs(model, Arrays(as_arrays(inputs, "inputs")), notes)
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+        if backend == "reference":
+            return run_graph(model, arrays)
+        return collect_outputs(self._lowered, launch_all(self._lowered, arrays, backend))
+
+    def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Writes a build folder. Files that were edited by hand are overwritten only with `force`."""
+        from ascforge.codegen.build_folder import save_folder
+        from ascforge.driver.build import build_files
+
+        save_folder(Path(folder), build_files(self._lowered, self._options.recorded()), force=force)
+
+    def __repr__(self) -> str:
+        lowered, count = self._lowered, len(self._lowered.kernels)
+        return (
+            f"<Program {lowered.model.name!r} for {lowered.target.name}: {count} kernel{'s' * (count != 1)}>"
+        )
+
+
+def compile_traced(
+    graph: Graph,
+    target: str = DEFAULT_TARGET,
+    *,
+    cores: int | None = None,
+    ub_bytes: int | None = None,
+    fuse: bool = True,
+    amp: str | DType | None = None,
+) -> Program:
+    options = Options.parse(target=target, cores=cores, ub_bytes=ub_bytes, fuse=fuse, amp=amp)
+    return Program(lower(graph, options).program, options)
+
+
+def lower(graph: Graph, options: Options) -> "Compilation":
+    from ascforge.compiler.pipeline import compile_graph
+
+    return compile_graph(graph, options.chip(), fuse=options.fuse, amp=options.amp)

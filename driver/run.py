@@ -1,0 +1,94 @@
+"""The steps that `run` and `diff` share: load a model to suit its data, compile it, launch it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ascforge.driver.backends import Progress, check_memory, choose_backend, launch_all, silent
+from ascforge.driver.inputs import fit_inputs
+from ascforge.driver.load import load_model
+from ascforge.driver.model import Declared, Hints, Model
+from ascforge.driver.options import Options
+from ascforge.driver.program import Program, lower
+from ascforge.driver.saved_build import SavedBuild, read_build
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.program import LoweredProgram
+from ascforge.runtime.array_files import Arrays, read_arrays
+from ascforge.runtime.launch import Launch, collect_outputs
+from ascforge.runtime.reference import run_graph
+
+
+@dataclass(frozen=True)
+class Runner:
+    model: Model
+    program: LoweredProgram | None
+    """None on the reference backend, which needs no kernels."""
+    backend: str
+    build: Path | None = None
+
+    def launches(self, inputs: Mapping[str, Array], progress: Progress = silent) -> Iterator[Launch]:
+        assert self.program is not None
+        return launch_all(self.program, inputs, self.backend, self.build, progress)
+
+    def outputs(self, inputs: Mapping[str, Array], progress: Progress = silent) -> dict[str, Array]:
+        if self.program is None:
+            return run_graph(self.model.graph, inputs)
+        return collect_outputs(self.program, self.launches(inputs, progress))
+
+
+def prepare(
+    model: object,
+    options: Options,
+    data: Arrays | None,
+    backend: str | None,
+    build: Path | None,
+    *,
+    declared: Declared | None = None,
+) -> Runner:
+    backend = choose_backend(backend, build)
+    saved = read_build(build) if build else None
+    if isinstance(model, Program):
+        if options != Options(seed=options.seed):
+            raise AscforgeError("a Program is compiled already; pass its options to `compile` instead")
+        lowered = model._lowered
+        check_memory(lowered.model)
+        program = None if backend == "reference" else lowered
+        return _checked(Runner(Model(lowered.model, options, data), program, backend, build), saved)
+    options = saved.merge(options) if saved else options
+    options.chip()
+    loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, declared))
+    if backend == "reference" and options.amp:
+        raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")
+    check_memory(loaded.graph)
+    program = None if backend == "reference" else lower(loaded.graph, loaded.options).program
+    return _checked(Runner(loaded, program, backend, build), saved)
+
+
+def _checked(runner: Runner, saved: SavedBuild | None) -> Runner:
+    """Before any input is drawn."""
+    if runner.program and runner.backend == "sim":
+        from ascforge.runtime import sim
+
+        sim.check_memory(runner.program)
+    if saved and runner.program:
+        saved.check(runner.program)
+        return replace(runner, model=replace(runner.model, notes=(*runner.model.notes, *saved.notes())))
+    return runner
+
+
+def run_model(
+    model: str,
+    options: Options,
+    inputs: Path | None,
+    backend: str | None,
+    build: Path | None,
+    progress: Progress = silent,
+) -> tuple[dict[str, Array], list[str]]:
+    """The outputs, and notes on how the inputs were taken."""
+    runner = prepare(model, options, read_arrays(inputs) if inputs else None, backend, build)
+    graph, notes = runner.model.graph, list(runner.model.notes)
+    if graph.inputs and not inputs:
+        wanted = ", ".join(f"{name!r} {node.type}" for name, node in graph.inputs.items())
+        raise AscforgeError(f"the model needs {wanted}; give a file of arrays with --inputs", model)
+    return runner.outputs(fit_inputs(graph, runner.model.data or Arrays({}), notes), progress), notes

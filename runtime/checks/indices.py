@@ -1,0 +1,51 @@
+"""Holds run-time indices against their axes. A kernel does not, and would read whatever lies there."""
+
+from collections.abc import Mapping
+
+import networkx as nx
+
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops.moves import check_indices
+from ascforge.runtime.reference import run_graph
+
+
+def check_gathers(graph: Graph, inputs: Mapping[str, Array]) -> None:
+    """Evaluates only what the indices are computed from, which is seldom more than an input."""
+    gathers = [node for node in graph.nodes if node.op == "gather" and node.inputs[1].constant is None]
+    for gather, indices in zip(
+        gathers, _evaluate(graph, [x.inputs[1] for x in gathers], inputs), strict=True
+    ):
+        try:
+            check_indices(indices, gather.inputs[0].shape[gather.attrs["axis"]])
+        except AscforgeError as error:
+            message = _in_users_terms(graph, gather, inputs) or error.message
+            raise AscforgeError(message, f"{gather.origin.where}: {gather.origin.op}") from None
+
+
+def _in_users_terms(graph: Graph, gather: Node, inputs: Mapping[str, Array]) -> str | None:
+    """For an op that turns coordinates into flat positions, which would mean nothing to the user."""
+    data, indices = (_as_given(operand, gather) for operand in gather.inputs)
+    if indices is gather.inputs[1]:
+        return None
+    (values,) = _evaluate(graph, [indices], inputs)
+    return (
+        f"an index into {data.type} is out of range, as they run from {values.min()} to {values.max()}; "
+        "keep each within its axis"
+    )
+
+
+def _as_given(node: Node, gather: Node) -> Node:
+    """The operand as it was before the user's op that `gather` is a part of."""
+    while node.origin == gather.origin and (unknown := [x for x in node.inputs if x.constant is None]):
+        node = unknown[0]
+    return node
+
+
+def _evaluate(graph: Graph, results: list[Node], inputs: Mapping[str, Array]) -> list[Array]:
+    needed = set(results).union(*(nx.ancestors(graph.dag, node) for node in results))
+    nodes = [node for node in graph.nodes if node in needed]
+    sources = {name: node for name, node in graph.inputs.items() if node in needed}
+    outputs = {str(number): node for number, node in enumerate(results)}
+    return list(run_graph(Graph(graph.name, nodes, sources, outputs, {}), inputs).values())

@@ -1,0 +1,1 @@
+"""Compares what kernels computed with a reference, and says where they part."""

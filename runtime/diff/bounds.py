@@ -1,0 +1,233 @@
+"""Carries rounding error through a graph, as an interval for every element.
+
+An op needs no rule of its own: its NumPy meaning is tried at the ends of its operands' intervals, and
+the results are widened by its own rounding. Cancellation, steps and overflow all follow from that.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ascforge.ir import ops
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import Array, DType, widen
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops import Kind
+from ascforge.runtime.diff.interval import Interval, float_info, hull
+from ascforge.runtime.reference import evaluate_node, interpret
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    op_error: Mapping[DType, float]
+    """How far one op may be from its true result, as a share of that result."""
+    sum_error: float
+    """How far a sum may be, as a share of its terms' magnitudes. Every float sum accumulates in f32."""
+
+
+WORST = Rounding({DType.F32: 2.0**-18, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}, 2.0**-13)
+"""The most that a correct kernel may round by."""
+SLIGHT = Rounding({DType.F32: 2.0**-23, DType.F16: 2.0**-11, DType.BF16: 2.0**-8}, 2.0**-22)
+"""A last bit or so. It is enough to break a tie, and its intervals stay narrow for longer."""
+
+_SLOPE_STEP = 2.0**-20
+
+
+def bound_graph(
+    graph: Graph, inputs: Mapping[str, Array], *, flush: bool = False, rounding: Rounding = WORST
+) -> dict[str, Interval]:
+    """What each output may be. With `flush`, ops that can flush subnormals are allowed to."""
+    with np.errstate(all="ignore"):
+        return _bound_all(
+            graph, {name: Interval.exactly(array) for name, array in inputs.items()}, flush, rounding
+        )
+
+
+def _bound_all(
+    graph: Graph, inputs: Mapping[str, Interval], flush: bool, rounding: Rounding
+) -> dict[str, Interval]:
+    return interpret(graph, inputs, lambda node, operands: bound_node(node, operands, flush, rounding))
+
+
+def bound_node(node: Node, operands: list[Interval], flush: bool, rounding: Rounding) -> Interval:
+    if node.constant is not None:
+        return Interval.exactly(node.constant)
+    schema = ops.lookup(node.op)
+    if schema.kind is Kind.COMPOSITE:
+        inputs = {str(i): x for i, x in enumerate(operands)}
+        return _bound_all(_expansion(node), inputs, flush, rounding)["result"]
+    value = evaluate_node(node, [operand.value for operand in operands])
+    if flush and schema.flushes:
+        return _elementwise(node, value, [operand.flushed() for operand in operands], rounding).flushed()
+    sums = schema.kind is Kind.CUBE or (schema.kind is Kind.REDUCE and schema.call == "add")
+    rounds = node.dtype.is_float and (sums or schema.kind is Kind.ELEMENTWISE)
+    if not rounds and all(operand.is_exact for operand in operands):
+        return Interval.exactly(value)
+    if schema.kind is Kind.ELEMENTWISE:
+        return _with_sole_winners(node, _elementwise(node, value, operands, rounding), operands)
+    return _sum(node, value, operands, rounding) if sums else _monotone(node, value, operands)
+
+
+def _expansion(node: Node) -> Graph:
+    expand = ops.lookup(node.op).expand
+    assert expand is not None
+    builder = Builder()
+    with builder.at(node.origin):
+        operands = [builder.input(str(i), operand.type) for i, operand in enumerate(node.inputs)]
+        return builder.finish({"result": expand(*operands, **node.attrs)})
+
+
+def _meaning(node: Node, operands: Sequence[Array]) -> Array:
+    """The op's result before it is rounded to the node's dtype."""
+    return np.asarray(ops.lookup(node.op).numpy(*operands, **node.attrs))
+
+
+def _double(array: Array) -> Array:
+    return array if array.dtype.kind in "iub" else array.astype(np.float64, copy=False)
+
+
+# Elementwise ops
+
+
+def _elementwise(node: Node, value: Array, operands: list[Interval], rounding: Rounding) -> Interval:
+    if not node.dtype.is_float:
+        return Interval.around(value, _discrete_results(node, value, operands))
+    centre = _double(_meaning(node, [_double(operand.value) for operand in operands]))
+    results = [centre]
+    if len(operands) == 1 and not operands[0].is_exact and node.inputs[0].dtype.is_float:
+        results += _tangent_ends(node, centre, operands[0])
+    corners = () if all(operand.is_exact for operand in operands) else _corners(node, operands)
+    tried = (_meaning(node, [_double(probe) for probe in corner]) for corner in corners)
+    low, high, nan = hull(_double(value), itertools.chain(results, tried))
+    # A result that the dtype holds exactly, such as that of ceil or maximum, has no rounding to allow for.
+    return _rounded(value, low, high, nan, rounding, where=centre != _double(value))
+
+
+def _with_sole_winners(node: Node, bound: Interval, operands: Sequence[Interval]) -> Interval:
+    """Some element equals its row's extremum, so where only one may, it does. This is how argmax is sure."""
+    if node.op != "equal":
+        return bound
+    x, extremum = node.inputs
+    if extremum.op not in ("reduce_max", "reduce_min") or extremum.inputs[0] is not x:
+        return bound
+    alone = bound.high.sum(extremum.attrs["axes"], keepdims=True) == 1
+    sure = alone & ~np.isnan(operands[1].with_nan())
+    return replace(bound, low=np.where(sure, bound.high, bound.low))
+
+
+def _corners(node: Node, operands: Sequence[Interval]) -> Iterator[list[Array]]:
+    """Every choice of probes. An operand that stands twice, as in `x != x`, has one value at a time."""
+    distinct = dict(zip(node.inputs, operands, strict=True))
+    for choice in itertools.product(*(_probes(node, x, operands) for x in distinct.values())):
+        chosen = dict(zip(distinct, choice, strict=True))
+        yield [chosen[operand] for operand in node.inputs]
+
+
+def _probes(node: Node, operand: Interval, operands: Sequence[Interval]) -> list[Array]:
+    """Where an op can take its extremes: at the ends, at zero, and where a comparison's sides meet."""
+    if operand.is_exact:
+        return [operand.value]
+    low, high = operand.low, operand.high
+    probes = [low, high]
+    if (around_zero := (widen(low) < 0) & (widen(high) >= 0)).any():
+        near = (-0.0, 0.0) if DType.of(low.dtype).is_float else (-1, 0, 1)
+        inside = ((around_zero & (widen(high) >= x), low.dtype.type(x)) for x in near)
+        probes += [np.where(where, x, low) for where, x in inside]
+    if node.dtype is DType.BOOL:
+        probes += [np.fmin(np.fmax(other.low, low), high) for other in operands if other is not operand]
+    if operand.nan is not None:
+        probes.append(operand.with_nan())
+    return probes
+
+
+def _discrete_results(node: Node, value: Array, operands: Sequence[Interval]) -> Iterator[Array]:
+    """Between an integer that wraps and one that does not, any value can lie."""
+    for corner in _corners(node, operands):
+        result = evaluate_node(node, corner)
+        yield result
+        if node.dtype.is_integer and node.inputs[-1].dtype.is_integer:
+            unwrapped = _meaning(node, [probe.astype(np.float64) for probe in corner])
+            wrapped = (result != value) & ~np.isclose(result, unwrapped, rtol=1e-9, atol=1)
+            for extreme in node.dtype.extremes:
+                yield np.where(wrapped, result.dtype.type(extreme), result)
+
+
+def _tangent_ends(node: Node, centre: Array, operand: Interval) -> list[Array]:
+    """Covers a peak between the probes, as sin can have. A step is flat on one side, so it adds nothing."""
+    x = _double(operand.value)
+    radius = np.fmax(_double(operand.high) - x, x - _double(operand.low))
+    step = np.fmin(radius, np.abs(x)) * _SLOPE_STEP
+    left, right = (np.abs(_meaning(node, [x + side]) - centre) for side in (-step, step))
+    reach = np.minimum(left, right) / step * radius
+    reach = np.where(np.isnan(reach) | np.isinf(centre), 0, reach)
+    return [centre - reach, centre + reach]
+
+
+def _rounded(value: Array, low: Array, high: Array, nan: Array, rounding: Rounding, where: Array) -> Interval:
+    """Allows for one rounding, which may reach zero or infinity but never changes a sign."""
+    dtype = DType.of(value.dtype)
+    share = rounding.op_error[dtype]
+    least = float(float_info(dtype).smallest_subnormal)
+
+    def stretched(end: Array, outward: Array) -> Array:
+        size = np.abs(end)
+        size = np.where(outward, size * (1 + share) + least, np.maximum(size * (1 - share) - least, 0))
+        return np.where(where, np.copysign(size, end), end)
+
+    return Interval.between(value, stretched(low, low < 0), stretched(high, high > 0), nan)
+
+
+# Ops over many elements
+
+
+def _sum(node: Node, value: Array, operands: list[Interval], rounding: Rounding) -> Interval:
+    """For an op that is linear in each operand, the same op on magnitudes adds up its terms."""
+    work = np.float32 if node.dtype.is_float else np.float64
+    sizes = [np.nan_to_num(np.abs(operand.value.astype(work)), posinf=0) for operand in operands]
+    terms: Array = _meaning(node, sizes).astype(work)
+    spread = terms * rounding.sum_error if node.dtype.is_float else np.zeros_like(terms)
+    if not all(operand.is_exact for operand in operands):
+        widest = [size + _radius(x).astype(work) for size, x in zip(sizes, operands, strict=True)]
+        spread = spread + np.abs(_meaning(node, widest).astype(work) - terms)
+    # Terms that overflow can give anything, depending on the order in which they are added.
+    unknown = ~np.isfinite(spread)
+    centre = _meaning(node, [widen(operand.value) for operand in operands]).astype(np.float64)
+    low, high = np.where(unknown, -np.inf, centre - spread), np.where(unknown, np.inf, centre + spread)
+    if node.dtype.is_float:
+        return _rounded(value, low, high, unknown, rounding, where=spread > 0)
+    wraps = (low < node.dtype.extremes[0]) | (high > node.dtype.extremes[1])
+    loose = Interval.between(value, np.where(wraps, -np.inf, low), np.where(wraps, np.inf, high))
+    return Interval.around(value, (np.where(spread > 0, end, value) for end in (loose.low, loose.high)))
+
+
+def _radius(operand: Interval) -> Array:
+    """The farthest that each element may be from its value; infinite where it may or may not be finite."""
+    value, low, high = (array.astype(np.float64) for array in (operand.value, operand.low, operand.high))
+    radius = np.where(
+        np.isfinite(value), np.maximum(high - value, value - low), np.where(low < high, np.inf, 0)
+    )
+    return radius if operand.nan is None else np.where(operand.nan, np.inf, radius)
+
+
+def _monotone(node: Node, value: Array, operands: list[Interval]) -> Interval:
+    """Views, moves, maxima and minima: raising an element never lowers the result."""
+    if node.op == "gather" and not operands[1].is_exact:
+        return _gather_in_doubt(node, value, *operands)
+    choices = [[x.low for x in operands], [x.high for x in operands]]
+    if any(x.nan is not None for x in operands):
+        choices.append([x.with_nan() for x in operands])
+    return Interval.around(value, (evaluate_node(node, choice) for choice in choices))
+
+
+def _gather_in_doubt(node: Node, value: Array, data: Interval, indices: Interval) -> Interval:
+    """An index that may be one of several may fetch anything along the axis."""
+    axis = node.attrs["axis"]
+    certain = _monotone(node, value, [data, Interval.exactly(indices.value)])
+    before, after = value.shape[:axis], value.shape[axis + indices.value.ndim :]
+    doubt = (indices.low != indices.high).reshape(indices.value.shape + (1,) * len(after))
+    shape = (*before, *(1,) * indices.value.ndim, *after)
+    ends = np.fmin.reduce(data.low, axis), np.fmax.reduce(data.high, axis), np.max(data.with_nan(), axis)
+    anywhere = (np.where(doubt, np.reshape(end, shape), value) for end in ends)
+    return Interval.around(value, (certain.low, certain.high, certain.with_nan(), *anywhere))
