@@ -46,4 +46,4 @@ def compile(
         seed=seed,
     )
     loaded = load_model(model, options, example_inputs=example_inputs)
-    return Program(lower(loaded.graph, loaded.options).program, loaded.options)
+    return Program(lower(loaded.graph, loaded.options).program, loaded.options, loaded.second_opinion)

@@ -1,6 +1,6 @@
 """What the loader of each kind of model is told, and what it gives back."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,16 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class SecondOpinion:
+    """The model as its author runs it. It shares nothing with our import, so it can show that to be wrong."""
+
+    name: str
+    """Such as "eager PyTorch"."""
+    run: Callable[[Mapping[str, Array]], Mapping[str, Array]]
+    """From the graph's inputs to some or all of its outputs, by name. Raises `AscforgeError` if it cannot."""
+
+
+@dataclass(frozen=True)
 class Model:
     graph: Graph
     options: Options
@@ -24,6 +34,7 @@ class Model:
     onnx: "OnnxModel | None" = None
     constants: Mapping[str, Array] = field(default_factory=dict)
     """What onnxruntime can run in its place, and the values given to its inputs and initializers."""
+    second_opinion: SecondOpinion | None = None
 
 
 @dataclass

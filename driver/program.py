@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ascforge.driver.backends import check_memory, choose_backend, launch_all
 from ascforge.driver.inputs import as_arrays, fit_inputs
+from ascforge.driver.model import SecondOpinion
 from ascforge.driver.options import DEFAULT_TARGET, Options
 from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.graph import Graph
@@ -25,8 +26,14 @@ if TYPE_CHECKING:
 class Program:
     """The kernels of one model, for one target and one set of shapes. Only `compile` makes one."""
 
-    def __init__(self, lowered: LoweredProgram, options: Options | None = None) -> None:
+    def __init__(
+        self,
+        lowered: LoweredProgram,
+        options: Options | None = None,
+        second_opinion: SecondOpinion | None = None,
+    ) -> None:
         self._lowered = lowered
+        self._second_opinion = second_opinion
         self._options = options or Options()
 
     @cached_property

@@ -54,7 +54,8 @@ def prepare(
         lowered = model._lowered
         check_memory(lowered.model)
         program = None if backend == "reference" else lowered
-        return _checked(Runner(Model(lowered.model, options, data), program, backend, build), saved)
+        compiled = Model(lowered.model, options, data, second_opinion=model._second_opinion)
+        return _checked(Runner(compiled, program, backend, build), saved)
     options = saved.merge(options) if saved else options
     options.chip()
     loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, declared))

@@ -13,7 +13,7 @@ from ascforge.codegen.outcome import Outcome, Status, counted
 from ascforge.codegen.summary import summarise
 from ascforge.driver.backends import Progress, silent
 from ascforge.driver.inputs import ArraySource, fit_expected, fit_inputs, open_arrays
-from ascforge.driver.model import Declared
+from ascforge.driver.model import Declared, Model
 from ascforge.driver.options import Options
 from ascforge.driver.run import Runner, prepare
 from ascforge.ir.dtypes import Array
@@ -21,6 +21,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.runtime.diff.check import diff, diff_outputs
 from ascforge.runtime.diff.random_inputs import KINDS, draw_inputs
 from ascforge.runtime.diff.report import DiffReport
+from ascforge.runtime.reference import run_graph
 
 WITNESSES = ("reference", "onnxruntime")
 
@@ -127,6 +128,8 @@ def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Out
     report = _check(runner, inputs, expected, progress)
     if job.against == "onnxruntime" and report.failure and report.failure.check == "output":
         report = _without_false_blame(report, runner, inputs, expected, progress)
+    if report.passed and runner.model.second_opinion:
+        report = _with_second_opinion(report, runner.model, inputs)
     status = Status.PASSED if report.passed else Status.FAILED
     message = report.failure.message if report.failure else _agreement(job, runner, report)
     notes += report.notes
@@ -139,6 +142,21 @@ def _check(
     if runner.program is None:
         return diff_outputs(runner.model.graph, inputs, runner.outputs(inputs), expected)
     return diff(runner.program, runner.launches(inputs, progress), inputs, expected)
+
+
+def _with_second_opinion(report: DiffReport, model: Model, inputs: Mapping[str, Array]) -> DiffReport:
+    assert model.second_opinion is not None
+    name, graph = model.second_opinion.name, model.graph
+    try:
+        theirs = model.second_opinion.run({key: array.copy() for key, array in inputs.items()})
+    except AscforgeError as error:
+        return replace(report, notes=(*report.notes, f"the outputs were not held against {name}: {error}"))
+    ours = run_graph(graph, inputs)
+    failure = diff_outputs(graph, inputs, ours, {**ours, **theirs}).failure
+    if failure is None:
+        return report
+    message = f"the import is at fault, and no kernel: the model departs from {name}\n{failure.message}"
+    return replace(report, failure=replace(failure, check="import", message=message))
 
 
 def _without_false_blame(
