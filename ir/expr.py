@@ -3,7 +3,12 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias, overload
+
+import numpy as np
+
+from ascforge.ir.dtypes import Array
+from ascforge.ir.errors import KernelError
 
 Expr: TypeAlias = "Symbolic | int"
 
@@ -57,16 +62,37 @@ class Binary(Symbolic):
 CORE = Var("core")
 """`GetBlockIdx()`."""
 
+
+def _remainder(left: Any, right: Any) -> Any:
+    """As in C++, whose division rounds towards zero."""
+    if not (right if isinstance(right, int) else right.all()):
+        raise KernelError("field", "an index is divided by zero")
+    if isinstance(left, int) and isinstance(right, int):
+        return left % abs(right) if left >= 0 else -(-left % abs(right))
+    return np.fmod(left, right)
+
+
+def _quotient(left: Any, right: Any) -> Any:
+    return (left - _remainder(left, right)) // right
+
+
 OPERATORS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    "/": operator.floordiv,
-    "%": operator.mod,
+    "/": _quotient,
+    "%": _remainder,
     "min": min,
     "max": max,
     "<": lambda a, b: int(a < b),
     "==": lambda a, b: int(a == b),
+}
+_ARRAY_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    **OPERATORS,
+    "min": np.minimum,
+    "max": np.maximum,
+    "<": lambda a, b: 1 * (a < b),
+    "==": lambda a, b: 1 * (a == b),
 }
 
 
@@ -173,13 +199,17 @@ def chunks(value: Expr, size: int) -> Expr:
     return (value + (size - 1)) // size
 
 
-def evaluate(expr: Expr, env: Mapping[str, int]) -> int:
+@overload
+def evaluate(expr: Expr, env: Mapping[str, int]) -> int: ...
+@overload
+def evaluate(expr: Expr, env: Mapping[str, int | Array]) -> int | Array: ...
+def evaluate(expr: Expr, env: Mapping[str, Any]) -> Any:
+    """The value that C++ gives. Variables may be arrays that broadcast, such as one value for each core."""
     if isinstance(expr, Binary):
-        return OPERATORS[expr.op](evaluate(expr.left, env), evaluate(expr.right, env))
-    if isinstance(expr, Var):
-        return env[expr.name]
-    assert isinstance(expr, int)
-    return expr
+        left, right = evaluate(expr.left, env), evaluate(expr.right, env)
+        plain = isinstance(left, int) and isinstance(right, int)
+        return (OPERATORS if plain else _ARRAY_OPERATORS)[expr.op](left, right)
+    return env[expr.name] if isinstance(expr, Var) else expr
 
 
 def variables(expr: Expr) -> set[str]:

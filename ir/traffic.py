@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import VerifyError
-from ascforge.ir.expr import CORE, OPERATORS, Binary, Expr, Var, variables
+from ascforge.ir.expr import CORE, Expr, evaluate, variables
 from ascforge.ir.isa.base import Instruction
 from ascforge.ir.isa.copies import DataCopy, DataCopyPad
 from ascforge.ir.isa.cube import Fixpipe
@@ -18,8 +18,6 @@ from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import BLOCK_BYTES, Memory
 
 _TRIPS_AT_ONCE = 2**16
-_ARRAY_OPERATORS: dict[str, Any] = {**OPERATORS, "min": np.minimum, "max": np.maximum}
-_ARRAY_OPERATORS |= {"<": lambda a, b: 1 * (a < b), "==": lambda a, b: 1 * (a == b)}
 
 
 def footprint_bytes(kernel: Kernel, tensors: Mapping[str, GlobalTensor]) -> int:
@@ -49,7 +47,7 @@ def copied_bytes(instruction: Instruction) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _Region:
     """A loop or a branch, cut down to the copies in it and to what their sizes depend on."""
 
     head: Loop | If
@@ -57,7 +55,7 @@ class _Scope:
     needs: frozenset[str]
 
 
-_Step: TypeAlias = "_Scope | Let | Expr"
+_Step: TypeAlias = "_Region | Let | Expr"
 
 
 @dataclass(frozen=True)
@@ -68,10 +66,7 @@ class _Visits:
     times: Array
 
     def evaluate(self, expr: Expr) -> Array:
-        if isinstance(expr, Binary):
-            result: Array = _ARRAY_OPERATORS[expr.op](self.evaluate(expr.left), self.evaluate(expr.right))
-            return result
-        return self.values[expr.name] if isinstance(expr, Var) else np.full(len(self.times), expr)
+        return np.broadcast_to(evaluate(expr, self.values), self.times.shape)
 
     def knows(self, expr: Expr) -> bool:
         return variables(expr) <= self.values.keys()
@@ -106,7 +101,7 @@ def _prune(block: Block) -> tuple[tuple[_Step, ...], frozenset[str]]:
         elif isinstance(statement, Loop | If):
             inner, inner_needs = _prune(statement.body)
             if inner:
-                steps.append(_Scope(statement, inner, inner_needs))
+                steps.append(_Region(statement, inner, inner_needs))
                 if isinstance(statement, Loop):
                     needs |= inner_needs - {statement.var.name} | variables(statement.count)
                 else:
@@ -120,7 +115,7 @@ def _prune(block: Block) -> tuple[tuple[_Step, ...], frozenset[str]]:
 def _total(steps: tuple[_Step, ...], visits: _Visits) -> int:
     total = 0
     for step in steps:
-        if isinstance(step, _Scope):
+        if isinstance(step, _Region):
             total += sum(_total(step.steps, inner) for inner in _enter(step, visits))
         elif not isinstance(step, Let):
             total += int(visits.evaluate(step) @ visits.times)
@@ -129,15 +124,15 @@ def _total(steps: tuple[_Step, ...], visits: _Visits) -> int:
     return total
 
 
-def _enter(scope: _Scope, visits: _Visits) -> Iterator[_Visits]:
-    head = scope.head
+def _enter(region: _Region, visits: _Visits) -> Iterator[_Visits]:
+    head = region.head
     if isinstance(head, If):
         taken = visits.evaluate(head.condition) != 0 if visits.knows(head.condition) else 1
-        yield visits.merged(scope.needs, visits.times * taken)
-    elif head.var.name not in scope.needs:
-        yield visits.merged(scope.needs, visits.times * visits.evaluate(head.count))
+        yield visits.merged(region.needs, visits.times * taken)
+    elif head.var.name not in region.needs:
+        yield visits.merged(region.needs, visits.times * visits.evaluate(head.count))
     else:
-        yield from _trips(head, visits.merged(scope.needs | variables(head.count), visits.times))
+        yield from _trips(head, visits.merged(region.needs | variables(head.count), visits.times))
 
 
 def _trips(loop: Loop, visits: _Visits) -> Iterator[_Visits]:

@@ -33,7 +33,7 @@ class _Run:
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _PhasedAxis:
     runs: tuple[_Run, ...]
     positions: int
     start: int
@@ -62,7 +62,7 @@ def lower_conv_transpose(
     return result.move_axis(result.rank - 1, 1)
 
 
-def _split_axis(extent: int, size: int, stride: int, dilation: int, pads: tuple[int, int]) -> _Axis:
+def _split_axis(extent: int, size: int, stride: int, dilation: int, pads: tuple[int, int]) -> _PhasedAxis:
     """The phases start with the result, or on a multiple of the stride if that takes fewer convolutions."""
     choices = (_split_from(start, extent, size, stride, dilation, pads) for start in (0, pads[0] % stride))
     return min(choices, key=lambda axis: axis.convolutions)
@@ -70,7 +70,7 @@ def _split_axis(extent: int, size: int, stride: int, dilation: int, pads: tuple[
 
 def _split_from(
     start: int, extent: int, size: int, stride: int, dilation: int, pads: tuple[int, int]
-) -> _Axis:
+) -> _PhasedAxis:
     """Pixel `i` and tap `t` meet at `i * stride + t * dilation` of the uncropped result."""
     low, high = pads
     length = (extent - 1) * stride + (size - 1) * dilation + 1 - low - high
@@ -84,10 +84,10 @@ def _split_from(
         if phase < len(phases):
             phases[phase] = _Run(1, replace(sweep, after=positions - 1 + sweep.span - before - extent), taps)
     runs = (list(run) for _, run in groupby(phases, key=lambda run: run.sweep))
-    return _Axis(tuple(replace(run[0], phases=len(run)) for run in runs), positions, start, length)
+    return _PhasedAxis(tuple(replace(run[0], phases=len(run)) for run in runs), positions, start, length)
 
 
-def _phases(conv: Conv, axes: Sequence[_Axis], runs: tuple[_Run, ...]) -> Value:
+def _phases(conv: Conv, axes: Sequence[_PhasedAxis], runs: tuple[_Run, ...]) -> Value:
     """[N, positions..., groups, phases..., outputs], with only the phases of `runs` on the first axes."""
     rank = len(axes)
     if len(runs) < rank:

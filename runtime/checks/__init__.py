@@ -1,4 +1,9 @@
-"""Finds races and flag faults in the traces of one launch, whichever backend recorded them."""
+"""Finds races and flag faults in the traces of one launch, whichever backend recorded them.
+
+A *trace* is the accesses, flags and barriers of some cores, in program order. A *cluster* is the cores that
+can signal each other: one core alone, or a cube core and its two vector cores. Vector clocks give the order
+that the flags guarantee, and a *race* is two accesses to one byte, one of them a write, that it leaves open.
+"""
 
 from collections.abc import Sequence
 
@@ -13,8 +18,8 @@ def check_launch(kernel: str, traces: Sequence[Trace], *, queue_style: bool = Fa
     With `queue_style`, a flag within a core may be set again as soon as its wait has been issued.
     Generated kernels never do that. The vendor's `TQue` does, since it reuses an id after each `DeQue`.
     """
-    cohorts = order_steps(kernel, traces)
-    check_races(cohorts)
-    for cohort in cohorts:
-        if faults := cohort.overruns + ([] if queue_style else cohort.hazards):
+    groups = order_steps(kernel, traces)
+    check_races(groups)
+    for group in groups:
+        if faults := group.overruns + ([] if queue_style else group.hazards):
             raise faults[0]

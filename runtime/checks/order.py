@@ -32,7 +32,7 @@ class Stamp(NamedTuple):
 
 
 @dataclass
-class Cohort:
+class ClusterGroup:
     """Clusters that took the same steps. A cluster is one core, or a cube core and its vector cores."""
 
     kernel: str
@@ -54,28 +54,30 @@ class Cohort:
         return KernelError(kind, message, f"kernel {self.kernel}, {self.core_name(member, cluster)}, {label}")
 
 
-def order_steps(kernel: str, traces: Sequence[Trace]) -> list[Cohort]:
-    cohorts = _group(kernel, traces)
-    for cohort in cohorts:
-        _play(cohort)
-    return cohorts
+def order_steps(kernel: str, traces: Sequence[Trace]) -> list[ClusterGroup]:
+    groups = _group(kernel, traces)
+    for group in groups:
+        _play(group)
+    return groups
 
 
-def _group(kernel: str, traces: Sequence[Trace]) -> list[Cohort]:
+def _group(kernel: str, traces: Sequence[Trace]) -> list[ClusterGroup]:
     if len({trace.unit for trace in traces}) < 2:
-        return [Cohort(kernel, (trace,), [(row,) for row in range(len(trace.cores))]) for trace in traces]
+        return [
+            ClusterGroup(kernel, (trace,), [(row,) for row in range(len(trace.cores))]) for trace in traces
+        ]
     places = {
         (trace.unit, core): (index, row)
         for index, trace in enumerate(traces)
         for row, core in enumerate(trace.cores)
     }
-    cohorts: dict[tuple[int, ...], Cohort] = {}
+    groups: dict[tuple[int, ...], ClusterGroup] = {}
     for block in sorted({core if unit is Unit.CUBE else core // 2 for unit, core in places}):
         cluster = ((Unit.CUBE, block), (Unit.VECTOR, 2 * block), (Unit.VECTOR, 2 * block + 1))
         indices, rows = zip(*(places[core] for core in cluster), strict=True)
         members = tuple(traces[index] for index in indices)
-        cohorts.setdefault(indices, Cohort(kernel, members)).clusters.append(rows)
-    return list(cohorts.values())
+        groups.setdefault(indices, ClusterGroup(kernel, members)).clusters.append(rows)
+    return list(groups.values())
 
 
 @dataclass
@@ -90,9 +92,9 @@ _Channels: TypeAlias = defaultdict[tuple[int, int, int], _Channel]
 """By sender, receiver and id."""
 
 
-def _play(cohort: Cohort) -> None:
+def _play(group: ClusterGroup) -> None:
     channels: _Channels = defaultdict(_Channel)
-    cores = [_Core(cohort, member, channels) for member in range(len(cohort.members))]
+    cores = [_CoreClocks(group, member, channels) for member in range(len(group.members))]
     running = dict(enumerate(core.run() for core in cores))
     while running:
         before = (len(running), sum(core.position for core in cores))
@@ -103,22 +105,22 @@ def _play(cohort: Cohort) -> None:
             message = f"it waits for cross-core flag {wait.id}, which is never set"
             for other, held in others[:1]:
                 message += (
-                    f", while {cohort.core_name(other)} waits for cross-core flag {held.id} at {held.label}"
+                    f", while {group.core_name(other)} waits for cross-core flag {held.id} at {held.label}"
                 )
-            raise cohort.fault("deadlock", message, member, wait.label)
+            raise group.fault("deadlock", message, member, wait.label)
     for (sender, _, id), channel in channels.items():
         if channel.pending:
             message = f"cross-core flag {id} is set here and never waited for"
-            raise cohort.fault("unpaired flag", message, sender, channel.pending[0][1])
+            raise group.fault("unpaired flag", message, sender, channel.pending[0][1])
 
 
-class _Core:
-    def __init__(self, cohort: Cohort, member: int, channels: _Channels) -> None:
-        self.cohort, self.member, self.channels = cohort, member, channels
-        self.peers = [0] if member else list(range(1, len(cohort.members)))
+class _CoreClocks:
+    def __init__(self, group: ClusterGroup, member: int, channels: _Channels) -> None:
+        self.group, self.member, self.channels = group, member, channels
+        self.peers = [0] if member else list(range(1, len(group.members)))
         self.base = member * len(Pipe)
         self.position = 0
-        self.clocks: list[Clock] = [(0,) * (len(Pipe) * len(cohort.members))] * len(Pipe)
+        self.clocks: list[Clock] = [(0,) * (len(Pipe) * len(group.members))] * len(Pipe)
         self.issued = [0] * len(Pipe)
         self.drained = [0] * len(Pipe)
         self.raised: dict[tuple[int, int, int], tuple[Clock, Set]] = {}
@@ -126,7 +128,7 @@ class _Core:
 
     def run(self) -> Iterator[CrossWait]:
         """Yields for as long as another core holds it up."""
-        for step in self.cohort.members[self.member].steps:
+        for step in self.group.members[self.member].steps:
             if isinstance(step, Access):
                 self._access(step)
             elif isinstance(step, Set):
@@ -153,7 +155,7 @@ class _Core:
         stamp = Stamp(
             step, self.member, self.base + pipe, self.issued[pipe], self.clocks[pipe], self.drained[pipe]
         )
-        self.cohort.stamps.append(stamp)
+        self.group.stamps.append(stamp)
 
     def _set(self, step: Set) -> None:
         key = self._key(step)
@@ -164,7 +166,7 @@ class _Core:
         lane, number = self.cleared.get(key, (0, 0))
         if clock[lane] < number:
             message = f"nothing holds this set of {step.event} id {step.id} until the last one is waited for"
-            self.cohort.hazards.append(self._fault("double set", message, step.label))
+            self.group.hazards.append(self._fault("double set", message, step.label))
         self.raised[key] = clock, step
 
     def _wait(self, step: Wait) -> None:
@@ -199,7 +201,7 @@ class _Core:
                 message = (
                     f"cross-core flag {step.id} can be set over {CROSS_CORE_DEPTH} times ahead of its waits"
                 )
-                self.cohort.overruns.append(self._fault("double set", message, step.label))
+                self.group.overruns.append(self._fault("double set", message, step.label))
             channel.pending.append((clock, step.label))
 
     def _cross_wait(self, step: CrossWait) -> bool:
@@ -232,7 +234,7 @@ class _Core:
             raise self._fault("event id", f"{flag} has ids 0 to {ids - 1}, not {id}", label)
 
     def _fault(self, kind: str, message: str, label: Label) -> KernelError:
-        return self.cohort.fault(kind, message, self.member, label)
+        return self.group.fault(kind, message, self.member, label)
 
 
 def _has_passed(clock: Clock, marks: Sequence[Mark]) -> bool:

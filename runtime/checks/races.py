@@ -9,7 +9,7 @@ import numpy as np
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import KernelError
 from ascforge.ir.target import Memory
-from ascforge.runtime.checks.order import Cohort, Stamp
+from ascforge.runtime.checks.order import ClusterGroup, Stamp
 from ascforge.runtime.checks.spans import Neighbours, Pattern, Spans, are_disjoint, expand, neighbours, reach
 from ascforge.runtime.checks.trace import Region
 from ascforge.runtime.checks.unit_flags import check_unit_flags
@@ -18,62 +18,62 @@ _SPACE_BYTES = 2**40
 """Memories and allocations are laid end to end, so that one pass checks them all."""
 
 
-class _Touch(NamedTuple):
-    cohort: Cohort
+class _RegionUse(NamedTuple):
+    group: ClusterGroup
     cluster: int
     stamp: Stamp
     region: Region
     writes: bool
 
 
-def check_races(cohorts: Sequence[Cohort]) -> None:
-    for cohort in cohorts:
-        check_unit_flags(cohort)
-    local, shared = _Touches(), _Touches()
+def check_races(groups: Sequence[ClusterGroup]) -> None:
+    for group in groups:
+        check_unit_flags(group)
+    local, shared = _RegionUses(), _RegionUses()
     written = {
         region.allocation
-        for cohort in cohorts
-        for stamp in cohort.stamps
+        for group in groups
+        for stamp in group.stamps
         for region in stamp.access.writes
         if region.memory is Memory.GM
     }
-    for cohort in cohorts:
-        for stamp in cohort.stamps:
+    for group in groups:
+        for stamp in group.stamps:
             for writes, regions in ((False, stamp.access.reads), (True, stamp.access.writes)):
                 for region in regions:
                     if region.memory is not Memory.GM:
-                        local.add_local(cohort, stamp, region, writes)
+                        local.add_local(group, stamp, region, writes)
                     elif region.allocation in written:
-                        shared.add_global(cohort, stamp, region, writes)
+                        shared.add_global(group, stamp, region, writes)
     local.check_hulls_first()
     shared.check_rows()
 
 
-class _Touches:
-    """Regions in the order in which they ran. A core's own memory is checked once for its whole cohort."""
+class _RegionUses:
+    """Regions in the order in which they ran. A core's own memory is checked once for its whole group."""
 
     def __init__(self) -> None:
-        self.touches: list[_Touch] = []
+        self.touches: list[_RegionUse] = []
         self.starts: list[int] = []
         self.patterns: list[Pattern] = []
         self.spaces: dict[object, int] = {}
 
-    def add_local(self, cohort: Cohort, stamp: Stamp, region: Region, writes: bool) -> None:
+    def add_local(self, group: ClusterGroup, stamp: Stamp, region: Region, writes: bool) -> None:
         owner = stamp.member if region.sub_block is None else 1 + region.sub_block
-        space = (id(cohort), owner, id(region.memory))
-        self.touches.append(_Touch(cohort, 0, stamp, region, writes))
+        space = (id(group), owner, id(region.memory))
+        self.touches.append(_RegionUse(group, 0, stamp, region, writes))
         self.starts.append(self.spaces.setdefault(space, len(self.spaces)) * _SPACE_BYTES + int(region.start))
         self.patterns.append((region.length, region.repeats))
 
-    def add_global(self, cohort: Cohort, stamp: Stamp, region: Region, writes: bool) -> None:
+    def add_global(self, group: ClusterGroup, stamp: Stamp, region: Region, writes: bool) -> None:
         base = self.spaces.setdefault(region.allocation, len(self.spaces)) * _SPACE_BYTES
-        cores = len(cohort.members[stamp.member].cores)
+        cores = len(group.members[stamp.member].cores)
         starts = region.start.tolist() if isinstance(region.start, np.ndarray) else [region.start] * cores
         self.touches += [
-            _Touch(cohort, index, stamp, region, writes) for index in range(len(cohort.clusters))
+            _RegionUse(group, index, stamp, region, writes) for index in range(len(group.clusters))
         ]
-        self.starts += [base + starts[rows[stamp.member]] for rows in cohort.clusters]
-        self.patterns += [(region.length, region.repeats)] * len(cohort.clusters)
+        self.starts += [base + starts[rows[stamp.member]] for rows in group.clusters]
+        self.patterns += [(region.length, region.repeats)] * len(group.clusters)
 
     def check_hulls_first(self) -> None:
         """Strided regions are split into rows only where their whole extents would race."""
@@ -96,8 +96,8 @@ class _Touches:
     def _columns(self) -> tuple[Array, ...]:
         clocks: dict[tuple[int, ...], int] = {}
         table = [
-            (id(cohort), cluster, lane, number, drained, writes, clocks.setdefault(clock, len(clocks)))
-            for cohort, cluster, (_, _, lane, number, clock, drained), _, writes in self.touches
+            (id(group), cluster, lane, number, drained, writes, clocks.setdefault(clock, len(clocks)))
+            for group, cluster, (_, _, lane, number, clock, drained), _, writes in self.touches
         ]
         return (*np.array(table).T, np.array(list(clocks)))
 
@@ -109,10 +109,10 @@ class _Touches:
         )
 
     def _unordered(self, spans: Spans) -> Neighbours:
-        cohort, cluster, lane, number, drained, writes, clock, clocks = self._columns
+        group, cluster, lane, number, drained, writes, clock, clocks = self._columns
         found = []
         for earlier, later, position in neighbours(spans, writes != 0):
-            together = (cohort[earlier] == cohort[later]) & (cluster[earlier] == cluster[later])
+            together = (group[earlier] == group[later]) & (cluster[earlier] == cluster[later])
             step, other = number[earlier], number[later]
             queued = (lane[earlier] == lane[later]) & ((drained[later] >= step) | (step == other))
             queued |= (lane[earlier] != lane[later]) & self._interlocked[earlier] & self._interlocked[later]
@@ -127,10 +127,10 @@ class _Touches:
             raise _race(self.touches[races.earlier[first]], self.touches[races.later[first]], position)
 
 
-def _race(earlier: _Touch, later: _Touch, position: int) -> KernelError:
+def _race(earlier: _RegionUse, later: _RegionUse, position: int) -> KernelError:
     first, second = earlier.stamp.access, later.stamp.access
-    other = earlier.cohort.core_name(earlier.stamp.member, earlier.cluster)
-    if other != later.cohort.core_name(later.stamp.member, later.cluster):
+    other = earlier.group.core_name(earlier.stamp.member, earlier.cluster)
+    if other != later.group.core_name(later.stamp.member, later.cluster):
         who, remedy = other, "nothing orders the two cores"
     elif first.pipe is second.pipe:
         who, remedy = first.pipe.value, f"a PipeBarrier<PIPE_{first.pipe.value}> is missing"
@@ -142,4 +142,4 @@ def _race(earlier: _Touch, later: _Touch, position: int) -> KernelError:
         f"{second.pipe.value} {verbs[0]} byte {position} of {place}, "
         f"which {who} {verbs[1]} at {first.label}; {remedy}"
     )
-    return later.cohort.fault("race", message, later.stamp.member, second.label, later.cluster)
+    return later.group.fault("race", message, later.stamp.member, second.label, later.cluster)

@@ -4,17 +4,17 @@ from functools import lru_cache
 
 from ascforge.ir.isa.cube import UNIT_FLIP
 from ascforge.ir.target import Memory, Pipe
-from ascforge.runtime.checks.order import Cohort, Stamp
+from ascforge.runtime.checks.order import ClusterGroup, Stamp
 from ascforge.runtime.checks.spans import Pattern
 
 _BLOCK_BYTES = 512
 
 
-def check_unit_flags(cohort: Cohort) -> None:
+def check_unit_flags(group: ClusterGroup) -> None:
     """Each call must find its blocks handed over by a call before it in program order."""
     full = 0
     last: Stamp | None = None
-    for stamp in cohort.stamps:
+    for stamp in group.stamps:
         access = stamp.access
         if not access.unit_flag:
             continue
@@ -25,13 +25,13 @@ def check_unit_flags(cohort: Cohort) -> None:
         if stuck := blocks & (full if access.pipe is Pipe.M else ~full):
             other = "no Fixpipe has cleared" if access.pipe is Pipe.M else "no Mmad has set"
             message = f"it waits for the unit flag at byte {_first(stuck)} of L0C, which {other}"
-            raise cohort.fault("deadlock", message, stamp.member, access.label)
+            raise group.fault("deadlock", message, stamp.member, access.label)
         if access.unit_flag == UNIT_FLIP:
             full ^= blocks
         last = stamp
     if last and full:
         message = f"the unit flag at byte {_first(full)} of L0C stays set, so it leaks into the next kernel"
-        raise cohort.fault("unpaired flag", message, last.member, last.access.label)
+        raise group.fault("unpaired flag", message, last.member, last.access.label)
 
 
 @lru_cache(maxsize=1024)

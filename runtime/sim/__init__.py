@@ -1,4 +1,9 @@
-"""The tile runtime: executes the lowered instructions in NumPy, and checks every rule of the hardware."""
+"""The tile runtime: executes the lowered instructions in NumPy, and checks every rule of the hardware.
+
+A *batch* is the cores of a section that are at the same statement, run by one NumPy call with a row for each
+core. It splits when its cores *diverge*: differ in a count, a branch or a local address. *Junk* is the bytes
+that nothing has defined, such as the rest of a tail tile. It may be computed on, but not stored in a result.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -12,7 +17,7 @@ from ascforge.ir.kernel_verify import check_kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.runtime.checks import check_launch
 from ascforge.runtime.launch import Launch, take_input
-from ascforge.runtime.sim.global_memory import Store, TensorBytes, find_store
+from ascforge.runtime.sim.global_memory import StoreRecord, TensorBytes, find_store
 from ascforge.runtime.sim.interpreter import run_kernel
 
 MAX_SIMULATED_BYTES = 4 * 2**30
@@ -94,6 +99,6 @@ def _launch(program: LoweredProgram, kernel: Kernel, values: Mapping[str, Array]
     )
 
 
-def _locate(program: LoweredProgram, stores: Mapping[str, list[Store]], name: str, element: int) -> str:
+def _locate(program: LoweredProgram, stores: Mapping[str, list[StoreRecord]], name: str, element: int) -> str:
     found = find_store(stores[name], element * program.tensors[name].type.dtype.size)
-    return "no core" if found is None else found[0].crew.name(found[1])
+    return "no core" if found is None else found[0].group.name(found[1])

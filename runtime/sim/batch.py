@@ -8,18 +8,18 @@ import numpy as np
 
 from ascforge.ir.dtypes import Array, Shape
 from ascforge.ir.errors import KernelError
-from ascforge.ir.expr import Expr, Symbolic, Var
+from ascforge.ir.expr import Expr, Symbolic, Var, evaluate
 from ascforge.ir.isa.base import Instruction, Scalar, Window
 from ascforge.ir.isa.data import Data
 from ascforge.ir.kernel import Section
 from ascforge.ir.target import Arch, Memory
 from ascforge.runtime.checks.trace import IN_ORDER_PIPES, Access, Region, Step, Trace
-from ascforge.runtime.sim.global_memory import Store, TensorBytes
-from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse, evaluate
-from ascforge.runtime.sim.layout import Layout, layout_of
-from ascforge.runtime.sim.local_memory import Cause, LocalMemory, Placement, Slot, worse
-from ascforge.runtime.sim.signals import Parcel, Place, Signals
-from ascforge.runtime.sim.sites import Crew, Site
+from ascforge.runtime.sim.global_memory import StoreRecord, TensorBytes
+from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse
+from ascforge.runtime.sim.layout import ByteLayout, layout_of
+from ascforge.runtime.sim.local_memory import BufferSlot, Cause, LocalMemory, Placement, worse
+from ascforge.runtime.sim.signals import Place, RemoteWrite, Signals
+from ascforge.runtime.sim.sites import CoreGroup, Site
 
 
 class Batch:
@@ -47,8 +47,8 @@ class Batch:
         return part
 
     @property
-    def crew(self) -> Crew:
-        return Crew(self.title, self.cores, self.env.get("tile"))
+    def group(self) -> CoreGroup:
+        return CoreGroup(self.title, self.cores, self.env.get("tile"))
 
     @property
     def trace(self) -> Trace:
@@ -137,7 +137,7 @@ class Batch:
             return
         if window.memory is Memory.GM:
             tensor, starts = self._in_tensor(window, layout, self._writes)
-            store = Store(starts, layout, self.crew, self._site, self._cause)
+            store = StoreRecord(starts, layout, self.group, self._site, self._cause)
             self._commits.append(partial(tensor.write, store, window.dtype, data))
         else:
             slot, start = self._in_slot(window, layout, align, self._writes)
@@ -152,10 +152,10 @@ class Batch:
         slot, start = self._in_slot(window, layout, None, self._writes)
         self._writes[-1] = self._writes[-1]._replace(sub_block=sub_block)
         index = self.memory.placement.by_name[window.name].index(slot)
-        parcel = Parcel(Place(window.name, index, start, layout, window.dtype), data, self._cause)
-        self._commits.append(partial(self.signals.post, self.cores, sub_block, parcel))
+        write = RemoteWrite(Place(window.name, index, start, layout, window.dtype), data, self._cause)
+        self._commits.append(partial(self.signals.post, self.cores, sub_block, write))
 
-    def _slot(self, window: Window) -> Slot:
+    def _slot(self, window: Window) -> BufferSlot:
         slots = self.memory.placement.by_name[window.name]
         chooser = slots[0].buffer.slot
         if chooser is None:
@@ -166,8 +166,8 @@ class Batch:
         return slots[index]
 
     def _in_slot(
-        self, window: Window, layout: Layout, align: int | None, log: list[Region]
-    ) -> tuple[Slot, int]:
+        self, window: Window, layout: ByteLayout, align: int | None, log: list[Region]
+    ) -> tuple[BufferSlot, int]:
         slot = self._slot(window)
         offset = self.value(window.offset) * window.dtype.size
         start, align = slot.start + offset, align or slot.alignment
@@ -179,7 +179,7 @@ class Batch:
         log.append(Region(window.memory, start, layout.length, layout.repeats))
         return slot, start
 
-    def _in_tensor(self, window: Window, layout: Layout, log: list[Region]) -> tuple[TensorBytes, Index]:
+    def _in_tensor(self, window: Window, layout: ByteLayout, log: list[Region]) -> tuple[TensorBytes, Index]:
         tensor = self.tensors[window.name]
         starts = collapse(evaluate(window.offset, self.env) * window.dtype.size)
         last = len(tensor.data) - layout.reach
@@ -193,7 +193,7 @@ class Batch:
         return tensor, starts
 
 
-def _outside(window: Window, offset: int, layout: Layout, size: int) -> KernelError:
+def _outside(window: Window, offset: int, layout: ByteLayout, size: int) -> KernelError:
     message = f"it touches bytes {offset} to {offset + layout.reach} of {window.name}, which has {size}"
     return KernelError("bounds", message)
 

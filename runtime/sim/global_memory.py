@@ -10,15 +10,15 @@ from ascforge.ir.isa.data import UNSIGNED, Data, junk_bits
 from ascforge.ir.program import GlobalTensor
 from ascforge.runtime.checks.spans import Spans, expand, first_gap
 from ascforge.runtime.sim.indices import Index
-from ascforge.runtime.sim.layout import JUNK_BYTE, Layout
+from ascforge.runtime.sim.layout import JUNK_BYTE, ByteLayout
 from ascforge.runtime.sim.local_memory import Cause
-from ascforge.runtime.sim.sites import Crew, Site
+from ascforge.runtime.sim.sites import CoreGroup, Site
 
 
-class Store(NamedTuple):
+class StoreRecord(NamedTuple):
     start: Index
-    layout: Layout
-    crew: Crew
+    layout: ByteLayout
+    group: CoreGroup
     site: Site
     cause: Cause | None
 
@@ -35,13 +35,13 @@ class TensorBytes:
             self.data = np.array(value, order="C", copy=writable or None).reshape(-1).view(np.uint8)
         self.junk: Array | None = None
         """A mask of the undefined bits, kept only once junk is stored or a fresh tensor is read."""
-        self.stores: list[Store] = []
+        self.stores: list[StoreRecord] = []
 
     @property
     def value(self) -> Array:
         return self.data.view(self.tensor.type.dtype.numpy).reshape(self.tensor.type.shape)
 
-    def read(self, start: Index, layout: Layout, dtype: DType) -> tuple[Data, Cause | None]:
+    def read(self, start: Index, layout: ByteLayout, dtype: DType) -> tuple[Data, Cause | None]:
         values = _load(self.data, start, layout, dtype.numpy)
         if self.fresh or self.junk is not None:
             junk = _load(self._mask(), start, layout, UNSIGNED[dtype.size])
@@ -51,7 +51,7 @@ class TensorBytes:
                 )
         return Data(values), None
 
-    def write(self, store: Store, dtype: DType, data: Data) -> None:
+    def write(self, store: StoreRecord, dtype: DType, data: Data) -> None:
         _save(self.data, store.start, store.layout, dtype.numpy, data.values)
         if data.junk is not None or self.junk is not None:
             junk = np.zeros(1, np.uint8) if data.junk is None else junk_bits(data.junk, dtype.size)
@@ -80,7 +80,7 @@ class TensorBytes:
             return KernelError("unwritten", f"{element} is never written", f"kernel {kernel}")
         store, row = found
         cause = store.cause or Cause("junk", "undefined bytes")
-        where = f"kernel {kernel}, {store.crew.name(row)}, {store.site}"
+        where = f"kernel {kernel}, {store.group.name(row)}, {store.site}"
         return KernelError(cause.kind, f"{element} depends on {cause.text}", where)
 
     def _first_gap(self) -> int | None:
@@ -91,8 +91,8 @@ class TensorBytes:
         return [int(index) for index in np.unravel_index(byte // type.dtype.size, type.shape)]
 
 
-def find_store(stores: list[Store], byte: int) -> tuple[Store, int] | None:
-    """The last store to a byte, and which core of its crew made it."""
+def find_store(stores: list[StoreRecord], byte: int) -> tuple[StoreRecord, int] | None:
+    """The last store to a byte, and which core of its group made it."""
     if not stores:
         return None
     spans, owners = _spans(stores)
@@ -100,14 +100,14 @@ def find_store(stores: list[Store], byte: int) -> tuple[Store, int] | None:
     return owners[hits.max()] if len(hits) else None
 
 
-def _spans(stores: list[Store]) -> tuple[Spans, list[tuple[Store, int]]]:
+def _spans(stores: list[StoreRecord]) -> tuple[Spans, list[tuple[StoreRecord, int]]]:
     starts = [np.atleast_1d(store.start) for store in stores]
     owners = [(store, row) for store, rows in zip(stores, starts, strict=True) for row in range(len(rows))]
     patterns = [(store.layout.length, store.layout.repeats) for store, _ in owners]
     return expand(np.concatenate(starts), patterns, np.arange(len(owners))), owners
 
 
-def _everywhere(memory: Array, layout: Layout, dtype: np.dtype[Any]) -> Array:
+def _everywhere(memory: Array, layout: ByteLayout, dtype: np.dtype[Any]) -> Array:
     """The layout at every byte where it fits, so that indexing by each core's start picks its elements."""
     return np.ndarray((len(memory) - layout.reach + 1, *layout.shape), dtype, memory, 0, (1, *layout.strides))
 
@@ -123,10 +123,10 @@ def _rows(start: Index) -> "slice | Array":
     return start
 
 
-def _load(memory: Array, start: Index, layout: Layout, dtype: np.dtype[Any]) -> Array:
+def _load(memory: Array, start: Index, layout: ByteLayout, dtype: np.dtype[Any]) -> Array:
     return _everywhere(memory, layout, dtype)[_rows(start)]
 
 
-def _save(memory: Array, start: Index, layout: Layout, dtype: np.dtype[Any], values: Array) -> None:
+def _save(memory: Array, start: Index, layout: ByteLayout, dtype: np.dtype[Any], values: Array) -> None:
     # Cores that share a start race, which is reported later; until then any one of them may win.
     _everywhere(memory, layout, dtype)[_rows(start)] = values[:1] if isinstance(start, int) else values

@@ -8,7 +8,7 @@ import numpy as np
 
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import KernelError
-from ascforge.ir.expr import CORE, Expr
+from ascforge.ir.expr import CORE, Expr, evaluate
 from ascforge.ir.isa.base import Instruction
 from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Flag, PipeBarrier, SetFlag, WaitFlag
 from ascforge.ir.kernel import Block, Comment, If, Kernel, Let, Loop, Statement
@@ -16,7 +16,7 @@ from ascforge.ir.target import Arch
 from ascforge.runtime.checks.trace import Barrier, CrossSet, CrossWait, Set, Trace, Wait
 from ascforge.runtime.sim.batch import Batch
 from ascforge.runtime.sim.global_memory import TensorBytes
-from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse, evaluate, restrict
+from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse, restrict
 from ascforge.runtime.sim.signals import Signals
 from ascforge.runtime.sim.sites import Site
 
@@ -38,7 +38,7 @@ def run_kernel(kernel: Kernel, tensors: Mapping[str, TensorBytes], arch: Arch) -
         except DivergenceError as divergence:
             ready.extendleft(reversed(thread.split(divergence.values)))
         except KernelError as error:
-            error.where = f"kernel {kernel.name}, {thread.batch.crew.name(0)}, {thread.site}"
+            error.where = f"kernel {kernel.name}, {thread.batch.group.name(0)}, {thread.site}"
             raise
         else:
             if thread.frames:

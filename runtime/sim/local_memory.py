@@ -11,7 +11,7 @@ from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.isa.data import UNSIGNED, Data, junk_bits
 from ascforge.ir.kernel import Buffer
 from ascforge.ir.target import Memory
-from ascforge.runtime.sim.layout import JUNK_BYTE, Layout
+from ascforge.runtime.sim.layout import JUNK_BYTE, ByteLayout
 
 _NOTHING = (0, 0)
 
@@ -29,14 +29,14 @@ def worse(first: Cause | None, second: Cause | None) -> Cause | None:
 
 
 @dataclass(eq=False)
-class Slot:
+class BufferSlot:
     number: int
     buffer: Buffer
     arena: int
     start: int
     end: int
     alignment: int
-    overlaps: list["Slot"] = field(default_factory=list)
+    overlaps: list["BufferSlot"] = field(default_factory=list)
 
     @property
     def tag(self) -> int:
@@ -48,14 +48,14 @@ class Placement:
 
     def __init__(self, buffers: Mapping[str, Buffer]) -> None:
         arenas: dict[Memory, int] = {}
-        self.slots: list[Slot] = []
-        self.by_name: dict[str, list[Slot]] = {name: [] for name in buffers}
+        self.slots: list[BufferSlot] = []
+        self.by_name: dict[str, list[BufferSlot]] = {name: [] for name in buffers}
         for name, buffer in buffers.items():
             arena = arenas.setdefault(buffer.memory, len(arenas))
             for index in range(buffer.slots):
                 start = (buffer.address or 0) + index * buffer.slot_bytes
                 end = start + buffer.slot_bytes
-                slot = Slot(len(self.slots), buffer, arena, start, end, buffer.memory.alignment)
+                slot = BufferSlot(len(self.slots), buffer, arena, start, end, buffer.memory.alignment)
                 for other in self.slots:
                     if other.arena == arena and other.start < end and start < other.end:
                         slot.overlaps.append(other)
@@ -93,7 +93,7 @@ class LocalMemory:
         self.causes: list[Cause | None] = [None] * slots
         self.consumed = [False] * slots
         """Whether each slot has been read since it was last written."""
-        self.loads: dict[tuple[int, int], Layout] = {}
+        self.loads: dict[tuple[int, int], ByteLayout] = {}
 
     def restrict(self, rows: Array) -> "LocalMemory":
         """The memory of some of the cores, which this object must not be used for again."""
@@ -104,7 +104,9 @@ class LocalMemory:
         part.consumed, part.loads = [*self.consumed], dict(self.loads)
         return part
 
-    def read(self, slot: Slot, start: int, layout: Layout, dtype: DType) -> tuple[Data, Cause | None]:
+    def read(
+        self, slot: BufferSlot, start: int, layout: ByteLayout, dtype: DType
+    ) -> tuple[Data, Cause | None]:
         arena = self._arena(slot)
         values = layout.view(arena.data, start, dtype.numpy)
         self.consumed[slot.number] = True
@@ -125,7 +127,7 @@ class LocalMemory:
         )
 
     def write(
-        self, slot: Slot, start: int, layout: Layout, dtype: DType, data: Data, cause: Cause | None
+        self, slot: BufferSlot, start: int, layout: ByteLayout, dtype: DType, data: Data, cause: Cause | None
     ) -> None:
         arena = self._arena(slot)
         layout.view(arena.data, start, dtype.numpy)[...] = data.values
@@ -153,7 +155,7 @@ class LocalMemory:
             for other in slot.overlaps:
                 self.clean[other.number] = _NOTHING
 
-    def retire(self, slot: Slot, start: int, layout: Layout) -> None:
+    def retire(self, slot: BufferSlot, start: int, layout: ByteLayout) -> None:
         """Before a load: whatever the last load to this place brought, and has been used, is now junk.
 
         Otherwise a tail that is loaded short would be completed by an earlier tile's defined bytes.
@@ -163,20 +165,20 @@ class LocalMemory:
             last.as_bytes().view(self._arena(slot).junk, start, UNSIGNED[1])[...] = JUNK_BYTE
             self.clean[slot.number] = _NOTHING
 
-    def _arena(self, slot: Slot) -> _Arena:
+    def _arena(self, slot: BufferSlot) -> _Arena:
         if slot.arena not in self.arenas:
             size = self.placement.sizes[slot.arena]
             data, junk = (np.full((rows, size), JUNK_BYTE, np.uint8) for rows in (self.cores, 1))
             self.arenas[slot.arena] = _Arena(data, junk, np.zeros((1, size), np.uint8))
         return self.arenas[slot.arena]
 
-    def _note_clean(self, slot: Slot, start: int, layout: Layout) -> None:
+    def _note_clean(self, slot: BufferSlot, start: int, layout: ByteLayout) -> None:
         if not layout.repeats:
             (low, high), end = self.clean[slot.number], start + layout.length
             touching = start <= high and low <= end and low < high
             self.clean[slot.number] = (min(low, start), max(high, end)) if touching else (start, end)
 
-    def _intruder(self, slot: Slot) -> Cause | None:
+    def _intruder(self, slot: BufferSlot) -> Cause | None:
         """Buffers may take turns with the same bytes, but not between one's last write and a read of it."""
         other = max(slot.overlaps, key=lambda other: self.written_at[other.number])
         if not 0 < self.written_at[slot.number] < self.written_at[other.number]:

@@ -11,7 +11,7 @@ from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.isa.data import Data
 from ascforge.ir.target import Unit
 from ascforge.runtime.sim.indices import agreed
-from ascforge.runtime.sim.layout import Layout
+from ascforge.runtime.sim.layout import ByteLayout
 from ascforge.runtime.sim.local_memory import Cause
 
 
@@ -19,11 +19,11 @@ class Place(NamedTuple):
     buffer: str
     slot: int
     start: int
-    layout: Layout
+    layout: ByteLayout
     dtype: DType
 
 
-class Parcel(NamedTuple):
+class RemoteWrite(NamedTuple):
     """One write to a vector core's UB. It is put there when a flag that was set after it is taken."""
 
     place: Place
@@ -34,57 +34,57 @@ class Parcel(NamedTuple):
 class Signals:
     def __init__(self) -> None:
         self.sets: defaultdict[tuple[Unit, int, int], deque[int]] = defaultdict(deque)
-        """By receiving unit, vector core and id: for each set, how many parcels were posted before it."""
-        self.parcels: defaultdict[int, deque[Parcel]] = defaultdict(deque)
+        """By receiving unit, vector core and id: for each set, how many writes were posted before it."""
+        self.writes: defaultdict[int, deque[RemoteWrite]] = defaultdict(deque)
         self.delivered: defaultdict[int, int] = defaultdict(int)
 
-    def post(self, cube_cores: Sequence[int], sub_block: int, parcel: Parcel) -> None:
-        shape = (len(cube_cores), *parcel.place.layout.shape)
-        data = parcel.data.map(lambda x: np.broadcast_to(x.copy(), shape))
+    def post(self, cube_cores: Sequence[int], sub_block: int, write: RemoteWrite) -> None:
+        shape = (len(cube_cores), *write.place.layout.shape)
+        data = write.data.map(lambda x: np.broadcast_to(x.copy(), shape))
         for row, core in enumerate(cube_cores):
             own = Data(data.values[row], None if data.junk is None else data.junk[row])
-            self.parcels[2 * core + sub_block].append(parcel._replace(data=own))
+            self.writes[2 * core + sub_block].append(write._replace(data=own))
 
     def send(self, unit: Unit, cores: Sequence[int], id: int) -> None:
         receiver = Unit.VECTOR if unit is Unit.CUBE else Unit.CUBE
         for end in (end for core in cores for end in _ends(unit, core)):
-            self.sets[receiver, end, id].append(self.delivered[end] + len(self.parcels[end]))
+            self.sets[receiver, end, id].append(self.delivered[end] + len(self.writes[end]))
 
     def arrived(self, unit: Unit, cores: Sequence[int], id: int) -> list[bool]:
         return [all(self.sets[unit, end, id] for end in _ends(unit, core)) for core in cores]
 
-    def take(self, unit: Unit, cores: Sequence[int], id: int) -> list[Parcel]:
+    def take(self, unit: Unit, cores: Sequence[int], id: int) -> list[RemoteWrite]:
         """Returns what has landed in these cores' UB. Cores that get different places diverge."""
         landed = self._collect(cores, id) if unit is Unit.VECTOR else []
         for end in (end for core in cores for end in _ends(unit, core)):
             self.sets[unit, end, id].popleft()
         return landed
 
-    def _collect(self, cores: Sequence[int], id: int) -> list[Parcel]:
+    def _collect(self, cores: Sequence[int], id: int) -> list[RemoteWrite]:
         counts = [max(self.sets[Unit.VECTOR, core, id][0] - self.delivered[core], 0) for core in cores]
         if not any(counts):
             return []
-        due = [list(islice(self.parcels[core], count)) for core, count in zip(cores, counts, strict=True)]
+        due = [list(islice(self.writes[core], count)) for core, count in zip(cores, counts, strict=True)]
         kinds: dict[tuple[Place, ...], int] = {}
         agreed(np.array([kinds.setdefault(tuple(p.place for p in own), len(kinds)) for own in due]))
         for core, count in zip(cores, counts, strict=True):
             self.delivered[core] += count
             for _ in range(count):
-                self.parcels[core].popleft()
-        return [_stack(parcels) for parcels in zip(*due, strict=True)]
+                self.writes[core].popleft()
+        return [_stack(writes) for writes in zip(*due, strict=True)]
 
 
 def _ends(unit: Unit, core: int) -> tuple[int, ...]:
     return (2 * core, 2 * core + 1) if unit is Unit.CUBE else (core,)
 
 
-def _stack(parcels: Sequence[Parcel]) -> Parcel:
-    """One parcel with a row for each core."""
-    values = np.stack([parcel.data.values for parcel in parcels])
+def _stack(writes: Sequence[RemoteWrite]) -> RemoteWrite:
+    """One write with a row for each core."""
+    values = np.stack([write.data.values for write in writes])
     junk: Array | None = None
-    for row, parcel in enumerate(parcels):
-        if parcel.data.junk is not None:
+    for row, write in enumerate(writes):
+        if write.data.junk is not None:
             junk = np.zeros(values.shape, np.bool_) if junk is None else junk
-            junk[row] = parcel.data.junk
-    cause = next((parcel.cause for parcel in parcels if parcel.cause), None)
-    return Parcel(parcels[0].place, Data(values, junk), cause)
+            junk[row] = write.data.junk
+    cause = next((write.cause for write in writes if write.cause), None)
+    return RemoteWrite(writes[0].place, Data(values, junk), cause)

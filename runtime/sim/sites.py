@@ -18,7 +18,7 @@ class Site(NamedTuple):
         return ", ".join(parts) + (f" for {self.comment!r}" if self.comment else "")
 
 
-class Crew(NamedTuple):
+class CoreGroup(NamedTuple):
     """The cores of a batch, and the tile that each is on."""
 
     title: str

@@ -93,6 +93,13 @@ def test_expressions_print_as_they_evaluate():
     assert [evaluate(expr, {"i": value}) for value in (2, 3, 8)] == [6, 0, 5]
 
 
+def test_expressions_divide_as_cpp_does_for_numbers_and_arrays_alike():
+    i = Var("i")
+    for expr, wanted in [(i // 4, [-1, 0, 1]), (i % 4, [-3, -1, 3]), (less(minimum(i, 0), 0), [1, 1, 0])]:
+        assert [evaluate(expr, {"i": value}) for value in (-7, -1, 7)] == wanted
+        assert evaluate(expr, {"i": np.array([-7, -1, 7])}).tolist() == wanted
+
+
 def test_names_that_collide_once_cleaned_stay_apart():
     names = Names()
     assert [names.fresh(text) for text in ("a/b", "A.B", "a_b2", "é*/", "", "9")] == [
