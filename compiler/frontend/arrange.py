@@ -80,3 +80,21 @@ def check_table(entries: int) -> None:
             f"it needs a constant of {entries:,} elements, outside the limit of {MAX_TABLE:,}; "
             "compile a smaller shape"
         )
+
+
+def pad_from_inside(x: Value, axis: int, low: int, high: int, mode: str) -> Value:
+    """`mode` is edge, reflect or wrap."""
+    extent = x.shape[axis]
+    if not extent:
+        raise AscforgeError(
+            f"axis {axis} of {x.type} is empty, so it has nothing to repeat; pad by a constant"
+        )
+    if mode == "edge":
+        return pad_edge(x, axis, low, high)
+    if max(low, high) >= extent:
+        check_table(extent + low + high)
+        table = np.pad(np.arange(extent), (low, high), "wrap" if mode == "wrap" else "reflect")
+        return take(x, axis, table)
+    if mode == "wrap":
+        return concat([x.slice(axis, extent - low, low), x, x.slice(axis, 0, high)], axis)
+    return concat([x.slice(axis, low, low, -1), x, x.slice(axis, extent - 2, high, -1)], axis)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from ascforge.compiler.frontend.arrange import align, index_dtype, positions
 from ascforge.ir.dtypes import DType, Shape, dense_strides
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.ops.moves import check_indices
+from ascforge.ir.ops.moves import Widths, check_indices
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
 
@@ -79,3 +79,25 @@ def integer_power(x: Value, exponent: Value) -> Value:
         left = taken.select(left - bit, left)
         result = result * result * taken.select(x, 1)
     return ((exponent < 0) & x.op("abs").op("not_equal", 1)).select(0, result)
+
+
+def first_maximum(x: Value, maxima: Value, *, pads: Widths, **window: Shape) -> Value:
+    """The row-major position in `x` of the first maximum of each window."""
+    last = x.type.size - 1
+
+    def windows(value: Value, fill: float) -> Value:
+        return value.pad(((0, 0), (0, 0), *pads), fill).op("window", axes=tuple(range(2, x.rank)), **window)
+
+    taps = windows(x, x.dtype.extremes[0])
+    found = taps.op("equal", maxima.reshape(maxima.shape + (1,) * len(pads))) | taps.op("isnan")
+    candidates = found.select(windows(positions(x, x.type.size).reshape(x.shape), last), last)
+    return candidates.reduce("min", range(x.rank, taps.rank), keepdims=False)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """As in NumPy: a vector is a matrix for the product, and loses the added axis after it."""
+    result = (a.with_rank(2) if a.rank == 1 else a).op(
+        "matmul", b.reshape((*b.shape, 1)) if b.rank == 1 else b
+    )
+    *batch, rows, columns = result.shape
+    return result.reshape(batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))

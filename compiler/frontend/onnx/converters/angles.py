@@ -1,41 +1,13 @@
-"""The inverse trigonometric functions, composed from one series."""
+"""The inverse trigonometric functions."""
 
-import math
-
+from ascforge.compiler.frontend.angles import acos, asin, atan
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.ir.value import Value
 
-_WIDEST_SLOPE = math.tan(math.pi / 8)
-_LAST_POWER = 17
-"""Up to tan(pi / 8), the next term of the series is below 1e-8 of the result."""
+_INVERSES = {"Acos": acos, "Asin": asin, "Atan": atan}
 
 
-def _angle(rise: Value, run: Value) -> Value:
-    """Of a point that is not left of the origin, measured from the nearest multiple of 45 degrees."""
-    negative = rise < 0
-    rise = negative.select(-rise, rise)
-    flat, steep = rise < run * _WIDEST_SLOPE, run < rise * _WIDEST_SLOPE
-    slope = flat.select(rise, steep.select(-run, rise - run)) / flat.select(
-        run, steep.select(rise, rise + run)
-    )
-    series = slope.full(1 / _LAST_POWER)
-    for power in range(_LAST_POWER - 2, 0, -2):
-        series = 1 / power - series * (slope * slope)
-    angle = slope * series + flat.select(0, steep.select(slope.full(math.pi / 2), math.pi / 4))
-    return negative.select(-angle, angle)
-
-
-@converts("Atan")
-def atan(call: Call) -> Value:
-    return in_f32(call.operand(), lambda x: _angle(x, x.full(1)))
-
-
-@converts("Asin")
-def asin(call: Call) -> Value:
-    return in_f32(call.operand(), lambda x: _angle(x, ((1 - x) * (1 + x)).op("sqrt")))
-
-
-@converts("Acos")
-def acos(call: Call) -> Value:
-    return in_f32(call.operand(), lambda x: _angle((1 - x).op("sqrt"), (1 + x).op("sqrt")) * 2)
+@converts(*_INVERSES)
+def inverse(call: Call) -> Value:
+    return in_f32(call.operand(), _INVERSES[call.node.op_type])

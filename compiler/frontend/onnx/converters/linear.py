@@ -4,21 +4,13 @@ import math
 import string
 from collections import Counter
 
+from ascforge.compiler.frontend.compositions import matmul
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
 _BROADCAST_LABELS = "0123456789!#$%&*"
 """Stand for the axes under an einsum's ellipsis, one for each axis that a tensor can have."""
-
-
-def matmul(a: Value, b: Value) -> Value:
-    """As in NumPy: a vector is a matrix for the product, and loses the added axis after it."""
-    result = (a.with_rank(2) if a.rank == 1 else a).op(
-        "matmul", b.reshape((*b.shape, 1)) if b.rank == 1 else b
-    )
-    *batch, rows, columns = result.shape
-    return result.reshape(batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 
 
 @converts("MatMul")

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from ascforge.compiler.frontend.arrange import check_table, positions
+from ascforge.compiler.frontend.compositions import first_maximum
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.compiler.frontend.onnx.windows import Window, read_window
 from ascforge.ir.dtypes import Array, DType, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.adjoints import overlap_add
-from ascforge.ir.ops.moves import Widths, unpad
+from ascforge.ir.ops.moves import unpad
 from ascforge.ir.ops.views import window_count
 from ascforge.ir.value import Value
 
@@ -47,25 +48,12 @@ def max_pool(call: Call) -> list[Value]:
     result = x.op("max_pool", **attrs)
     if not call.wants(1):
         return [result]
-    where = _first_position(x, result, **attrs).cast(DType.I64)
+    where = first_maximum(x, result, **attrs).cast(DType.I64)
     if call.choice("storage_order", 0, 1):
         flipped = (0, 1, *range(x.rank - 1, 1, -1))
         column_major = positions(x, x.type.size, DType.I64).reshape([x.shape[axis] for axis in flipped])
         where = column_major.transpose(flipped).reshape([-1]).op("gather", where, axis=0)
     return [result, where]
-
-
-def _first_position(x: Value, maxima: Value, *, pads: Widths, **window: Shape) -> Value:
-    """The row-major position in `x` of the first maximum of each window."""
-    last = x.type.size - 1
-
-    def windows(value: Value, fill: float) -> Value:
-        return value.pad(((0, 0), (0, 0), *pads), fill).op("window", axes=tuple(range(2, x.rank)), **window)
-
-    taps = windows(x, x.dtype.extremes[0])
-    found = taps.op("equal", maxima.reshape(maxima.shape + (1,) * len(pads))) | taps.op("isnan")
-    candidates = found.select(windows(positions(x, x.type.size).reshape(x.shape), last), last)
-    return candidates.reduce("min", range(x.rank, taps.rank), keepdims=False)
 
 
 @converts("AveragePool")

@@ -4,9 +4,9 @@ import functools
 import math
 
 from ascforge.compiler.frontend.arrange import align, repeat
+from ascforge.compiler.frontend.compositions import matmul
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.convolution import convolve, with_bias
-from ascforge.compiler.frontend.onnx.converters.linear import matmul
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError

@@ -1,14 +1,14 @@
 """Resize, one axis at a time, from tables of positions and weights that are computed at import."""
 
-import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from ascforge.compiler.frontend.arrange import align, check_table, repeat, take
+from ascforge.compiler.frontend.arrange import align, check_table
 from ascforge.compiler.frontend.onnx.call import Call, converts, resolve_axes
-from ascforge.ir.dtypes import Array, DType, TensorType
+from ascforge.compiler.frontend.resampling import Filter, resample
+from ascforge.ir.dtypes import Array, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.limits import check_size
 from ascforge.ir.value import Value
@@ -22,7 +22,6 @@ _TRANSFORMS = (
     "tf_crop_and_resize",
     "tf_half_pixel_for_nn",
 )
-_SHORT_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -43,36 +42,15 @@ def resize(call: Call) -> Value:
     if mode != "nearest" and not x.dtype.is_float:
         raise AscforgeError(f"{mode} interpolation of {x.type} is not supported; cast it to float first")
     axes = _resized_axes(call, x, transform)
-    row = _row_axis(x, axes, mode)
-    result = x if mode == "nearest" else x.widen()
-    for axis in axes:
-        if axis.index == row:
-            result = _resample(call, result, axis, mode, transform)
-    if row != x.rank - 1:
-        result = result.move_axis(row, x.rank - 1).op("copy")
-    for axis in axes:
-        if axis.index != row:
-            moved = replace(axis, index=axis.index - (axis.index > row))
-            result = _resample(call, result, moved, mode, transform)
-    result = result.cast(x.dtype).move_axis(x.rank - 1, row)
+    result = resample(x, {axis.index: _filter(call, axis, mode, transform) for axis in axes})
     return _extrapolate(call, result, axes) if transform == "tf_crop_and_resize" else result
 
 
-def _row_axis(x: Value, axes: list[_Axis], mode: str) -> int:
-    """The axis to keep last while the others are resized, since a gather copies one such row at a time."""
-    last = next((axis for axis in axes if axis.index == x.rank - 1), None)
-    if last is None or (mode == "nearest" and last.scale % 1 == 0):
-        return x.rank - 1
-    # The channels come first, because convolutions on either side already keep them last.
-    candidates = [axis for axis in (1, *range(x.rank)) if axis < last.index and x.shape[axis] >= _SHORT_ROW]
-    return candidates[0] if candidates else last.index
-
-
-def _resample(call: Call, x: Value, axis: _Axis, mode: str, transform: str) -> Value:
+def _filter(call: Call, axis: _Axis, mode: str, transform: str) -> Filter:
     source = _source_positions(axis, transform)
     if mode == "nearest":
-        return _read(x, axis, _nearest(call, axis, source))
-    return _interpolate(x, axis, *_taps(call, axis, source, cubic=mode == "cubic"))
+        return Filter(_nearest(call, axis, source)[None])
+    return Filter(*_taps(call, axis, source, cubic=mode == "cubic"))
 
 
 def _extrapolate(call: Call, x: Value, axes: list[_Axis]) -> Value:
@@ -170,21 +148,3 @@ def _cubic(distance: Array, a: float) -> Array:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))
-
-
-def _interpolate(x: Value, axis: _Axis, taps: Array, weights: Array) -> Value:
-    terms = [
-        _read(x, axis, tap) * align(x.builder.const(weight, DType.F32), axis.index, x.rank)
-        for tap, weight in zip(taps, weights, strict=True)
-        if weight.any() or not axis.length
-    ]
-    return functools.reduce(Value.__add__, terms)
-
-
-def _read(x: Value, axis: _Axis, table: Array) -> Value:
-    """Positions beyond either end read the edge."""
-    table = np.clip(table, 0, axis.extent - 1)
-    times = axis.length // max(axis.extent, 1)
-    if times and np.array_equal(table, np.arange(axis.extent).repeat(times)):
-        return repeat(x, axis.index, times, each=True)
-    return take(x, axis.index, table)

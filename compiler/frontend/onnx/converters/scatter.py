@@ -1,44 +1,35 @@
-"""Ops that write by index. Each element of the result finds its own update, so nothing is written twice."""
-
-import math
-
-import numpy as np
+"""Ops that write by index."""
 
 from ascforge.compiler.frontend.arrange import (
     align,
-    check_table,
-    concat,
-    index_dtype,
     positions,
     replaced,
-    take,
 )
 from ascforge.compiler.frontend.compositions import element_positions
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.indexing import row_positions
-from ascforge.ir.dtypes import Array, DType, Shape, format_shape
+from ascforge.compiler.frontend.scatter import masked_write, scatter
+from ascforge.ir.dtypes import DType, Shape, format_shape
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.ops.reductions import identity
 from ascforge.ir.value import Value
-
-_FOLDS = {"add": ("add", "sum"), "max": ("maximum", "max"), "min": ("minimum", "min")}
 
 
 @converts("ScatterND")
 def scatter_nd(call: Call) -> Value:
     data, indices, updates = call.operands()
     if indices.dtype is DType.BOOL:
-        return _masked_write(data, indices, updates)
+        return masked_write(data, indices, updates)  # the form that masked_writes.py gives
     rows, targets = row_positions(data, indices)
     _check_updates(updates, targets.shape + rows.shape[1:])
-    return _scatter(call, data, indices.shape[-1], targets, updates)
+    return scatter(data, indices.shape[-1], targets, updates, _reduction(call))
 
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(call: Call) -> Value:
     data, indices, updates = call.operands()
     _check_updates(updates, indices.shape)
-    return _scatter(call, data, data.rank, element_positions(data, indices, call.axis(data.rank)), updates)
+    targets = element_positions(data, indices, call.axis(data.rank))
+    return scatter(data, data.rank, targets, updates, _reduction(call))
 
 
 @converts("TensorScatter")
@@ -63,86 +54,11 @@ def tensor_scatter(call: Call) -> Value:
     return lands.move_axis(1, axis).select(written.move_axis(1, axis), cache)
 
 
-def _masked_write(data: Value, mask: Value, updates: Value) -> Value:
-    """The form that `masked_writes.py` gives: the selected elements take the updates in turn."""
-    if mask.shape != data.shape[: mask.rank]:
-        raise AscforgeError(f"mask {mask.type} does not suit {data.type}; give it the leading axes' lengths")
-    mask, flat = align(mask, 0, data.rank).broadcast(data.shape), updates.reshape([-1])
-    if flat.type.size <= 1:
-        return mask.select(flat.reshape(()), data) if flat.type.size else data
-    if mask.node.op == "broadcast":
-        # Where whole blocks are selected and the updates fill one, each block gets the same.
-        lengths = mask.operands[0].with_rank(data.rank).shape
-        for axis in range(data.rank):
-            if math.prod(lengths[axis:]) == 1 and math.prod(data.shape[axis:]) == flat.type.size:
-                return mask.select(flat.reshape(data.shape[axis:]), data)
-    earlier = mask.cast(DType.I32).reshape([-1]).op("cumsum", axes=(0,)) - 1
-    turn = earlier.op("remainder", flat.type.size).reshape(data.shape)
-    return mask.select(flat.op("gather", turn, axis=0), data)
+def _reduction(call: Call) -> str:
+    reduction: str = call.choice("reduction", "none", "add", "mul", "max", "min")
+    return reduction
 
 
 def _check_updates(updates: Value, shape: Shape) -> None:
     if updates.shape != shape:
         raise AscforgeError(f"updates {updates.type} do not suit the indices; pass {format_shape(shape)}")
-
-
-def _scatter(call: Call, data: Value, depth: int, targets: Value, updates: Value) -> Value:
-    """`targets` are row-major positions in the first `depth` axes of the data."""
-    reduction = call.choice("reduction", "none", "add", "mul", "max", "min")
-    if not updates.type.size:
-        return data
-    rows = data.reshape((math.prod(data.shape[:depth]), -1))
-    targets, updates = targets.reshape([-1]), updates.reshape((-1, rows.shape[1]))
-    if targets.constant is not None and reduction == "none":
-        if box := _as_box(targets.constant, data.shape[:depth]):
-            corner, extents = box
-            return _paste(data, updates.reshape(extents + data.shape[depth:]), corner)
-        check_table(rows.shape[0])
-        sources = np.arange(rows.shape[0])
-        sources[targets.constant] = rows.shape[0] + np.arange(targets.type.size)
-        return take(concat([rows, updates], 0), 0, sources).reshape(data.shape)
-
-    every_row = align(positions(data, rows.shape[0]), 0, 2)
-    hits = every_row.op("equal", targets.cast(every_row.dtype))
-    result = (
-        _replace(rows, hits, updates) if reduction == "none" else _combine(rows, hits, updates, reduction)
-    )
-    return result.reshape(data.shape)
-
-
-def _as_box(targets: Array, shape: Shape) -> tuple[Shape, Shape] | None:
-    """The corner and the extents of the box that the targets fill in row-major order, if they do."""
-    coordinates = np.array(np.unravel_index(targets, shape))
-    corner = coordinates[:, 0]
-    extents = tuple((coordinates[:, -1] - corner + 1).tolist())
-    if min(extents) < 1 or math.prod(extents) != targets.size:
-        return None
-    filled = np.array_equal(coordinates, np.indices(extents).reshape(len(shape), -1) + corner[:, None])
-    return (tuple(corner.tolist()), extents) if filled else None
-
-
-def _paste(data: Value, box: Value, corner: Shape, axis: int = 0) -> Value:
-    if axis == len(corner):
-        return box
-    start, end = corner[axis], corner[axis] + box.shape[axis]
-    middle = _paste(data.slice(axis, start, end - start), box, corner, axis + 1)
-    return concat([data.slice(axis, 0, start), middle, data.slice(axis, end, data.shape[axis] - end)], axis)
-
-
-def _replace(rows: Value, hits: Value, updates: Value) -> Value:
-    """`hits[r, u]` says that update u goes to row r. The last such update wins."""
-    count = updates.shape[0]
-    winner = hits.select(positions(rows, count), -1).reduce("max", [1])
-    chosen = updates.op("gather", winner.op("relu").cast(index_dtype(count)).reshape([-1]), axis=0)
-    return (winner >= 0).select(chosen, rows)
-
-
-def _combine(rows: Value, hits: Value, updates: Value, reduction: str) -> Value:
-    hits, wide = align(hits, 0, 3), rows.widen()
-    if reduction == "mul":
-        return (wide * hits.select(updates.widen(), 1).reduce("prod", [1]).reshape(rows.shape)).cast(
-            rows.dtype
-        )
-    fold, kind = _FOLDS[reduction]
-    terms = hits.select(updates.widen(), identity(fold, rows.dtype))
-    return wide.op(fold, terms.reduce(kind, [1], keepdims=False)).cast(rows.dtype)

@@ -162,7 +162,7 @@ def pad(call: Call) -> Value:
         return _pad_constant(x, widths, fill) if x.type.size else fill.broadcast(shape)
     for axis, (low, high) in enumerate(widths):
         if low or high:
-            x = _pad_from_inside(x, axis, low, high, mode)
+            x = arrange.pad_from_inside(x, axis, low, high, mode)
     return x
 
 
@@ -173,20 +173,3 @@ def _pad_constant(x: Value, widths: list[tuple[int, int]], fill: Value) -> Value
         before, after = (fill.broadcast(arrange.replaced(x.shape, axis, width)) for width in pair)
         x = arrange.concat([before, x, after], axis)
     return x
-
-
-def _pad_from_inside(x: Value, axis: int, low: int, high: int, mode: str) -> Value:
-    extent = x.shape[axis]
-    if not extent:
-        raise AscforgeError(
-            f"axis {axis} of {x.type} is empty, so it has nothing to repeat; pad by a constant"
-        )
-    if mode == "edge":
-        return arrange.pad_edge(x, axis, low, high)
-    if max(low, high) >= extent:
-        arrange.check_table(extent + low + high)
-        table = np.pad(np.arange(extent), (low, high), "wrap" if mode == "wrap" else "reflect")
-        return arrange.take(x, axis, table)
-    if mode == "wrap":
-        return arrange.concat([x.slice(axis, extent - low, low), x, x.slice(axis, 0, high)], axis)
-    return arrange.concat([x.slice(axis, low, low, -1), x, x.slice(axis, extent - 2, high, -1)], axis)
