@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from product_cases import assert_close
 
-from ascforge.compiler.cube import plan_cube
+from ascforge.compiler.cube.plan import plan_cube
 from ascforge.compiler.lowering.uses import map_body
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.passes.layout import choose_layouts

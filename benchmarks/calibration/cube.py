@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from ascforge.compiler.cube.tiles import without_fixpipe_flags
+from ascforge.compiler.lowering.cube.stage import without_fixpipe_flags
 from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir.dtypes import DType

@@ -1,5 +1,1 @@
-"""Matmul and convolution on the cube cores: description, blocking and instructions."""
-
-from ascforge.compiler.cube.plan import plan_cube
-
-__all__ = ["plan_cube"]
+"""The plan of a cube kernel."""

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ascforge.compiler.cube.blocking import Blocking
-from ascforge.compiler.cube.product import Product, describe
 from ascforge.compiler.cube.ranking import rank_blockings
-from ascforge.compiler.cube.strided import view_chain
-from ascforge.compiler.cube.tiles import TileWriter, global_window
+from ascforge.compiler.lowering.cube.stage import TileWriter, global_window
 from ascforge.compiler.lowering.writer import SectionWriter
+from ascforge.compiler.tiling.blocking import Blocking
 from ascforge.compiler.tiling.plan import Plan
+from ascforge.compiler.tiling.product import Product, describe
+from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir.expr import CORE, Var
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.kernel import Let, Section

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from ascforge.compiler.cube.blocking import Blocking, candidates, neighbours, weights_stay
-from ascforge.compiler.cube.product import Fractals, Image, Matrix, Product
+from ascforge.compiler.tiling.blocking import Blocking, candidates, neighbours, weights_stay
 from ascforge.compiler.tiling.plan import PlanError
+from ascforge.compiler.tiling.product import Fractals, Image, Matrix, Product
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.isa.cube import FRACTAL_ROWS

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from ascforge.compiler.cube.blocking import Blocking
-from ascforge.compiler.cube.operands import Span, Stretch
-from ascforge.compiler.cube.product import Image, Product
-from ascforge.compiler.cube.tiles import Tile
+from ascforge.compiler.lowering.cube.operands import Span, Stretch
+from ascforge.compiler.lowering.cube.stage import Tile
 from ascforge.compiler.lowering.writer import SectionWriter
+from ascforge.compiler.tiling.blocking import Blocking
 from ascforge.compiler.tiling.plan import PlanError
+from ascforge.compiler.tiling.product import Image, Product
 from ascforge.ir.dtypes import Shape, dense_strides
 from ascforge.ir.expr import Expr, round_up
 from ascforge.ir.program import GM_ALIGNMENT

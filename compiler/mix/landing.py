@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from ascforge.compiler.cube.tiles import Tile as CubeTile
-from ascforge.compiler.cube.tiles import unravel
 from ascforge.compiler.lowering.allocate import CapacityError
+from ascforge.compiler.lowering.cube.stage import Tile as CubeTile
+from ascforge.compiler.lowering.cube.stage import unravel
 from ascforge.compiler.lowering.writer import SectionWriter
-from ascforge.compiler.tiling.terms import Load
 from ascforge.compiler.tiling.tile import Tile
 from ascforge.ir.expr import Expr, Var, ceil_div, less, minimum, round_up
 from ascforge.ir.graph import Node
@@ -14,6 +13,7 @@ from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.cube import FRACTAL_ROWS, FixpipeToUb
 from ascforge.ir.kernel import Buffer, Let, Section
 from ascforge.ir.target import REPEAT_BYTES, Memory, Target
+from ascforge.ir.tile.nest import Load
 
 _NAME = "result_landed"
 """The section writer ends every name of a buffer with its memory, so this one is free."""

@@ -9,12 +9,12 @@ from ascforge.compiler.mix.search import rank_designs
 from ascforge.compiler.mix.sections import Design, lower_design
 from ascforge.compiler.tiling.inline import inline
 from ascforge.compiler.tiling.plan import Plan
-from ascforge.compiler.tiling.terms import Nest
 from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Node
 from ascforge.ir.kernel import Section
 from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import Target
+from ascforge.ir.tile.nest import Nest
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from ascforge.compiler.cube.blocking import Blocking, candidates, fill_tile, neighbours
-from ascforge.compiler.cube.product import Image, Product
 from ascforge.compiler.cube.ranking import running_us
 from ascforge.compiler.mix.handover import operand_blocks, result_blocks
 from ascforge.compiler.mix.landing import find_landing
 from ascforge.compiler.mix.sections import SLOTS, Design, Half
 from ascforge.compiler.mix.stage import Stage, narrow, row_strides
+from ascforge.compiler.tiling.blocking import Blocking, candidates, fill_tile, neighbours
 from ascforge.compiler.tiling.plan import PlanError
+from ascforge.compiler.tiling.product import Image, Product
 from ascforge.compiler.tiling.search import rank_tiles
-from ascforge.compiler.tiling.terms import Nest
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.target import Arch, Target
+from ascforge.ir.tile.nest import Nest
 from ascforge.ir.timing.constants import LAUNCH_US, chip_of
 
 _WEIGHED, _WEIGHED_THOROUGHLY = 3, 6

@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from ascforge.compiler.cube.blocking import Blocking
-from ascforge.compiler.cube.operands import Span
-from ascforge.compiler.cube.product import Image, Product
-from ascforge.compiler.cube.tiles import Tile as CubeTile
-from ascforge.compiler.cube.tiles import TileWriter, global_window
+from ascforge.compiler.lowering.cube.operands import Span
+from ascforge.compiler.lowering.cube.stage import Tile as CubeTile
+from ascforge.compiler.lowering.cube.stage import TileWriter, global_window
 from ascforge.compiler.lowering.finish import finish_section
+from ascforge.compiler.lowering.vector.builder import VectorBuilder
+from ascforge.compiler.lowering.vector.stage import NestLowering
+from ascforge.compiler.lowering.vector.transfers import borrow
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.compiler.mix.handover import operand_spans, result_spans
 from ascforge.compiler.mix.landing import Landing
 from ascforge.compiler.mix.stage import Stage
+from ascforge.compiler.tiling.blocking import Blocking
+from ascforge.compiler.tiling.product import Image, Product
 from ascforge.compiler.tiling.tile import Tile
-from ascforge.compiler.vector.bench import Bench
-from ascforge.compiler.vector.section import NestLowering
-from ascforge.compiler.vector.transfers import borrow
 from ascforge.ir.expr import CORE, Expr, Var, ceil_div, chunks, less
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Window
@@ -181,7 +181,7 @@ def _vector_side(
     lane = writer.let("half_core", CORE % 2)
     memory = {node: Window(t.name, Memory.GM, node.dtype.stored) for node, t in tensors.items()}
     lowerings = {
-        half.node: NestLowering(Bench(writer, half.tile, target.arch), memory, names)
+        half.node: NestLowering(VectorBuilder(writer, half.tile, target.arch), memory, names)
         for half in design.halves
     }
 
@@ -199,7 +199,11 @@ def _vector_side(
         with lowering.block(ranges, lane) as turn:
             if landing:
                 borrow(
-                    lowering.bench, landing.load, landing.piece(turn), landing.piece_elements, landing.strides
+                    lowering.builder,
+                    landing.load,
+                    landing.piece(turn),
+                    landing.piece_elements,
+                    landing.strides,
                 )
             lowering.stores()
 
@@ -214,6 +218,6 @@ def _vector_side(
         if design.epilogue:
             with writer.when(less(0, step) if lag else 1), side.draining(design.epilogue, step - lag):
                 run(design.epilogue, step - lag, lambda tile: result_spans(product, blocking, tile))
-    roots = [lowering.bench.root for lowering in lowerings.values()]
+    roots = [lowering.builder.root for lowering in lowerings.values()]
     writer.emit(*(s for root in roots for s in root.head), *(s for root in roots for s in root.body), *work)
     return writer.finish()

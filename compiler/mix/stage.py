@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from ascforge.compiler.cube.operands import Span
+from ascforge.compiler.lowering.cube.operands import Span
 from ascforge.compiler.mix.handover import Handover, Side
 from ascforge.compiler.tiling.coalesce import coalesce
 from ascforge.compiler.tiling.plan import PlanError
-from ascforge.compiler.tiling.terms import Load, Nest, Term
 from ascforge.ir.affine import Affine, divide, flatten
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.expr import Expr, ceil_div, chunks, minimum
 from ascforge.ir.graph import Node
+from ascforge.ir.tile.nest import Load, Nest, Term
 
 _BLOCK = -1
 """An axis of length 1 that only the ring's address has. It keeps the ring's loads inside the block."""

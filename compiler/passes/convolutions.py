@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ascforge.compiler.cube.blocking import window_fits
-from ascforge.compiler.cube.product import Sweep
 from ascforge.compiler.passes.matmuls import cube_matmul, pad_to_multiple
+from ascforge.compiler.tiling.blocking import window_fits
+from ascforge.compiler.tiling.product import FilterAxis
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.cube import block_elements
@@ -27,7 +27,7 @@ class Conv:
     """[groups, outputs of a group, channels of a group, ...]."""
     bias: Value | None
     """f32 [groups, outputs of a group]."""
-    sweeps: tuple[Sweep, ...]
+    sweeps: tuple[FilterAxis, ...]
 
     @property
     def groups(self) -> int:
@@ -54,7 +54,7 @@ def lower_conv(
     x, pads = _absorb_padding(x, pads)
     axes = zip(x.shape[2:], w.shape[2:], strides, dilations, pads, strict=True)
     sweeps = tuple(
-        Sweep(extent, size, stride, dilation, *pair) for extent, size, stride, dilation, pair in axes
+        FilterAxis(extent, size, stride, dilation, *pair) for extent, size, stride, dilation, pair in axes
     )
     w = w.reshape((groups, -1, *w.shape[1:]))
     conv = Conv(x.move_axis(1, x.rank - 1), w, bias.reshape((groups, -1)) if bias else None, sweeps)
@@ -104,7 +104,7 @@ def _as_patches(conv: Conv) -> Conv:
     return Conv(patches, conv.w.reshape((1, -1, depth)), conv.bias, ())
 
 
-def _cube_takes(sweeps: Sequence[Sweep]) -> bool:
+def _cube_takes(sweeps: Sequence[FilterAxis]) -> bool:
     """With no axis left it is a matmul, which also serves best for one window to an image."""
     if not sweeps:
         return True
@@ -112,8 +112,8 @@ def _cube_takes(sweeps: Sequence[Sweep]) -> bool:
     return several and len(sweeps) <= 2 and window_fits(*_as_2d(sweeps))
 
 
-def _as_2d(sweeps: Sequence[Sweep]) -> tuple[Sweep, Sweep]:
-    return Sweep(1) if len(sweeps) == 1 else sweeps[0], sweeps[-1]
+def _as_2d(sweeps: Sequence[FilterAxis]) -> tuple[FilterAxis, FilterAxis]:
+    return FilterAxis(1) if len(sweeps) == 1 else sweeps[0], sweeps[-1]
 
 
 def _pad_first(conv: Conv) -> Conv:
@@ -122,7 +122,7 @@ def _pad_first(conv: Conv) -> Conv:
     return replace(conv, x=x, sweeps=tuple(sweeps))
 
 
-def _windows(x: Value, sweeps: Sequence[Sweep]) -> Value:
+def _windows(x: Value, sweeps: Sequence[FilterAxis]) -> Value:
     """Windows over the axes that follow the first."""
     widths = [(0, 0), *((sweep.before, sweep.after) for sweep in sweeps)]
     return x.pad(widths + [(0, 0)] * (x.rank - len(widths))).op(

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ascforge.compiler.cube.product import can_read
-from ascforge.compiler.cube.strided import reshape_groups
+from ascforge.compiler.tiling.product import can_read
+from ascforge.compiler.tiling.strided import reshape_groups
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import Shape

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ascforge.compiler.cube.product import BatchAxis, Product, can_read, describe
 from ascforge.compiler.cube.ranking import rank_blockings
+from ascforge.compiler.tiling.product import BatchAxis, Product, can_read, describe
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph, Node

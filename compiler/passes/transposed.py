@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from ascforge.compiler.cube.product import Sweep
 from ascforge.compiler.passes.convolutions import Conv, convolve
+from ascforge.compiler.tiling.product import FilterAxis
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.expr import ceil_div
 from ascforge.ir.ops.adjoints import dilate
@@ -26,7 +26,7 @@ class _Run:
     """Neighbouring phases that read the same pixels, and so share a convolution."""
 
     phases: int
-    sweep: Sweep | None
+    sweep: FilterAxis | None
     """None if no tap falls on them. Negative padding stands for pixels that are not read."""
     taps: range
     """Those of the first phase, in the order of the pixels. Each further phase has the taps after them."""
@@ -80,7 +80,7 @@ def _split_from(
     for tap in range(size - 1, max(size - stride // common, 0) - 1, -1):  # the last tap of each phase
         before, phase = divmod(tap * dilation - low + start, stride)
         taps = range(tap, -1, -stride // common)
-        sweep = Sweep(extent, len(taps), 1, dilation // common, before)
+        sweep = FilterAxis(extent, len(taps), 1, dilation // common, before)
         if phase < len(phases):
             phases[phase] = _Run(1, replace(sweep, after=positions - 1 + sweep.span - before - extent), taps)
     runs = (list(run) for _, run in groupby(phases, key=lambda run: run.sweep))
@@ -115,7 +115,7 @@ def _filters(w: Value, runs: Sequence[_Run]) -> Value:
     return w.reshape((w.shape[0], -1, *w.shape[len(runs) + 2 :]))
 
 
-def _trim(x: Value, sweeps: Sequence[Sweep]) -> tuple[Value, list[Sweep]]:
+def _trim(x: Value, sweeps: Sequence[FilterAxis]) -> tuple[Value, list[FilterAxis]]:
     """Turns negative padding into a slice."""
     trimmed = []
     for axis, sweep in enumerate(sweeps, 1):

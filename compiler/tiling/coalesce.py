@@ -3,8 +3,8 @@
 from dataclasses import replace
 from itertools import permutations
 
-from ascforge.compiler.tiling.terms import Choose, Guard, Guards, Load, Nest, Reduce, Term
 from ascforge.ir.affine import Affine
+from ascforge.ir.tile.nest import Choose, Guard, Guards, Load, Nest, Reduce, Term
 
 
 def coalesce(nest: Nest) -> Nest:

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from ascforge.compiler.tiling.terms import Apply, Axes, Choose, Load, Nest, Reduce, Splat, Term
 from ascforge.compiler.tiling.tile import Tile
 from ascforge.ir.dtypes import DType
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Target
+from ascforge.ir.tile.nest import Apply, Axes, Choose, Load, Nest, Reduce, Splat, Term
 from ascforge.ir.timing.constants import LAUNCH_US
 
 # Round figures from the vendor's measurements, in cycles or bytes a cycle.

@@ -9,7 +9,11 @@ from typing import Any
 
 from ascforge.compiler.tiling.axes import AxisPool, SplitNeeded
 from ascforge.compiler.tiling.plan import PlanError
-from ascforge.compiler.tiling.terms import (
+from ascforge.ir import ops
+from ascforge.ir.affine import Affine, Index, broadcast_index, flatten
+from ascforge.ir.dtypes import dense_strides, format_shape
+from ascforge.ir.graph import Node
+from ascforge.ir.tile.nest import (
     Apply,
     Choose,
     Guard,
@@ -21,10 +25,6 @@ from ascforge.compiler.tiling.terms import (
     Store,
     Term,
 )
-from ascforge.ir import ops
-from ascforge.ir.affine import Affine, Index, broadcast_index, flatten
-from ascforge.ir.dtypes import dense_strides, format_shape
-from ascforge.ir.graph import Node
 
 _MAX_TERMS = 400
 _MAX_CHOICES = 32

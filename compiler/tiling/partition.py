@@ -1,6 +1,6 @@
 """Tile partitioning: a plan for each op, before anything is fused."""
 
-from ascforge.compiler.cube import plan_cube
+from ascforge.compiler.cube.plan import plan_cube
 from ascforge.compiler.tiling.inline import NotAffineError
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
 from ascforge.compiler.vector.plan import plan_vector

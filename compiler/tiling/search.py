@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from ascforge.compiler.tiling.estimate import bytes_per_element, estimate_us
-from ascforge.compiler.tiling.terms import Nest
 from ascforge.compiler.tiling.tile import MAX_GAP_BYTES, Tile, lanes
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.target import MAX_REPEATS, Target
+from ascforge.ir.tile.nest import Nest
 
 _SMALLEST = 256
 """Elements below which another core costs more than it brings."""

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ascforge.compiler.tiling.terms import Axes, Load, Nest
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.target import BLOCK_BYTES
+from ascforge.ir.tile.nest import Axes, Load, Nest
 
 MAX_GAP_BYTES = 2**32 - 1
 """Between two rows of one copy, in global memory."""

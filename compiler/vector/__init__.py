@@ -1,1 +1,1 @@
-"""Chooses the instructions of a vector kernel."""
+"""The plan of a vector kernel."""

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ascforge.compiler.lowering.finish import finish_section
+from ascforge.compiler.lowering.vector.stage import lower_tile
 from ascforge.compiler.tiling.coalesce import coalesce
 from ascforge.compiler.tiling.inline import inline
 from ascforge.compiler.tiling.plan import Plan
 from ascforge.compiler.tiling.search import rank_tiles
-from ascforge.compiler.tiling.terms import Nest
 from ascforge.compiler.tiling.tile import Tile
-from ascforge.compiler.vector.section import lower_tile
 from ascforge.ir.dtypes import format_shape
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Window
 from ascforge.ir.kernel import Section
 from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import Memory, Target
+from ascforge.ir.tile.nest import Nest
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -7,9 +7,9 @@ from graph_tools import graph_of, normal
 from product_cases import CASES, conv
 
 from ascforge.codegen.emit import emit_kernel
-from ascforge.compiler.cube import plan_cube
-from ascforge.compiler.cube.blocking import candidates, fill_tile, neighbours
+from ascforge.compiler.cube.plan import plan_cube
 from ascforge.compiler.passes.decompose import decompose
+from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import KernelError

@@ -8,9 +8,9 @@ from host_tools import needs_compiler
 from product_cases import assert_close, conv, random_conv, random_conv_transpose
 from program_tools import compiled
 
-from ascforge.compiler.cube.product import Fractals
 from ascforge.compiler.passes import convolutions
 from ascforge.compiler.passes.decompose import decompose
+from ascforge.compiler.tiling.product import Fractals
 from ascforge.driver.program import Program
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import AscforgeError

@@ -8,7 +8,7 @@ from cube_tools import cube_plans, edited, program_of
 from graph_tools import graph_of, normal
 from host_tools import needs_compiler
 
-from ascforge.compiler.cube.blocking import fill_tile
+from ascforge.compiler.tiling.blocking import fill_tile
 from ascforge.driver.program import Program
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import KernelError

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ascforge.compiler.cube.blocking import Blocking, left_elements, weights_stay
-from ascforge.compiler.cube.operands import (
+from ascforge.compiler.cube.slots import Slots, next_turn
+from ascforge.compiler.lowering.cube.operands import (
     FractalBlock,
     ImageBlock,
     MatrixBlock,
@@ -15,11 +15,11 @@ from ascforge.compiler.cube.operands import (
     VectorBlock,
     padded,
 )
-from ascforge.compiler.cube.product import Fractals, Image, Matrix, Product
-from ascforge.compiler.cube.slots import Slots, next_turn
 from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.lowering.uses import map_body
 from ascforge.compiler.lowering.writer import SectionWriter
+from ascforge.compiler.tiling.blocking import Blocking, left_elements, weights_stay
+from ascforge.compiler.tiling.product import Fractals, Image, Matrix, Product
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, ceil_div, chunks, equal, less, maximum, minimum, round_up
 from ascforge.ir.graph import Node

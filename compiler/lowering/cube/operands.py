@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ascforge.compiler.cube.product import Image, Matrix, Sweep
 from ascforge.compiler.lowering.writer import SectionWriter
+from ascforge.compiler.tiling.product import FilterAxis, Image, Matrix
 from ascforge.ir.expr import Expr, chunks, maximum
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
@@ -132,7 +132,9 @@ class Stretch:
     slide: Slide
 
     @staticmethod
-    def under(writer: SectionWriter, sweep: Sweep, positions: Span, names: tuple[str, str, str]) -> "Stretch":
+    def under(
+        writer: SectionWriter, sweep: FilterAxis, positions: Span, names: tuple[str, str, str]
+    ) -> "Stretch":
         """`names` are those of the axis and of its two ends."""
         axis, low, high = names
         first: Expr = 0

@@ -13,7 +13,7 @@ _MAX_STRIDE = 255
 
 
 @dataclass(frozen=True)
-class Walk:
+class Stride2D:
     """How one operand is laid over the region."""
 
     window: Window
@@ -29,7 +29,7 @@ class Walk:
 MakeCall = Callable[[Sequence[Window], Repeats], Instruction]
 
 
-def sweep(writer: SectionWriter, walks: Sequence[Walk], lines: int, width: int, make: MakeCall) -> None:
+def sweep(writer: SectionWriter, walks: Sequence[Stride2D], lines: int, width: int, make: MakeCall) -> None:
     """`walks` starts with the destination. Either each repeat takes a line, or each call does."""
     size = walks[0].window.dtype.size
     lanes = REPEAT_BYTES // size

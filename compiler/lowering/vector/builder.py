@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from ascforge.compiler.lowering.writer import SectionWriter
-from ascforge.compiler.tiling.terms import Axes
 from ascforge.compiler.tiling.tile import Tile
 from ascforge.ir.affine import Affine
 from ascforge.ir.dtypes import DType
@@ -19,6 +18,7 @@ from ascforge.ir.expr import Expr, round_up
 from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.kernel import Statement
 from ascforge.ir.target import REPEAT_BYTES, Arch, Memory
+from ascforge.ir.tile.nest import Axes
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class Layout(enum.Flag):
 
 
 @dataclass(frozen=True)
-class Span:
+class Bounds:
     """The tile's positions along one axis, from `low` up to `high`."""
 
     low: Expr
@@ -41,10 +41,10 @@ class Span:
 
 
 @dataclass(eq=False)
-class Scope:
+class LoopBody:
     """The body of one loop. Loads come first and stores last, so that each lot can share its flags."""
 
-    parent: "Scope | None" = None
+    parent: "LoopBody | None" = None
     starts: dict[int, Expr] = field(default_factory=dict)
     """Where the current tile starts, along each axis that this loop walks."""
     valid: dict[int, Expr] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Scope:
     tail: list[Statement] = field(default_factory=list)
     cache: dict[Hashable, Any] = field(default_factory=dict)
 
-    def home(self, axes: Axes) -> "Scope":
+    def home(self, axes: Axes) -> "LoopBody":
         """The outermost scope in which a value that varies along `axes` stands still."""
         return self if self.parent is None or not axes.isdisjoint(self.starts) else self.parent.home(axes)
 
@@ -70,20 +70,20 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Resident:
+class UbValue:
     """A value in UB. Truth values are packed bits, and 8-bit integers are held as i32."""
 
     window: Window
     dtype: DType
     layout: Layout
-    scope: Scope
+    scope: LoopBody
 
-    def as_type(self, dtype: DType) -> "Resident":
+    def as_type(self, dtype: DType) -> "UbValue":
         """The same bits, under another type of the same size."""
         return replace(self, window=self.window.as_type(dtype), dtype=dtype)
 
 
-Operand: TypeAlias = Resident | Scalar
+Operand: TypeAlias = UbValue | Scalar
 
 
 def held_as(dtype: DType) -> DType:
@@ -93,28 +93,28 @@ def held_as(dtype: DType) -> DType:
 def joint_layout(*operands: Operand) -> Layout:
     layout = Layout.SCALAR
     for operand in operands:
-        layout |= operand.layout if isinstance(operand, Resident) else Layout.SCALAR
+        layout |= operand.layout if isinstance(operand, UbValue) else Layout.SCALAR
     return layout
 
 
 def argument(operand: Operand) -> Window | Scalar:
-    return operand.window if isinstance(operand, Resident) else operand
+    return operand.window if isinstance(operand, UbValue) else operand
 
 
-class Bench:
+class VectorBuilder:
     def __init__(self, writer: SectionWriter, tile: Tile, arch: Arch) -> None:
         self.writer = writer
         self.emit = writer.emit
         self.tile = tile
         self.arch = arch
-        self.root = self.scope = Scope()
+        self.root = self.scope = LoopBody()
         self.label = "tile"
         """What new buffers are named after."""
         self.lent: set[str] = set()
         """Buffers that a cube core fills. It gets them back from the vector pipe, so no store reads them."""
 
     @contextmanager
-    def at(self, scope: Scope, label: str | None = None) -> Iterator[None]:
+    def at(self, scope: LoopBody, label: str | None = None) -> Iterator[None]:
         outer = self.scope, self.label
         self.scope, self.label = scope, label or self.label
         try:
@@ -123,7 +123,7 @@ class Bench:
         finally:
             self.scope, self.label = outer
 
-    def once(self, scope: Scope, key: Hashable, make: Callable[[], T], label: str | None = None) -> T:
+    def once(self, scope: LoopBody, key: Hashable, make: Callable[[], T], label: str | None = None) -> T:
         """Makes something in `scope`, ahead of the loops still open inside it, unless it is there."""
         if key not in scope.cache:
             with self.at(scope, label):
@@ -170,10 +170,10 @@ class Bench:
         elements = round_up(elements, REPEAT_BYTES // dtype.size)
         return self.writer.buffer(f"{self.label} {role}", Memory.UB, dtype, elements)
 
-    def new(self, dtype: DType, layout: Layout, role: str = "") -> Resident:
+    def new(self, dtype: DType, layout: Layout, role: str = "") -> UbValue:
         if dtype is DType.BOOL:
             nbytes = round_up(self.size(layout), REPEAT_BYTES // 2) // 8
             window = self.writer.buffer(f"{self.label} {role}", Memory.UB, DType.U8, nbytes)
         else:
             window = self.buffer(dtype, self.size(layout), role)
-        return Resident(window, dtype, layout, self.scope)
+        return UbValue(window, dtype, layout, self.scope)

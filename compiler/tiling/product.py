@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from ascforge.compiler.cube.strided import Strided, resolve
 from ascforge.compiler.tiling.plan import PlanError
+from ascforge.compiler.tiling.strided import Strided, resolve
 from ascforge.ir.dtypes import DType, dense_strides
 from ascforge.ir.expr import round_up
 from ascforge.ir.graph import Node
@@ -13,7 +13,7 @@ from ascforge.ir.ops.cube import PACKED_RANK
 
 
 @dataclass(frozen=True)
-class Sweep:
+class FilterAxis:
     """How a filter moves along one axis of an image, with `before` and `after` zeros around it."""
 
     extent: int
@@ -70,8 +70,8 @@ class Image:
     offset: int
     row_pitch: int
     pitch: int
-    down: Sweep
-    across: Sweep
+    down: FilterAxis
+    across: FilterAxis
 
 
 @dataclass(frozen=True)
@@ -199,7 +199,9 @@ def _describe_conv(node: Node, pixels: Matrix, filters: Matrix, bias: Node | Non
     x, w = node.inputs[:2]
     attrs, groups = node.attrs, node.attrs["groups"]
     down, across = (
-        Sweep(x.shape[1 + i], w.shape[2 + i], attrs["strides"][i], attrs["dilations"][i], *attrs["pads"][i])
+        FilterAxis(
+            x.shape[1 + i], w.shape[2 + i], attrs["strides"][i], attrs["dilations"][i], *attrs["pads"][i]
+        )
         for i in range(2)
     )
     image_stride, row_pitch = _batch_strides(x, 4)

@@ -3,71 +3,71 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from ascforge.compiler.tiling.terms import Load, Store
+from ascforge.compiler.lowering.vector.arrange import copy, expand, rearrange
+from ascforge.compiler.lowering.vector.builder import Bounds, Layout, Operand, UbValue, VectorBuilder
+from ascforge.compiler.lowering.vector.convert import cast, cast_window
+from ascforge.compiler.lowering.vector.guards import guarded_box
+from ascforge.compiler.lowering.vector.logic import to_bits, to_number
 from ascforge.compiler.tiling.tile import MAX_GAP_BYTES
-from ascforge.compiler.vector.arrange import copy, expand, rearrange
-from ascforge.compiler.vector.bench import Bench, Layout, Operand, Resident, Span
-from ascforge.compiler.vector.convert import cast, cast_window
-from ascforge.compiler.vector.guards import guarded_box
-from ascforge.compiler.vector.logic import to_bits, to_number
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, Var, chunks, less, round_up
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import MAX_BURSTS, DataCopyPad
 from ascforge.ir.isa.scalar import ReadScalar
 from ascforge.ir.target import BLOCK_BYTES
+from ascforge.ir.tile.nest import Load, Store
 
 
-def load(bench: Bench, term: Load, source: Window, index: Resident | None) -> Resident:
-    tile, layout = bench.tile, bench.layout(term.axes)
+def load(builder: VectorBuilder, term: Load, source: Window, index: UbValue | None) -> UbValue:
+    tile, layout = builder.tile, builder.layout(term.axes)
     direct = tile.is_direct(term)
     if direct:
-        strides, first, elements = _tile_strides(bench, layout), 0, bench.size(layout)
+        strides, first, elements = _tile_strides(builder, layout), 0, builder.size(layout)
     else:
-        strides, first, elements = _staging(bench, term)
-    landed = bench.buffer(source.dtype, elements, "" if direct else "staged")
-    with bench.writer.into(bench.scope.body if index else bench.scope.head):
-        _copy_in(bench, term, landed[first], source, strides, index)
+        strides, first, elements = _staging(builder, term)
+    landed = builder.buffer(source.dtype, elements, "" if direct else "staged")
+    with builder.writer.into(builder.scope.body if index else builder.scope.head):
+        _copy_in(builder, term, landed[first], source, strides, index)
     if source.dtype.size == 1:  # nothing but Cast takes 8-bit operands
-        landed, narrow = bench.buffer(DType.F16, elements, "f16"), landed
-        cast_window(bench, landed, narrow, elements)
+        landed, narrow = builder.buffer(DType.F16, elements, "f16"), landed
+        cast_window(builder, landed, narrow, elements)
     if direct:
-        value = Resident(landed, landed.dtype, layout, bench.scope)
+        value = UbValue(landed, landed.dtype, layout, builder.scope)
     else:
         by_layout = (strides.get(tile.rows, 0), strides.get(tile.columns, 0))
-        value = rearrange(bench, landed, elements, layout, by_layout, first)
+        value = rearrange(builder, landed, elements, layout, by_layout, first)
     if source.dtype.size > 1:
         return value
-    return to_bits(bench, value) if term.dtype is DType.BOOL else cast(bench, value, DType.I32)
+    return to_bits(builder, value) if term.dtype is DType.BOOL else cast(builder, value, DType.I32)
 
 
 Strides = Mapping[int | None, int]
 
 
-def borrow(bench: Bench, term: Load, held: Window, elements: int, strides: Strides) -> None:
+def borrow(builder: VectorBuilder, term: Load, held: Window, elements: int, strides: Strides) -> None:
     """Serves a load, in the current scope, from `elements` that a cube core has put in UB."""
-    layout = bench.layout(term.axes)
+    layout = builder.layout(term.axes)
 
-    def arrange() -> Resident:
-        if strides == _tile_strides(bench, layout):
-            return Resident(held, held.dtype, layout, bench.scope)
-        by_layout = (strides.get(bench.tile.rows, 0), strides.get(bench.tile.columns, 0))
-        return rearrange(bench, held, elements, layout, by_layout)
+    def arrange() -> UbValue:
+        if strides == _tile_strides(builder, layout):
+            return UbValue(held, held.dtype, layout, builder.scope)
+        by_layout = (strides.get(builder.tile.rows, 0), strides.get(builder.tile.columns, 0))
+        return rearrange(builder, held, elements, layout, by_layout)
 
-    bench.lent.add(held.name)
-    bench.once(bench.scope, term, arrange, term.node.op)
+    builder.lent.add(held.name)
+    builder.once(builder.scope, term, arrange, term.node.op)
 
 
-def _tile_strides(bench: Bench, layout: Layout) -> Strides:
-    both = {bench.tile.rows: bench.tile.pitch if layout is Layout.FULL else 1, bench.tile.columns: 1}
+def _tile_strides(builder: VectorBuilder, layout: Layout) -> Strides:
+    both = {builder.tile.rows: builder.tile.pitch if layout is Layout.FULL else 1, builder.tile.columns: 1}
     return {
-        axis: both[axis] for axis in both if axis is not None and bench.layout(frozenset([axis])) in layout
+        axis: both[axis] for axis in both if axis is not None and builder.layout(frozenset([axis])) in layout
     }
 
 
-def _staging(bench: Bench, term: Load) -> tuple[Strides, int, int]:
+def _staging(builder: VectorBuilder, term: Load) -> tuple[Strides, int, int]:
     """Bursts as they lie in global memory: each axis's stride, the first element's place, the size."""
-    tile, run = bench.tile, bench.tile.run(term)
+    tile, run = builder.tile, builder.tile.run(term)
     strides: dict[int | None, int] = {axis: term.address.stride(axis) for axis in run}
     reaches = [(tile.size(axis) - 1) * stride for axis, stride in strides.items()]
     elements = round_up(1 + sum(map(abs, reaches)), BLOCK_BYTES // term.dtype.size)
@@ -78,24 +78,24 @@ def _staging(bench: Bench, term: Load) -> tuple[Strides, int, int]:
 
 
 def _copy_in(
-    bench: Bench, term: Load, dst: Window, src: Window, strides: Strides, index: Resident | None
+    builder: VectorBuilder, term: Load, dst: Window, src: Window, strides: Strides, index: UbValue | None
 ) -> None:
-    tile, writer = bench.tile, bench.writer
-    box = guarded_box(bench, term.guards)
-    spans = {axis: box.spans.get(axis, Span(0, bench.valid(axis))) for axis in tile.spanned(term.axes)}
+    tile, writer = builder.tile, builder.writer
+    box = guarded_box(builder, term.guards)
+    spans = {axis: box.spans.get(axis, Bounds(0, builder.valid(axis))) for axis in tile.spanned(term.axes)}
     wanted = box.present
     for span in box.spans.values():
         wanted *= less(span.low, span.high)
     run = tile.run(term)
     others = [axis for axis in spans if axis not in run]
-    burst = others.pop() if others and _takes_bursts(bench, term, others[-1]) else None
-    src = src[bench.scope.evaluate(term.address)]
+    burst = others.pop() if others and _takes_bursts(builder, term, others[-1]) else None
+    src = src[builder.scope.evaluate(term.address)]
     with writer.when(wanted), ExitStack() as loops:
         at = {axis: span.low for axis, span in spans.items()}
         for axis in others:
             at[axis] += loops.enter_context(writer.loop("line", spans[axis].high - spans[axis].low))
         if index is not None:
-            src = src[_read_index(bench, term, index, at) * term.stride]
+            src = src[_read_index(builder, term, index, at) * term.stride]
         length: Expr = 1
         for axis in run:
             length += (spans[axis].high - spans[axis].low - 1) * abs(strides[axis])
@@ -111,9 +111,9 @@ def _copy_in(
         writer.emit(DataCopyPad(dst, src, rows, row_bytes, gm_gap, ub_gap, within_run % block))
 
 
-def _takes_bursts(bench: Bench, term: Load, axis: int) -> bool:
+def _takes_bursts(builder: VectorBuilder, term: Load, axis: int) -> bool:
     """One call can step along an axis if the gap is not negative and no index moves it."""
-    tile = bench.tile
+    tile = builder.tile
     reach = sum((tile.size(inner) - 1) * abs(term.address.stride(inner)) for inner in tile.run(term))
     return (
         reach < term.address.stride(axis) <= MAX_GAP_BYTES // term.dtype.size
@@ -122,10 +122,10 @@ def _takes_bursts(bench: Bench, term: Load, axis: int) -> bool:
     )
 
 
-def _read_index(bench: Bench, term: Load, index: Resident, at: Mapping[int, Expr]) -> Expr:
-    strides = _tile_strides(bench, index.layout)
-    var = Var(bench.writer.names.fresh("index"))
-    bench.emit(ReadScalar(var, index.window, sum(at[axis] * strides.get(axis, 0) for axis in at)))
+def _read_index(builder: VectorBuilder, term: Load, index: UbValue, at: Mapping[int, Expr]) -> Expr:
+    strides = _tile_strides(builder, index.layout)
+    var = Var(builder.writer.names.fresh("index"))
+    builder.emit(ReadScalar(var, index.window, sum(at[axis] * strides.get(axis, 0) for axis in at)))
     return var + less(var, 0) * term.wrap
 
 
@@ -145,29 +145,29 @@ def _bursts(
     )
 
 
-def store(bench: Bench, spec: Store, value: Operand, destination: Window) -> None:
-    axes = bench.tile.spanned(spec.address.axes)
-    layout = bench.layout(spec.address.axes)
+def store(builder: VectorBuilder, spec: Store, value: Operand, destination: Window) -> None:
+    axes = builder.tile.spanned(spec.address.axes)
+    layout = builder.layout(spec.address.axes)
     length: Expr = 1
     if axes and spec.address.stride(axes[-1]) == 1:
-        length = bench.valid(axes.pop())
+        length = builder.valid(axes.pop())
     elif axes:  # scattered elements leave from a block each
         layout = Layout.FULL
-    ready = _as_stored(bench, value, layout, destination.dtype)
-    count = bench.valid(axes[0]) if axes else 1
-    pitches = (spec.address.stride(axes[0] if axes else None), bench.pitch(layout))
+    ready = _as_stored(builder, value, layout, destination.dtype)
+    count = builder.valid(axes[0]) if axes else 1
+    pitches = (spec.address.stride(axes[0] if axes else None), builder.pitch(layout))
     rows, row_bytes, gm_gap, ub_gap = _bursts(destination.dtype, count, length, pitches)
-    target = destination[bench.scope.evaluate(spec.address)]
-    bench.scope.tail.append(DataCopyPad(target, ready.window, rows, row_bytes, ub_gap, gm_gap))
+    target = destination[builder.scope.evaluate(spec.address)]
+    builder.scope.tail.append(DataCopyPad(target, ready.window, rows, row_bytes, ub_gap, gm_gap))
 
 
-def _as_stored(bench: Bench, value: Operand, layout: Layout, dtype: DType) -> Resident:
+def _as_stored(builder: VectorBuilder, value: Operand, layout: Layout, dtype: DType) -> UbValue:
     """In a buffer of the storing loop's own, since the two pipes take turns at it on every trip."""
     if value.dtype is DType.BOOL:
-        value = to_number(bench, value, DType.F16)
-    ready = expand(bench, value, layout)
+        value = to_number(builder, value, DType.F16)
+    ready = expand(builder, value, layout)
     if dtype.size == 1:
         for step in (DType.F32, DType.F16, dtype) if ready.dtype is DType.I32 else (dtype,):
-            ready = cast(bench, ready, step)
-    own = ready.scope is bench.scope and ready.window.name not in bench.lent
-    return ready if own else copy(bench, ready)
+            ready = cast(builder, ready, step)
+    own = ready.scope is builder.scope and ready.window.name not in builder.lent
+    return ready if own else copy(builder, ready)

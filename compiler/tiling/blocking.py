@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ascforge.compiler.cube.product import Image, Matrix, Product, Sweep
 from ascforge.compiler.cube.slots import SLOTS
+from ascforge.compiler.tiling.product import FilterAxis, Image, Matrix, Product
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, block_elements
@@ -70,7 +70,7 @@ class Blocking:
         return whole and not self.overlaps_stores(target)
 
 
-def window_fits(down: Sweep, across: Sweep) -> bool:
+def window_fits(down: FilterAxis, across: FilterAxis) -> bool:
     """Whether the img2col load takes this filter, and some blocking fits it into L1."""
     for sweep in (down, across):
         if sweep.stride > MAX_STRIDE or sweep.dilation > MAX_DILATION:

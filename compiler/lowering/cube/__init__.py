@@ -1,0 +1,1 @@
+"""Selects the instructions of a product."""

@@ -1,0 +1,172 @@
+"""Elementwise ops: the schema's own call where the chip has it, and an exact substitute where not."""
+
+import math
+
+import numpy as np
+
+from ascforge.compiler.lowering.vector.arrange import call_broadcasting, expand
+from ascforge.compiler.lowering.vector.builder import (
+    Layout,
+    Operand,
+    UbValue,
+    VectorBuilder,
+    argument,
+    joint_layout,
+)
+from ascforge.compiler.lowering.vector.convert import cast, convert, to_f32, wrap
+from ascforge.compiler.lowering.vector.logic import combine_bits, compare, select, to_bits
+from ascforge.ir import ops
+from ascforge.ir.dtypes import DType
+from ascforge.ir.graph import Node
+from ascforge.ir.isa.base import Scalar
+from ascforge.ir.isa.calls import CALLS
+from ascforge.ir.isa.scalar import ScalarLoop
+from ascforge.ir.isa.vector import Elementwise, HighLevel
+from ascforge.ir.target import Arch
+
+_COMMUTATIVE = ("add", "mul", "maximum", "minimum")
+_CAN_OVERFLOW = ("add", "sub", "mul", "div", "abs", "prelu")
+_SIGN_BIT = -(2**31)
+
+
+def apply(builder: VectorBuilder, node: Node, operands: list[Operand]) -> UbValue:
+    if not any(isinstance(operand, UbValue) for operand in operands):
+        operands = [_in_buffer(builder, operands[0]), *operands[1:]]
+    first, call = operands[0], ops.lookup(node.op).call
+    if node.op == "cast":
+        assert isinstance(first, UbValue)
+        return convert(builder, first, node.dtype)
+    if node.op == "select":
+        return choose_by_bits(builder, *operands)
+    assert call is not None
+    if node.dtype is DType.BOOL:
+        return _truth(builder, call, operands)
+    if node.dtype.is_float and _needs_f32(builder, call, node.dtype):
+        return cast(builder, compute(builder, node.op, [to_f32(builder, x) for x in operands]), node.dtype)
+    result = compute(builder, node.op, operands)
+    return wrap(builder, result, node.dtype) if node.op in _CAN_OVERFLOW else result
+
+
+def _in_buffer(builder: VectorBuilder, value: Operand) -> UbValue:
+    if value.dtype is DType.BOOL:
+        return to_bits(builder, expand(builder, to_f32(builder, value), Layout.SCALAR))
+    return expand(builder, value, Layout.SCALAR)
+
+
+def _needs_f32(builder: VectorBuilder, call: str, dtype: DType) -> bool:
+    if call == "Prelu":
+        return dtype is DType.BF16
+    return call not in CALLS or not CALLS[call].types.allow(dtype, builder.arch)
+
+
+def choose_by_bits(builder: VectorBuilder, bits: Operand, if_true: Operand, if_false: Operand) -> UbValue:
+    if if_true.dtype is DType.BOOL:
+        return to_bits(builder, select(builder, bits, to_f32(builder, if_true), to_f32(builder, if_false)))
+    return select(builder, bits, if_true, if_false)
+
+
+def _truth(builder: VectorBuilder, call: str, operands: list[Operand]) -> UbValue:
+    left, right = operands
+    if left.dtype is DType.BOOL:
+        if call in ("And", "Min", "Or", "Max"):
+            return combine_bits(builder, "And" if call in ("And", "Min") else "Or", left, right)
+        if call == "EQ" and isinstance(right, Scalar) and not right.value:
+            return combine_bits(builder, "Not", left)
+    if left.dtype in (DType.BOOL, DType.BF16):
+        left, right = to_f32(builder, left), to_f32(builder, right)
+    return compare(builder, call, left, right)
+
+
+def compute(builder: VectorBuilder, op: str, operands: list[Operand]) -> UbValue:
+    """A numeric op whose operands need no widening."""
+    call = ops.lookup(op).call
+    assert call is not None
+    if op == "prelu":
+        return _prelu(builder, *operands)
+    if call not in CALLS:
+        return _round(builder, call, expand(builder, operands[0], joint_layout(*operands)))
+    if len(operands) == 2 and not CALLS[call].scratch:
+        return _binary(builder, op, call, operands[0], operands[1])
+    if not CALLS[call].types.allow(operands[0].dtype, builder.arch):
+        assert op == "abs", f"{call} does not take {operands[0].dtype}"
+        negated = compute(builder, "mul", [*operands, Scalar(-1, operands[0].dtype)])
+        return compute(builder, "maximum", [*operands, negated])
+    return _counted(builder, call, [expand(builder, x, joint_layout(*operands)) for x in operands])
+
+
+def _counted(builder: VectorBuilder, call: str, operands: list[Operand], role: str = "") -> UbValue:
+    """The count form, for tensors that share a layout."""
+    layout = joint_layout(*operands)
+    result = builder.new(operands[0].dtype, layout, role)
+    sources = tuple(map(argument, operands))
+    if CALLS[call].scratch:
+        nbytes = CALLS[call].scratch * builder.writer.buffers[result.window.name].slot_bytes
+        scratch = builder.buffer(DType.U8, nbytes, "scratch")
+        builder.emit(HighLevel(result.window, sources, call, scratch, builder.count(layout)))
+    else:
+        builder.emit(Elementwise(result.window, sources, call, builder.count(layout)))
+    return result
+
+
+def _binary(
+    builder: VectorBuilder, op: str, call: str, left: Operand, right: Operand, role: str = ""
+) -> UbValue:
+    dtype, layout = left.dtype, joint_layout(left, right)
+    if isinstance(left, Scalar) and op in _COMMUTATIVE:
+        left, right = right, left
+    if not CALLS[call].types.allow(dtype, builder.arch):
+        sources = tuple(
+            x if isinstance(x, Scalar) else expand(builder, x, layout).window for x in (left, right)
+        )
+        result = builder.new(dtype, layout)
+        builder.emit(ScalarLoop(op, result.window, sources, builder.count(layout)))
+        return result
+    if isinstance(left, UbValue) and isinstance(right, Scalar):
+        name, scalar = _scalar_form(call, right)
+        if name and CALLS[name].types.allow(dtype, builder.arch):
+            return _counted(builder, name, [left, scalar], role)
+    if op == "div" and dtype.is_integer:
+        # The chip promises nothing for a zero divisor, where the graph promises 0.
+        quotient = _counted(builder, call, [expand(builder, x, layout) for x in (left, right)], "quotient")
+        if isinstance(right, Scalar) and right.value:
+            return quotient
+        return select(builder, compare(builder, "NE", right, Scalar(0, dtype)), quotient, Scalar(0, dtype))
+    if CALLS[call].types.allow(dtype, builder.arch, strided=True):
+        return call_broadcasting(builder, call, left, right, role)
+    return _counted(builder, call, [expand(builder, x, layout) for x in (left, right)], role)
+
+
+def _scalar_form(call: str, scalar: Scalar) -> tuple[str | None, Scalar]:
+    """A2 has no `Subs` or `Divs`, so those become other calls where that changes no bit."""
+    value, dtype = scalar.value, scalar.dtype
+    assert isinstance(value, int | float)
+    if call == "Sub" and (dtype.is_float or value != dtype.extremes[0]):
+        return "Adds", Scalar(-float(value) if dtype.is_float else -value, dtype)
+    if call == "Div" and dtype.is_float and abs(math.frexp(value)[0]) == 0.5:
+        with np.errstate(over="ignore"):
+            if float(dtype.numpy.type(1 / value)) == 1 / value:
+                return "Muls", Scalar(1 / value, dtype)
+    return CALLS[call].with_scalar, scalar
+
+
+def _prelu(builder: VectorBuilder, x: Operand, slope: Operand) -> UbValue:
+    """Selects rather than blends, which keeps -0, infinities and NaN for every slope."""
+    layout = joint_layout(x, slope)
+    x = expand(builder, x, layout)
+    if isinstance(slope, Scalar) and x.dtype.is_float:
+        return _counted(builder, "LeakyRelu", [x, slope])
+    if CALLS["Prelu"].types.allow(x.dtype, builder.arch):
+        return _counted(builder, "Prelu", [x, expand(builder, slope, layout)])
+    scaled = _binary(builder, "mul", "Mul", x, slope, "scaled")
+    return select(builder, compare(builder, "GE", x, Scalar(0, x.dtype)), x, scaled)
+
+
+def _round(builder: VectorBuilder, mode: str, x: UbValue) -> UbValue:
+    whole = cast(builder, x, DType.F32, mode)
+    if builder.arch is Arch.A2:  # its Cast gives +0 where the answer is -0, so the sign is copied over
+        sign_bit = expand(builder, Scalar(_SIGN_BIT, DType.I32), x.layout)
+        sign = builder.new(DType.F32, x.layout, "sign")
+        a, b, c, d = (value.window.as_type(DType.U16) for value in (x, sign_bit, sign, whole))
+        halves = builder.count(x.layout) * 2
+        builder.emit(Elementwise(c, (a, b), "And", halves), Elementwise(d, (d, c), "Or", halves))
+    return whole

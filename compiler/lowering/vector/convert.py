@@ -1,0 +1,83 @@
+"""Conversions between dtypes, by the routes that `Cast` allows."""
+
+from ascforge.compiler.lowering.vector.arrange import gather_window, word_offsets
+from ascforge.compiler.lowering.vector.builder import Operand, UbValue, VectorBuilder, held_as
+from ascforge.compiler.lowering.vector.logic import compare, to_number
+from ascforge.ir.dtypes import DType
+from ascforge.ir.expr import Expr
+from ascforge.ir.isa.base import Scalar, Window
+from ascforge.ir.isa.calls import cast_modes
+from ascforge.ir.isa.vector import Cast, Elementwise
+
+_BYTES = (DType.I8, DType.U8)
+
+
+def cast_window(
+    builder: VectorBuilder, dst: Window, src: Window, count: Expr, mode: str | None = None
+) -> None:
+    modes = cast_modes(src.dtype, dst.dtype, builder.arch)
+    builder.emit(Cast(dst, (src,), mode or ("CAST_RINT" if "CAST_RINT" in modes else modes[0]), count))
+
+
+def cast(builder: VectorBuilder, value: UbValue, dtype: DType, mode: str | None = None) -> UbValue:
+    """One `Cast` call, rounding to even unless told otherwise."""
+    if value.dtype is dtype and mode is None:
+        return value
+    result = builder.new(dtype, value.layout, dtype.short)
+    cast_window(builder, result.window, value.window, builder.count(value.layout), mode)
+    return result
+
+
+def to_f32(builder: VectorBuilder, value: Operand) -> Operand:
+    if value.dtype is DType.BOOL:
+        return to_number(builder, value, DType.F32)
+    if isinstance(value, Scalar):
+        return Scalar(value.value, DType.F32)
+    return builder.once(value.scope, (value, DType.F32), lambda: cast(builder, value, DType.F32))
+
+
+def convert(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
+    """The graph's `cast`: floats truncate and saturate, and integers wrap."""
+    if dtype is DType.BOOL:
+        tested = to_f32(builder, value) if value.dtype is DType.BF16 else value
+        return compare(builder, "NE", tested, Scalar(0, tested.dtype))
+    if value.dtype.is_integer and dtype.is_integer:
+        if value.dtype is DType.I64:
+            value = _low_words(builder, value)
+        return wrap(builder, cast(builder, value, held_as(dtype)), dtype)
+    wide = to_f32(builder, value)
+    assert isinstance(wide, UbValue)
+    if dtype.is_float:
+        return cast(builder, wide, dtype)
+    whole = cast(builder, wide, held_as(dtype), "CAST_TRUNC")
+    if dtype in _BYTES:
+        for name, limit in zip(("Maxs", "Mins"), dtype.extremes, strict=True):
+            sources = (whole.window, Scalar(limit, DType.I32))
+            builder.emit(Elementwise(whole.window, sources, name, builder.count(whole.layout)))
+    return whole
+
+
+def _low_words(builder: VectorBuilder, value: UbValue) -> UbValue:
+    """`Cast` would saturate."""
+    size = builder.size(value.layout)
+    offsets = builder.once(
+        builder.root, ("low words", size), lambda: word_offsets(builder, size, 8), "offsets"
+    )
+    result = builder.new(DType.I32, value.layout)
+    gather_window(builder, result.window, value.window.as_type(DType.I32), offsets, size)
+    return result
+
+
+def wrap(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
+    """Brings an i32 that holds an 8-bit integer back into that type's range."""
+    if dtype not in _BYTES:
+        return value
+    result = builder.new(DType.I32, value.layout, dtype.short)
+    count = builder.count(value.layout)
+    top = result.window.as_type(DType.U32)
+    back = result.window if dtype is DType.I8 else top
+    builder.emit(
+        Elementwise(top, (value.window.as_type(DType.U32), Scalar(24, DType.U32)), "ShiftLeft", count),
+        Elementwise(back, (back, Scalar(24, back.dtype)), "ShiftRight", count),
+    )
+    return result

@@ -1,0 +1,1 @@
+"""What a kernel computes, tile by tile."""
