@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ascforge.codegen.emit import emit_kernel, source_path
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.kernel import Kernel
@@ -65,7 +67,7 @@ def pack_weights(program: LoweredProgram) -> bytes:
     packed = bytearray(program.arena_bytes(Role.WEIGHT))
     for tensor in program.with_role(Role.WEIGHT):
         assert tensor.data is not None
-        packed[tensor.offset : tensor.offset + tensor.type.nbytes] = tensor.data.tobytes()
+        packed[tensor.offset : tensor.offset + tensor.type.nbytes] = np.asarray(tensor.data).tobytes()
     return bytes(packed)
 
 

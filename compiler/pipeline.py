@@ -12,6 +12,7 @@ from ascforge.compiler.passes.outputs import separate_outputs
 from ascforge.compiler.passes.shapes import infer_shapes
 from ascforge.compiler.passes.split_products import split_products
 from ascforge.compiler.passes.split_reductions import split_reductions
+from ascforge.compiler.passes.tie_weights import tie_weights
 from ascforge.compiler.passes.widen_gathers import widen_gathers
 from ascforge.compiler.tiling.partition import partition
 from ascforge.compiler.tiling.plan import Schedule
@@ -57,6 +58,7 @@ def compile_graph(
     graph = _checked(widen_gathers(graph))
     graph = _checked(split_products(graph, target))
     graph = _checked(split_reductions(graph, target))
+    graph = _checked(tie_weights(graph))
     graph = _checked(separate_outputs(graph))
 
     tiled = partition(graph, target)

@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ascforge.compiler.frontend.tracer.dtypes import as_array
-from ascforge.ir.dtypes import Array, DType, TensorType, format_shape, widen
+from ascforge.ir.constants import Constant
+from ascforge.ir.conversion import ArrayLike, check_array, convert
+from ascforge.ir.dtypes import Array, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph
-from ascforge.runtime.array_files import Arrays, native, read_arrays
+from ascforge.runtime.array_files import Arrays, native, open_weights, read_arrays
 
 ArraySource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 """A file or folder of arrays, or the arrays themselves by name."""
@@ -27,6 +27,12 @@ def open_arrays(source: ArraySource, role: str) -> Arrays:
     if isinstance(source, str | os.PathLike):
         return read_arrays(Path(source), role)
     return Arrays(as_arrays(source, f"{role}s"))
+
+
+def read_weights(source: ArraySource | None) -> Mapping[str, Constant]:
+    if isinstance(source, str | os.PathLike):
+        return open_weights(Path(source))
+    return {} if source is None else as_arrays(source, "weights")
 
 
 def by_name(arrays: Arrays, names: Sequence[str]) -> dict[str, Array]:
@@ -60,7 +66,7 @@ def fit_expected(graph: Graph, arrays: Arrays) -> dict[str, Array]:
     given = by_name(arrays, list(types))
     check_names(given, types, "output", arrays.where, spare=given)
     for name, type in types.items():
-        _check_array(name, given[name], type, arrays.where)
+        check_array(name, given[name], type.shape, type, arrays.where)
     return {name: given[name] for name in types}
 
 
@@ -76,39 +82,8 @@ def check_names(
         raise AscforgeError(f"{', and '.join(problems)}; its {role}s are {listed or 'none'}", where)
 
 
-def fit(name: str, array: Array, type: TensorType, notes: list[str], where: str | None = None) -> Array:
-    _check_array(name, array, type, where)
-    return convert(name, array, type.dtype, notes, where)
-
-
-def convert(name: str, array: Array, dtype: DType, notes: list[str], where: str | None = None) -> Array:
-    """Floats may be rounded to another float type. No other conversion may change a value."""
-    if array.dtype == dtype.numpy:
-        return array
-    wide = widen(array)
-    with np.errstate(all="ignore"):
-        converted = wide.astype(dtype.numpy)
-        if dtype.is_float and wide.dtype.kind == "f":
-            lost = np.isfinite(wide) & ~np.isfinite(converted)
-        else:
-            # Raw bf16 bits are often kept as uint16, and taking those for numbers would be a silent misread.
-            lost = (widen(converted) != wide) | (array.dtype == np.uint16 and dtype is DType.BF16)
-    if lost.any():
-        raise AscforgeError(
-            f"{name!r} must be {dtype} but is {array.dtype.name}, and its value {wide[lost][0]} would not "
-            f"survive the conversion; give it as {dtype.numpy.name}",
-            where,
-        )
-    notes.append(f"{name!r} was converted from {array.dtype.name} to {dtype.numpy.name}")
-    return converted
-
-
-def _check_array(name: str, array: Array, type: TensorType, where: str | None) -> None:
-    if widen(array).dtype.kind not in "biuf":
-        raise AscforgeError(f"{name!r} holds {array.dtype.name} values; give it as {type}", where)
-    if array.shape != type.shape:
-        raise AscforgeError(
-            f"{name!r} has the shape {format_shape(array.shape)} but the model's is {type}; "
-            "give an array of that shape",
-            where,
-        )
+def fit(
+    name: str, array: ArrayLike, type: TensorType, notes: list[str], where: str | None = None
+) -> ArrayLike:
+    check_array(name, array, type.shape, type, where)
+    return convert(name, array, type.dtype.numpy, notes, where)

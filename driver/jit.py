@@ -18,7 +18,7 @@ from ascforge.compiler.frontend.tracer.tracing import Slot, Traced, definition
 from ascforge.compiler.frontend.tracer.training import with_gradient
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.compiler.passes.bind import bind_inputs
-from ascforge.driver.inputs import open_arrays
+from ascforge.driver.inputs import read_weights
 from ascforge.driver.program import Program, compile_traced
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
@@ -95,7 +95,7 @@ class Jitted(Function):
         key = call.key
         if key not in self._compiled:
             traced = self._trace(call)
-            weights = {} if self._weights is None else open_arrays(self._weights, "weight").named
+            weights = read_weights(self._weights)
             with user_call(definition(self).op):
                 notes = (*traced.notes, *_weight_notes(weights, traced.parameters.nodes))
             graph = bind_inputs(traced.graph, traced.weights(weights, self._seed))

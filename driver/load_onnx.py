@@ -16,6 +16,7 @@ from ascforge.compiler.frontend.onnx.loading import Source
 from ascforge.driver.inputs import by_name, check_names
 from ascforge.driver.model import Hints, Model, with_backward
 from ascforge.driver.options import Options
+from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import Array, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph
@@ -60,7 +61,7 @@ def _named_data(data: Arrays | None, inputs: Mapping[str, str]) -> dict[str, Arr
 
 
 def _import(
-    model: Source, options: Options, shapes: Mapping[str, Shape], constants: Mapping[str, Array]
+    model: Source, options: Options, shapes: Mapping[str, Shape], constants: Mapping[str, Constant]
 ) -> Graph:
     if not options.grad:
         return import_onnx(model, shapes=shapes, dims=options.dims, constants=constants)

@@ -10,6 +10,7 @@ from ascforge.driver.inputs import check_names, fit
 from ascforge.driver.jit import Jitted
 from ascforge.driver.model import Hints, Model, with_backward
 from ascforge.driver.options import Options
+from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import GRAPH_DTYPES, Array
 from ascforge.ir.errors import AscforgeError
 
@@ -59,8 +60,8 @@ def _named_data(hints: Hints, tensors: Mapping[str, object]) -> Mapping[str, Arr
 
 
 def _parameter_values(
-    traced: Traced, weights: Mapping[str, Array], seed: int, notes: list[str]
-) -> dict[str, Array]:
+    traced: Traced, weights: Mapping[str, Constant], seed: int, notes: list[str]
+) -> dict[str, Constant]:
     inputs = traced.graph.inputs
     given = {
         name: fit(name, array, inputs[name].type, notes) for name, array in weights.items() if name in inputs

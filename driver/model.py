@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from ascforge.driver.options import Options
+from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import Array, Shape
 from ascforge.ir.graph import Graph
 from ascforge.runtime.array_files import Arrays
@@ -32,7 +33,7 @@ class Model:
     """The given inputs, less any that became constants."""
     notes: tuple[str, ...] = ()
     onnx: "OnnxModel | None" = None
-    constants: Mapping[str, Array] = field(default_factory=dict)
+    constants: Mapping[str, Constant] = field(default_factory=dict)
     """What onnxruntime can run in its place, and the values given to its inputs and initializers."""
     second_opinion: SecondOpinion | None = None
 
@@ -70,12 +71,12 @@ class Hints:
         self.declared.known = True
         return self.declared.narrow(options)
 
-    def input_shapes(self, inputs: Collection[str], arrays: Mapping[str, Array]) -> dict[str, Shape]:
+    def input_shapes(self, inputs: Collection[str], arrays: Mapping[str, Constant]) -> dict[str, Shape]:
         shapes = {**self.shapes, **{name: array.shape for name, array in arrays.items()}}
         return {name: shape for name, shape in shapes.items() if name in inputs}
 
 
-def with_backward(graph: Graph, parameters: Mapping[str, Array]) -> Graph:
+def with_backward(graph: Graph, parameters: Mapping[str, Constant]) -> Graph:
     """The parameters are inputs until they have their gradients, and constants from then on."""
     from ascforge.compiler.passes.autodiff import differentiate
     from ascforge.compiler.passes.bind import bind_inputs

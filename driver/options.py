@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ascforge.driver.inputs import ArraySource, open_arrays
-from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.driver.inputs import ArraySource, read_weights
+from ascforge.ir.constants import Constant
+from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.target import Target, find_target
 
@@ -68,8 +69,8 @@ class Options:
         name = DEFAULT_TARGET if self.target is None else self.target
         return find_target(name).limited(self.cores, self.ub_bytes)
 
-    def read_weights(self) -> Mapping[str, Array]:
-        return {} if self.weights is None else open_arrays(self.weights, "weight").named
+    def read_weights(self) -> Mapping[str, Constant]:
+        return read_weights(self.weights)
 
     def recorded(self) -> dict[str, Any]:
         """What a manifest needs, beside its target and input shapes, to repeat the compilation."""

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from ascforge.ir import ops
+from ascforge.ir.constants import Deferred, key_of
 from ascforge.ir.dtypes import Array, DType, TensorType
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.folding import fold_op
 from ascforge.ir.graph import Graph, Node, Origin
-from ascforge.ir.limits import check_node_count, check_size
+from ascforge.ir.limits import MAX_COMPUTED_ELEMENTS, check_node_count, check_size
 from ascforge.ir.value import Operand, Value
 
 _SHARED_CONSTANT_BYTES = 256
@@ -20,7 +22,7 @@ _MOST_GROWTH = 4
 
 class Builder:
     def __init__(self, name: str = "model", *, fold_all: bool = False) -> None:
-        """Unless `fold_all`, a large constant made from small ones is left for a kernel to compute."""
+        """With `fold_all` it only evaluates: at once, whatever the size, and as the reference does."""
         self.name = name
         self._fold_all = fold_all
         self.origin = Origin("", name)
@@ -51,10 +53,14 @@ class Builder:
         return self.label(value, name)
 
     def const(self, value: Any, dtype: DType | None = None) -> Value:
+        if isinstance(value, Deferred):
+            type = TensorType(DType.of(value.dtype), value.shape)
+            deferred = self._add("const", (), type, {"value": value}, value.key)
+            return deferred.cast(dtype) if dtype else deferred
         with np.errstate(over="ignore"):
             array = np.asarray(value, dtype.numpy if dtype else None)
         type = TensorType(DType.of(array.dtype), array.shape)
-        key = (type, array.tobytes() if array.nbytes <= _SHARED_CONSTANT_BYTES else id(array))
+        key = (type, array.tobytes()) if array.nbytes <= _SHARED_CONSTANT_BYTES else key_of(array)
         return self._add("const", (), type, {"value": array}, key)
 
     def op(self, name: str, /, *operands: Operand, **attrs: Any) -> Value:
@@ -65,18 +71,17 @@ class Builder:
             x if isinstance(x, Value) else self.const(x, like.dtype if like else None) for x in operands
         ]
         type = schema.infer(*(value.type for value in values), **attrs)
-        check_size(type, "the result")
-        values = [value if value.type.size else self._empty(value.type) for value in values]
-        known = [value.constant for value in values if value.constant is not None]
-        if len(known) == len(values) and (self._fold_all or not _balloons(type, known)):
-            folded = self.const(schema.evaluate(type, known, attrs))
-            # A weight keeps its name while it is transposed and padded into shape.
-            moved = schema.kind in (ops.Kind.VIEW, ops.Kind.MOVE) and self._names.get(values[0].node)
-            return self.label(folded, moved) if moved else folded
+        check_size(type, "the result", MAX_COMPUTED_ELEMENTS)
         if type.size == 0:
             return self._empty(type)
+        values = [value if value.type.size else self._empty(value.type) for value in values]
+        known = all(value.is_constant for value in values)
+        if known and self._fold_all:
+            return self.const(schema.evaluate(type, [np.asarray(x.node.data) for x in values], attrs))
         if schema.simplify and (simpler := schema.simplify(*values, **attrs)) is not None:
             return simpler
+        if known and not _balloons(type, values):
+            return self._fold(schema, type, values, attrs)
         inputs = tuple(value.node for value in values)
         # repr tells -0.0 from 0.0, which compare equal.
         return self._add(name, inputs, type, attrs, (name, inputs, repr(sorted(attrs.items()))))
@@ -104,9 +109,19 @@ class Builder:
         """Repeats a node of another graph on new operands."""
         if node.op == "input":
             return self.input(node.attrs["name"], node.type)
-        if node.constant is not None:
-            return self.const(node.constant)
+        if node.is_constant:
+            return self.const(node.data)
         return self.op(node.op, *operands, **node.attrs)
+
+    def _fold(
+        self, schema: ops.OpSchema, type: TensorType, values: list[Value], attrs: Mapping[str, Any]
+    ) -> Value:
+        if schema.kind is ops.Kind.COMPOSITE and schema.expand:
+            return schema.expand(*values, **attrs)
+        folded = self.const(fold_op(schema.name, type, [value.node.data for value in values], attrs))
+        # A weight keeps its name while it is transposed and padded into shape.
+        moved = schema.kind in (ops.Kind.VIEW, ops.Kind.MOVE) and self._names.get(values[0].node)
+        return self.label(folded, moved) if moved else folded
 
     def _empty(self, type: TensorType) -> Value:
         """A tensor without elements is known, whatever computes it."""
@@ -122,8 +137,9 @@ class Builder:
         return Value(self, self._seen[key])
 
 
-def _balloons(result: TensorType, operands: Sequence[Array]) -> bool:
-    return result.size > max(_LARGE_CONSTANT, _MOST_GROWTH * sum(operand.size for operand in operands))
+def _balloons(result: TensorType, operands: Sequence[Value]) -> bool:
+    """A large constant made from small ones is left for a kernel to compute."""
+    return result.size > max(_LARGE_CONSTANT, _MOST_GROWTH * sum(x.type.size for x in operands))
 
 
 Rule = Callable[[Builder, Node, list[Value]], Value | None]

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import networkx as nx
+import numpy as np
 
+from ascforge.ir.constants import Constant, splat_of
 from ascforge.ir.dtypes import Array, DType, Shape, TensorType
 
 
@@ -53,10 +55,25 @@ class Node:
         return self.type.dtype
 
     @property
+    def is_constant(self) -> bool:
+        """Whether the value is known at compile time."""
+        return self.op == "const"
+
+    @property
+    def data(self) -> Constant:
+        """A constant's value, still unread if it is deferred."""
+        data: Constant = self.attrs["value"]
+        return data
+
+    @property
     def constant(self) -> Array | None:
-        """The value, if it is known at compile time."""
-        value: Array | None = self.attrs["value"] if self.op == "const" else None
-        return value
+        """The value, if it is known. Each call reads a weight anew, so only ask when the numbers matter."""
+        return np.asarray(self.data) if self.is_constant else None
+
+    @property
+    def splat(self) -> Any:
+        """The one Python number in a scalar constant or a broadcast of one, and otherwise None."""
+        return splat_of(self.data) if self.is_constant else None
 
     def __repr__(self) -> str:
         return f"<{self.op}: {self.type}>"

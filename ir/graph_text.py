@@ -10,9 +10,9 @@ def number_nodes(graph: Graph) -> dict[Node, str]:
 
 
 def format_node(node: Node, numbers: dict[Node, str], *, types: bool = True) -> str:
-    if node.constant is not None:
-        small = node.type.size <= _SHOWN_ELEMENTS
-        arguments = [", ".join(map(str, node.constant.ravel())) if small else "..."]
+    if node.is_constant:
+        values = node.constant if node.type.size <= _SHOWN_ELEMENTS else None
+        arguments = ["..." if values is None else ", ".join(map(str, values.ravel()))]
     else:
         arguments = [numbers[operand] for operand in node.inputs]
         arguments += [f"{key}={value!r}" for key, value in node.attrs.items()]

@@ -24,8 +24,8 @@ def _problem(graph: Graph, node: Node, defined: set[Node]) -> str | None:
         return "an operand is not defined before it"
     if node.op == "input":
         return None if graph.inputs.get(node.attrs["name"]) is node else "it is not among the graph's inputs"
-    if node.constant is not None:
-        matches = (node.constant.dtype, node.constant.shape) == (node.dtype.numpy, node.shape)
+    if node.is_constant:
+        matches = (node.data.dtype, node.data.shape) == (node.dtype.numpy, node.shape)
         return None if matches else f"its value is not a {node.type}"
     if node.op not in ops.REGISTRY:
         return "no schema has this name"

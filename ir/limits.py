@@ -2,21 +2,35 @@
 
 from ascforge.ir.dtypes import TensorType
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Node
 
 MAX_ELEMENTS = 2**32
+"""Of a tensor in global memory, and of one axis."""
+MAX_COMPUTED_ELEMENTS = 2**39
+"""Of a value that need not be stored, such as a convolution's windows or the terms of a sum."""
 MAX_NODES = 1_000_000
 MAX_RANK = 16
 
 
-def check_size(type: TensorType, what: str) -> None:
+def check_size(type: TensorType, what: str, limit: int = MAX_ELEMENTS) -> None:
     if any(extent < 0 for extent in type.shape):
         raise AscforgeError(f"{what} would be {type}, but no axis can be negative; check the input shapes")
     if type.rank > MAX_RANK:
         raise AscforgeError(f"{what} has {type.rank} axes, over the limit of {MAX_RANK}; merge some of them")
-    if max((type.size, *type.shape)) > MAX_ELEMENTS:
+    if max(type.shape, default=0) > MAX_ELEMENTS:
+        limit = MAX_ELEMENTS
+    if max((type.size, *type.shape)) > limit:
         raise AscforgeError(
-            f"{what} is {type}, over the limit of {MAX_ELEMENTS:,} elements; compile a smaller batch"
+            f"{what} is {type}, over the limit of {limit:,} elements; compile it in smaller parts"
         )
+
+
+def check_stored(node: Node) -> None:
+    """Only fusion decides which values reach global memory."""
+    try:
+        check_size(node.type, "a value that must be stored")
+    except AscforgeError as error:
+        raise AscforgeError(error.message, f"{node.origin.where}: {node.origin.op}") from None
 
 
 def check_node_count(count: int) -> None:

@@ -4,7 +4,8 @@ import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ascforge.ir.dtypes import Array, TensorType
+from ascforge.ir.constants import Constant
+from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Graph, Origin
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.target import Target
@@ -32,7 +33,8 @@ class GlobalTensor:
     offset: int = 0
     """Bytes into the packed weights or the workspace. Workspace tensors that are never live
     together share bytes. Each input and output is an allocation of its own."""
-    data: Array | None = None
+    data: Constant | None = None
+    """A weight's value, which `np.asarray` reads."""
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,10 @@ class Value:
         return self.node.type.rank
 
     @property
+    def is_constant(self) -> bool:
+        return self.node.is_constant
+
+    @property
     def constant(self) -> Array | None:
         return self.node.constant
 

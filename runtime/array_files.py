@@ -1,11 +1,14 @@
 """Reads and writes files of arrays. A file is known by its contents, and nothing is ever unpickled."""
 
 import io
+import json
 import math
+import operator
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -13,13 +16,15 @@ from typing import IO
 
 import numpy as np
 
-from ascforge.ir.dtypes import Array, DType, format_shape
+from ascforge.ir.constants import LARGE_FILE_BYTES, Constant, DataFile
+from ascforge.ir.dtypes import Array, DType, Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.files import explained, read_bytes, write_whole
 from ascforge.ir.limits import MAX_ELEMENTS
 
 MAX_UNPACKED_BYTES = 8 * 2**30
 
+_MAX_HEADER_BYTES = 10**8
 _FORMATS = "an .npz, .safetensors or .npy file, or a folder of .pb or .npy files"
 _BF16 = DType.BF16.numpy
 _SAFETENSORS_TYPES: dict[str, np.dtype[np.generic]] = {
@@ -46,7 +51,7 @@ def read_arrays(path: Path, role: str = "input") -> Arrays:
         if path.is_dir():
             return _read_folder(path, role)
     content = read_bytes(path)
-    try:
+    with _naming(path):
         if content.startswith(np.lib.format.MAGIC_PREFIX):
             return Arrays({path.stem: _read_npy(io.BytesIO(content))}, str(path), ordered=True)
         if content.startswith((b"PK\x03\x04", b"PK\x05\x06")) and content[8:9] != b"{":
@@ -55,11 +60,22 @@ def read_arrays(path: Path, role: str = "input") -> Arrays:
         if path.suffix.lower() == ".pb":
             name, array = _read_tensor_proto(content)
             return Arrays({name or path.stem: array}, str(path), ordered=True)
-        if content[8:9] == b"{":
+        if _is_safetensors(content, path):
             return Arrays(_read_safetensors(content), str(path))
         raise AscforgeError(f"this is not a file of arrays; give {_FORMATS}")
-    except AscforgeError as error:
-        raise AscforgeError(error.message, str(path)) from None
+
+
+def open_weights(path: Path) -> Mapping[str, Constant]:
+    """As `read_arrays`, but the tensors of a large .safetensors file stay on disk."""
+    with explained("read this file", path):
+        if path.is_file() and path.stat().st_size >= LARGE_FILE_BYTES:
+            with path.open("rb") as file:
+                if _is_safetensors(file.peek(9), path):
+                    data = DataFile(path)
+                    with _naming(path):
+                        index = _safetensors_index(file, data.size)
+                    return {name: data.array(*place) for name, place in index.items()}
+    return read_arrays(path, "weight").named
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
@@ -75,6 +91,22 @@ def native(array: Array) -> Array:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     return np.asarray(array, order="C")
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except AscforgeError as error:
+        raise AscforgeError(error.message, str(path)) from None
+
+
+def _is_safetensors(start: bytes, path: Path) -> bool:
+    return (
+        start[8:9] == b"{"
+        and not start.startswith(np.lib.format.MAGIC_PREFIX)
+        and path.suffix.lower() != ".pb"
+    )
 
 
 def _read_folder(folder: Path, role: str) -> Arrays:
@@ -139,19 +171,37 @@ def _read_npz(content: bytes) -> dict[str, Array]:
 
 
 def _read_safetensors(content: bytes) -> dict[str, Array]:
-    import safetensors
+    return {
+        name: np.frombuffer(content, dtype, math.prod(shape), offset).reshape(shape)
+        for name, (offset, dtype, shape) in _safetensors_index(io.BytesIO(content), len(content)).items()
+    }
 
+
+def _safetensors_index(file: IO[bytes], size: int) -> dict[str, tuple[int, np.dtype[np.generic], Shape]]:
+    """Each tensor's offset, dtype and shape. The safetensors package does not give offsets."""
+    start, index = 8 + int.from_bytes(file.read(8), "little"), {}
     try:
-        entries = dict(safetensors.deserialize(content))  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
+        if start > min(size, _MAX_HEADER_BYTES):
+            raise ValueError(f"its header would take {start:,} bytes")
+        entries = json.loads(file.read(start - 8))
+        for name in sorted(entries.keys() - {"__metadata__"}):
+            kind, shape, (first, end) = (entries[name][key] for key in ("dtype", "shape", "data_offsets"))
+            if kind not in _SAFETENSORS_TYPES:
+                raise AscforgeError(f"{name!r} is {kind}, which is not supported; save it as F32")
+            dtype = _SAFETENSORS_TYPES[kind]
+            np.broadcast_to(np.empty((), dtype), shape)  # raises for what is not a shape
+            if (
+                not 0
+                <= operator.index(first)
+                == end - math.prod(shape) * dtype.itemsize
+                <= end
+                <= size - start
+            ):
+                raise ValueError(f"it lacks the data of {name!r}")
+            index[name] = start + first, dtype, tuple(shape)
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise AscforgeError(f"this is not a complete .safetensors file ({error}); copy it again") from error
-    arrays = {}
-    for name, entry in sorted(entries.items()):
-        if entry["dtype"] not in _SAFETENSORS_TYPES:
-            raise AscforgeError(f"{name!r} is {entry['dtype']}, which is not supported; save it as F32")
-        array = np.frombuffer(entry["data"], _SAFETENSORS_TYPES[entry["dtype"]])
-        arrays[name] = array.reshape(entry["shape"])
-    return arrays
+    return index
 
 
 def _read_tensor_proto(content: bytes) -> tuple[str, Array]:

@@ -117,7 +117,7 @@ class _Fuser:
         before = len(self.dag)
         groups: dict[Node | Plan, list[Node]] = {}
         for read, nodes in self.merger.readers.items():
-            if read.constant is None:
+            if not read.is_constant:
                 groups.setdefault(self.owner.get(read, read), []).extend(filter(self.both_vector, nodes))
         for source, nodes in groups.items():
             for pair in pairwise([node for node in nodes if self.owner[node] is not source]):

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from ascforge.compiler.lowering.allocate import first_fit
 from ascforge.compiler.lowering.launch import lower_kernel
 from ascforge.compiler.tiling.plan import Schedule
 from ascforge.ir.expr import round_up
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.kernel import Kernel
+from ascforge.ir.limits import check_stored
 from ascforge.ir.names import Names
 from ascforge.ir.program import GM_ALIGNMENT, GlobalTensor, LoweredProgram, Role
 from ascforge.ir.target import Target
@@ -39,10 +38,9 @@ def _declare_tensors(model: Graph, schedule: Schedule) -> tuple[dict[Node, Globa
             tensors[node] = listed[-1]
     for plan in schedule.plans:
         for node in (*plan.reads, *plan.writes):
+            check_stored(node)
             if node not in tensors:
-                role, data = Role.WORKSPACE, node.constant
-                if data is not None:
-                    role, data = Role.WEIGHT, np.ascontiguousarray(data).reshape(node.shape)
+                role, data = (Role.WEIGHT, node.data) if node.is_constant else (Role.WORKSPACE, None)
                 label = graph.names.get(node, f"{node.origin.op} {'out' if data is None else 'weight'}")
                 tensors[node] = GlobalTensor(names.fresh(label), label, node.type, role, data=data)
                 listed.append(tensors[node])

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 
 from ascforge.ir.builder import Builder, rewrite
-from ascforge.ir.dtypes import Array, format_shape
+from ascforge.ir.constants import Constant
+from ascforge.ir.dtypes import format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.value import Value
 
 
-def bind_inputs(graph: Graph, values: Mapping[str, Array]) -> Graph:
+def bind_inputs(graph: Graph, values: Mapping[str, Constant]) -> Graph:
     """Gives the named inputs their values, and folds what then becomes known.
 
     %0 = input(name='w')      ->      %0 = const(-2.0)
@@ -26,7 +27,7 @@ def bind_inputs(graph: Graph, values: Mapping[str, Array]) -> Graph:
     return rewrite(graph, bind) if values else graph
 
 
-def _check(graph: Graph, name: str, array: Array) -> None:
+def _check(graph: Graph, name: str, array: Constant) -> None:
     if name not in graph.inputs:
         known = ", ".join(map(repr, graph.inputs))
         raise AscforgeError(f"there is no input or parameter {name!r}; use one of {known}", graph.name)

@@ -172,7 +172,7 @@ def _as_matmul(conv: Conv) -> Value:
 def _worth_packing(conv: Conv) -> bool:
     """Fractals reach L1 by a copy for each strip of a tile, which beats `Nd2Nz` only if tiles are wide."""
     wide = conv.w.shape[1] >= _PACKED_COLUMNS and math.prod(conv.result_shape) >= _PACKED_RESULT
-    return wide and conv.w.constant is not None
+    return wide and conv.w.is_constant
 
 
 def _on_cube(conv: Conv) -> Value:

@@ -6,7 +6,8 @@ import numpy as np
 
 from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
 from ascforge.ir.builder import Builder, rewrite
-from ascforge.ir.dtypes import FLOATS, Array, DType
+from ascforge.ir.constants import blocks
+from ascforge.ir.dtypes import FLOATS, Array, DType, widen
 from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.value import Value
 
@@ -59,7 +60,7 @@ def _has_constant_weights(node: Node) -> bool:
     if node.op not in PRODUCTS:
         return False
     weights = node.inputs[1]
-    return weights.constant is not None and weights.type.size > 0 and weights.dtype is node.dtype in FLOATS
+    return weights.is_constant and weights.type.size > 0 and weights.dtype is node.dtype in FLOATS
 
 
 def _extend(chain: _Chain, value: Node, user: Node, axis: int) -> _Chain | None:
@@ -78,21 +79,20 @@ def _extend(chain: _Chain, value: Node, user: Node, axis: int) -> _Chain | None:
     return _Chain(chain.product, scale, shift, (*chain.steps, user.origin))
 
 
-def _scaled_weights(chain: _Chain) -> Array:
+def _scaled_weights(builder: Builder, chain: _Chain) -> Value:
     product = chain.product
-    weights = product.inputs[1].constant
-    assert weights is not None
+    weights = builder.const(product.inputs[1].data)
+    if (chain.scale == 1).all():
+        return weights
     if product.op == "matmul":
         scale = chain.scale
     elif product.op == "conv":
-        scale = chain.scale.reshape(-1, *(1,) * (weights.ndim - 1))
+        scale = chain.scale.reshape(-1, *(1,) * (weights.rank - 1))
     else:
         groups = product.attrs["groups"]
-        scale = np.repeat(chain.scale.reshape(groups, -1), len(weights) // groups, axis=0)
-        scale = scale.reshape(*scale.shape, *(1,) * (weights.ndim - 2))
-    with np.errstate(all="ignore"):
-        scaled: Array = (weights.astype(np.float32) * scale.astype(np.float32)).astype(weights.dtype)
-    return scaled
+        scale = np.repeat(chain.scale.reshape(groups, -1), weights.shape[0] // groups, axis=0)
+        scale = scale.reshape(*scale.shape, *(1,) * (weights.rank - 2))
+    return (weights.widen() * builder.const(scale, DType.F32)).cast(weights.dtype)
 
 
 def _stays_finite(chain: _Chain) -> bool:
@@ -101,18 +101,18 @@ def _stays_finite(chain: _Chain) -> bool:
     with np.errstate(all="ignore"):
         if not np.isfinite(chain.shift.astype(chain.product.dtype.numpy)).all():
             return False
-    if (chain.scale == 1).all():
+    narrow = weights.dtype is DType.F16
+    if (chain.scale == 1).all() or (not narrow and (np.abs(chain.scale) <= 1).all()):
         return True
-    scaled = np.abs(_scaled_weights(chain).astype(np.float32))
-    if not np.isfinite(scaled).all():
-        return False
-    return weights.dtype is not DType.F16 or scaled.mean() >= 16 * np.finfo(np.float16).smallest_normal
+    scaled = _scaled_weights(Builder(), chain).node.data
+    mean = sum(np.abs(widen(block)).sum(dtype=np.float64) for block in blocks(scaled)) / scaled.size
+    return bool(np.isfinite(mean) and (not narrow or mean >= 16 * np.finfo(np.float16).smallest_normal))
 
 
 def _rebuild(builder: Builder, chain: _Chain, data: Value) -> Value:
     product = chain.product
     with builder.at(product.origin.absorbing(after=chain.steps)):
-        result = data.op(product.op, builder.const(_scaled_weights(chain)), **product.attrs)
+        result = data.op(product.op, _scaled_weights(builder, chain), **product.attrs)
     if not chain.shift.any():
         return result
     trailing = () if product.op == "matmul" else (1,) * (result.rank - 2)

@@ -96,7 +96,7 @@ def _agree(node: Node, operands: list[Value], after_cube: list[bool]) -> Order |
 
 def _voters(node: Node, operands: list[Value]) -> tuple[int, list[int]]:
     """The rank that a node works in, and the operands that would be costly to reorder."""
-    varying = [i for i, operand in enumerate(operands) if operand.constant is None]
+    varying = [i for i, operand in enumerate(operands) if not operand.is_constant]
     if node.op == "concat":
         return node.type.rank, varying
     if ops.lookup(node.op).kind is not ops.Kind.ELEMENTWISE:

@@ -15,9 +15,9 @@ def channel_axis(product: Node) -> int:
 
 def per_channel(constant: Node, value: Node, axis: int) -> Array | None:
     """A constant that varies along no other axis of `value`, as one number for each channel."""
-    if constant.constant is None or constant.type.rank > value.type.rank:
+    if not constant.is_constant or constant.type.rank > value.type.rank:
         return None
     shape = (1,) * (value.type.rank - constant.type.rank) + constant.shape
     if constant.type.size != shape[axis] or shape[axis] not in (1, value.shape[axis]):
         return None
-    return np.broadcast_to(constant.constant.ravel(), value.shape[axis]).astype(np.float64)
+    return np.broadcast_to(np.ravel(constant.data), value.shape[axis]).astype(np.float64)

@@ -149,9 +149,8 @@ class _Inliner:
         return self.terms[key]
 
     def _load(self, node: Node, address: Affine, guards: Guards) -> Term:
-        value = node.constant
-        if value is not None and (value.size == 1 or not any(value.strides)):
-            return self._make(Splat, node, (), value.flat[0].item())
+        if (splat := node.splat) is not None:
+            return self._make(Splat, node, (), splat)
         return self._make(Load, node, (), address, tuple(g for g in guards if g.position.axes & address.axes))
 
     def _apply(self, node: Node, index: Index, guards: Guards) -> Term:

@@ -31,7 +31,8 @@ def run_onnxruntime(model: Model, inputs: Mapping[str, Array], inner: Sequence[s
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     proto, path = model.onnx.proto, model.onnx.path
     names = list(dict.fromkeys([*model.graph.outputs, *inner]))
-    if added := [name for name in names if name not in model.graph.outputs]:
+    added = [name for name in names if name not in model.graph.outputs]
+    if added or model.onnx.is_text:
         if path:
             options.add_session_config_entry(_EXTERNAL_DATA_FOLDER, str(path.absolute().parent))
         proto, path = copy.deepcopy(proto), None
@@ -39,7 +40,7 @@ def run_onnxruntime(model: Model, inputs: Mapping[str, Array], inner: Sequence[s
     types = {info.name: info.type.tensor_type.elem_type for info in proto.graph.input}
     initializers = {tensor.name: tensor.data_type for tensor in proto.graph.initializer}
     given = {
-        name: array.astype(onnx.helper.tensor_dtype_to_np_dtype((types | initializers)[name]))
+        name: np.array(array, onnx.helper.tensor_dtype_to_np_dtype((types | initializers)[name]))
         for name, array in model.constants.items()
     }
     try:

@@ -13,7 +13,7 @@ from ascforge.runtime.reference import run_graph
 
 def check_gathers(graph: Graph, inputs: Mapping[str, Array]) -> None:
     """Evaluates only what the indices are computed from, which is seldom more than an input."""
-    gathers = [node for node in graph.nodes if node.op == "gather" and node.inputs[1].constant is None]
+    gathers = [node for node in graph.nodes if node.op == "gather" and not node.inputs[1].is_constant]
     for gather, indices in zip(
         gathers, _evaluate(graph, [x.inputs[1] for x in gathers], inputs), strict=True
     ):
@@ -38,7 +38,7 @@ def _in_users_terms(graph: Graph, gather: Node, inputs: Mapping[str, Array]) -> 
 
 def _as_given(node: Node, gather: Node) -> Node:
     """The operand as it was before the user's op that `gather` is a part of."""
-    while node.origin == gather.origin and (unknown := [x for x in node.inputs if x.constant is None]):
+    while node.origin == gather.origin and (unknown := [x for x in node.inputs if not x.is_constant]):
         node = unknown[0]
     return node
 

@@ -5,7 +5,7 @@ core. It splits when its cores *diverge*: differ in a count, a branch or a local
 that nothing has defined, such as the rest of a tail tile. It may be computed on, but not stored in a result.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -21,7 +21,7 @@ from ascforge.runtime.sim.global_memory import StoreRecord, TensorBytes, find_st
 from ascforge.runtime.sim.interpreter import run_kernel
 
 MAX_SIMULATED_BYTES = 4 * 2**30
-"""The most global memory that a program may need: inputs, outputs, weights and workspace together."""
+"""The most that a run may hold: the inputs, the outputs, the workspace and one kernel's weights."""
 
 
 def run_sim(program: LoweredProgram, inputs: Mapping[str, Array]) -> Iterator[Launch]:
@@ -32,8 +32,12 @@ def run_sim(program: LoweredProgram, inputs: Mapping[str, Array]) -> Iterator[La
 
 
 def check_memory(program: LoweredProgram) -> None:
-    separate = sum(t.type.nbytes for t in program.tensors.values() if t.role is not Role.WORKSPACE)
-    needed = separate + program.arena_bytes(Role.WORKSPACE)
+    def nbytes(tensors: Iterable[GlobalTensor], *roles: Role) -> int:
+        return sum(tensor.type.nbytes for tensor in tensors if tensor.role in roles)
+
+    weights = (nbytes({program.tensors[name] for name in k.params}, Role.WEIGHT) for k in program.kernels)
+    needed = nbytes(program.tensors.values(), Role.INPUT, Role.OUTPUT) + program.arena_bytes(Role.WORKSPACE)
+    needed += max(weights, default=0)
     if needed > MAX_SIMULATED_BYTES:
         raise AscforgeError(
             f"the model needs {needed / 2**30:.1f} GiB of global memory, and the tile runtime simulates "
@@ -47,6 +51,7 @@ def _launches(program: LoweredProgram, values: dict[str, Array]) -> Iterator[Lau
     That stands for the shared workspace exactly, because a write evicts every tensor on the same bytes.
     """
     evicted_by: dict[str, str] = {}
+    last_user = {name: kernel for kernel in program.kernels for name in kernel.params}
     for kernel in program.kernels:
         check_kernel(kernel, program.tensors, program.target)
         for name in kernel.writes:
@@ -60,7 +65,9 @@ def _launches(program: LoweredProgram, values: dict[str, Array]) -> Iterator[Lau
                 message = f"{name} is still live, but {evicted_by[name]} is written over it in the workspace"
                 raise KernelError("overlap", message, f"kernel {kernel.name}")
         launch = _launch(program, kernel, values)
-        values.update(launch.outputs)
+        values = {
+            name: x for name, x in {**values, **launch.outputs}.items() if last_user.get(name) is not kernel
+        }
         yield launch
 
 

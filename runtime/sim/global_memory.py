@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.errors import KernelError
 from ascforge.ir.isa.data import UNSIGNED, Data, junk_bits
@@ -24,7 +25,7 @@ class StoreRecord(NamedTuple):
 
 
 class TensorBytes:
-    def __init__(self, tensor: GlobalTensor, value: Array | None, *, writable: bool) -> None:
+    def __init__(self, tensor: GlobalTensor, value: Constant | None, *, writable: bool) -> None:
         """`value` is None for a tensor that nothing has written yet."""
         self.tensor = tensor
         self.writable = writable

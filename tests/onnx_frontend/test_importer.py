@@ -87,7 +87,7 @@ WEIGHTED = parse("""g (float[1, 2] x) => (float[1, 4] y)
 def test_constants_replace_initializers():
     graph = import_onnx(WEIGHTED, constants={"w": np.array([3.0, 5.0])})
     assert run_graph(graph, {"x": np.ones((1, 2), np.float32)})["y"].tolist() == [[3, 3, 5, 5]]
-    with pytest.raises(AscforgeError, match=r"'w' is float32\[2\] but was given float64\[3\]"):
+    with pytest.raises(AscforgeError, match=r"'w' has the shape \[3\] but the model's is float32\[2\]"):
         import_onnx(WEIGHTED, constants={"w": np.ones(3)})
     with pytest.raises(AscforgeError, match="no weight or input named 'W'; use 'w', "):
         import_onnx(WEIGHTED, constants={"W": np.ones(2)})

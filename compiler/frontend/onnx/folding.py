@@ -11,6 +11,7 @@ from ascforge.compiler.frontend.onnx.call import Call, Item
 from ascforge.compiler.frontend.onnx.functions import type_proto
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.folding import as_float64, same_nans
 from ascforge.ir.value import Value
 
 CONSTANT_ONLY = frozenset(
@@ -31,7 +32,7 @@ _MAX_SETTING_ELEMENTS = 64
 
 
 def is_known(tensor: Item | None) -> bool:
-    return not isinstance(tensor, Value) or tensor.constant is not None
+    return not isinstance(tensor, Value) or tensor.is_constant
 
 
 def needs_folding(call: Call) -> bool:
@@ -43,7 +44,10 @@ def needs_folding(call: Call) -> bool:
 
 
 def fold(call: Call) -> list[Array]:
-    """Evaluates one node on constants, with onnx's own implementation."""
+    """Evaluates one node on constants, with onnx's own implementation.
+
+    As in the builder, floats are computed in float64 and rounded once, which hides the CPU's last bit.
+    """
     from onnx.reference import ReferenceEvaluator  # slow to import and seldom needed
 
     arrays = {name: call.known(index) for index, name in enumerate(call.node.input) if name}
@@ -52,11 +56,14 @@ def fold(call: Call) -> list[Array]:
         if size > MAX_TABLE:
             raise ValueError(f"the result has {size:,} elements, over the limit of {MAX_TABLE:,}")
         with warnings.catch_warnings(action="ignore"):
-            results = ReferenceEvaluator(_as_graph(call.node), opsets={"": call.opset}).run(None, arrays)
+            wide = {name: as_float64(array) for name, array in arrays.items()}
+            results = ReferenceEvaluator(_as_graph(call.node), opsets={"": call.opset}).run(None, wide)
     except Exception as error:  # the evaluator raises whatever NumPy does
         reason = str(error).partition("\n")[0]
         raise AscforgeError(f"its constant operands cannot be folded ({reason}); check them") from None
-    return [np.asarray(result) for result in results]
+    like = next((x.dtype for x in arrays.values() if "float" in x.dtype.name), np.dtype(np.float64))
+    with np.errstate(over="ignore"):
+        return [same_nans(x.astype(like)) if x.dtype == np.float64 else x for x in map(np.asarray, results)]
 
 
 def _as_graph(node: onnx.NodeProto) -> onnx.GraphProto:

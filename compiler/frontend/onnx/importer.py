@@ -17,10 +17,11 @@ from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opsets_of, standard_opset
 from ascforge.compiler.frontend.onnx.support import WIDE, check_support
-from ascforge.compiler.frontend.onnx.tensors import is_graph_dtype, read_tensor
+from ascforge.compiler.frontend.onnx.tensors import TensorReader, is_graph_dtype
 from ascforge.compiler.frontend.onnx.weights import fitted, replaced_weights, trained_names
 from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import Array, DType, Shape, TensorType
+from ascforge.ir.constants import Constant, Deferred
+from ascforge.ir.dtypes import DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Origin
 from ascforge.ir.limits import check_node_count
@@ -32,7 +33,7 @@ def import_onnx(
     *,
     shapes: Mapping[str, Shape] = {},
     dims: Mapping[str, int] = {},
-    constants: Mapping[str, Array] = {},
+    constants: Mapping[str, Constant] = {},
 ) -> Graph:
     """`shapes` and `dims` bind free axes. `constants` replace initializers, or fix inputs, which then go."""
     return _Importer(load_model(model)).run(shapes, dims, constants)
@@ -43,8 +44,8 @@ def import_with_parameters(
     *,
     shapes: Mapping[str, Shape] = {},
     dims: Mapping[str, int] = {},
-    constants: Mapping[str, Array] = {},
-) -> tuple[Graph, dict[str, Array]]:
+    constants: Mapping[str, Constant] = {},
+) -> tuple[Graph, dict[str, Constant]]:
     """As `import_onnx`, but trained weights stay inputs, to be differentiated. Also gives their values."""
     model = load_model(model)
     names = set(trained_names(model))
@@ -80,13 +81,14 @@ class _Importer:
     def __init__(self, model: Model, trained: Container[str] = ()) -> None:
         self.model = model
         self.trained = trained
-        self.parameters: dict[str, Array] = {}
+        self.parameters: dict[str, Constant] = {}
         self.builder = Builder(model.name)
         self.functions = functions.local_functions(model.proto)
+        self.tensors = TensorReader(model.path)
         self.converted = 0
 
     def run(
-        self, shapes: Mapping[str, Shape], dims: Mapping[str, int], constants: Mapping[str, Array]
+        self, shapes: Mapping[str, Shape], dims: Mapping[str, int], constants: Mapping[str, Constant]
     ) -> Graph:
         graph = self.model.proto.graph
         with self.builder.at(Origin("", self.model.where)):
@@ -106,9 +108,13 @@ class _Importer:
         return self.builder.finish(dict(zip(names, map(self._output, names, results), strict=True)))
 
     def _define_inputs(
-        self, scope: _Scope, shapes: Mapping[str, Shape], dims: Mapping[str, int], fixed: Mapping[str, Array]
+        self,
+        scope: _Scope,
+        shapes: Mapping[str, Shape],
+        dims: Mapping[str, int],
+        fixed: Mapping[str, Constant],
     ) -> None:
-        shapes = {**shapes, **{name: np.shape(array) for name, array in fixed.items()}}
+        shapes = {**shapes, **{name: array.shape for name, array in fixed.items()}}
         for name, type in bind_inputs(self.model, shapes, dims).items():
             if name in fixed:
                 self._define(scope, name, fitted(name, fixed[name], type.dtype.numpy, type.shape))
@@ -132,14 +138,14 @@ class _Importer:
         graph: onnx.GraphProto,
         nodes: Sequence[onnx.NodeProto],
         scope: _Scope,
-        weights: Mapping[str, Array] = {},
+        weights: Mapping[str, Constant] = {},
     ) -> list[Item]:
         results = [info.name for info in graph.output]
         used = {name for node in nodes for name in reads(node)}.union(results)
         for name, stored in {
             tensor.name: tensor for tensor in graph.initializer if tensor.name in used
         }.items():
-            array = weights[name] if name in weights else read_tensor(stored, self.model.path)
+            array = weights[name] if name in weights else self.tensors.open(stored)
             if name in self.trained and not scope.callers:
                 self.parameters[name] = array
                 self._define(
@@ -179,9 +185,9 @@ class _Importer:
         where = f"{self.model.where}: node {'/'.join((*scope.callers, node_name(node)))!r}"
         return Origin(node.op_type, where, wide=node.op_type in WIDE)
 
-    def _define(self, scope: _Scope, name: str, tensor: Item) -> None:
-        if isinstance(tensor, np.ndarray | np.generic) and is_graph_dtype(tensor.dtype):
-            tensor = self.builder.const(tensor)
+    def _define(self, scope: _Scope, name: str, tensor: Item | Deferred) -> None:
+        if isinstance(tensor, np.ndarray | np.generic | Deferred):
+            tensor = self.builder.const(tensor) if is_graph_dtype(tensor.dtype) else np.asarray(tensor)
         if isinstance(tensor, Value) and not scope.callers:
             self.builder.label(tensor, name)
         scope.values[name] = tensor

@@ -1,5 +1,8 @@
 """Reads an ONNX file, leaving external data where it is."""
 
+import textwrap
+import warnings
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,7 @@ from ascforge.ir.errors import AscforgeError
 
 _LFS_HEADER = b"version https://git-lfs"
 _MAX_FILE_BYTES = 2**31
+_BINARY = "protobuf"
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class Model:
     @property
     def name(self) -> str:
         return self.path.stem if self.path else self.proto.graph.name or "model"
+
+    @property
+    def is_text(self) -> bool:
+        return self.path is not None and _format_of(self.path) != _BINARY
 
 
 Source = Path | onnx.ModelProto | Model
@@ -50,10 +58,30 @@ def _parse(path: Path) -> onnx.ModelProto:
         raise AscforgeError(f"cannot read the model: {error.strerror}; check the path", str(path)) from None
     if data.startswith(_LFS_HEADER):
         raise AscforgeError("this is a Git LFS pointer, not the model itself; run 'git lfs pull'", path.name)
+    if (form := _format_of(path)) != _BINARY:
+        return _parse_text(data, form, path.name)
     try:
         return onnx.load_model_from_string(data)
     except Exception:  # each protobuf implementation has errors of its own
         raise _incomplete(path.name) from None
+
+
+def _format_of(path: Path) -> str:
+    """By the suffix, as `onnx.save` chooses it."""
+    return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or _BINARY
+
+
+def _parse_text(data: bytes, form: str, where: str) -> onnx.ModelProto:
+    try:
+        text = data.decode("utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig")
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its own syntax experimental
+            return onnx.load_model_from_string(text, form)
+    except Exception as error:  # each of the parsers has errors of its own
+        detail = error.args[0] if error.args and isinstance(error.args[0], bytes) else str(error).encode()
+        reason = textwrap.shorten(detail.decode(errors="replace"), 200)
+        raise AscforgeError(
+            f"this is not an ONNX model in {form} form ({reason}); mend it, or export it again", where
+        ) from None
 
 
 def _incomplete(where: str) -> AscforgeError:

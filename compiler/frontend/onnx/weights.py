@@ -9,14 +9,18 @@ from onnx import TensorProto
 from ascforge.compiler.frontend.onnx.loading import Model
 from ascforge.compiler.frontend.onnx.ordering import reads
 from ascforge.compiler.frontend.onnx.tensors import numpy_dtype
-from ascforge.ir.dtypes import Array, Shape, format_shape, widen
+from ascforge.ir.constants import Constant
+from ascforge.ir.conversion import check_array, convert
+from ascforge.ir.dtypes import Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 
 _NAMES_SHOWN = 12
 _FLOAT_CODES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
-def replaced_weights(model: Model, inputs: Collection[str], values: Mapping[str, Array]) -> dict[str, Array]:
+def replaced_weights(
+    model: Model, inputs: Collection[str], values: Mapping[str, Constant]
+) -> dict[str, Constant]:
     """The values that stand in for initializers. Every other one must name an input."""
     stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
     for name in values:
@@ -31,18 +35,9 @@ def replaced_weights(model: Model, inputs: Collection[str], values: Mapping[str,
     }
 
 
-def fitted(name: str, value: Array, dtype: np.dtype[Any], shape: Shape) -> Array:
-    """Floats may be rounded to another float type. No other conversion may change a value."""
-    value = widen(np.asarray(value))
-    if value.shape == shape and value.dtype.kind in "biuf":
-        with np.errstate(all="ignore"):
-            converted = value.astype(dtype)
-        if dtype.kind not in "biu" or np.array_equal(converted, value):
-            return converted
-    raise AscforgeError(
-        f"{name!r} is {dtype.name}{format_shape(shape)} but was given {value.dtype.name}"
-        f"{format_shape(value.shape)}; give a value of that type and shape"
-    )
+def fitted(name: str, value: Constant, dtype: np.dtype[Any], shape: Shape) -> Constant:
+    check_array(name, value, shape, f"{dtype.name}{format_shape(shape)}")
+    return convert(name, value, dtype, [])
 
 
 def trained_names(model: Model) -> list[str]:

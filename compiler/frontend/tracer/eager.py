@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from ascforge.compiler.frontend.tracer.nodes import extract
 from ascforge.compiler.frontend.tracer.parameters import Parameters
 from ascforge.compiler.passes.bind import bind_inputs
@@ -23,8 +25,7 @@ def set_runner(runner: Runner) -> None:
 
 def evaluate(node: Node) -> Array:
     if node.op in ("data", "const"):
-        stored: Array = node.attrs["value"].copy()
-        return stored
+        return np.array(node.data, order="C")
     arrays: dict[str, Array] = {}
     parameters = Parameters()
 
@@ -32,7 +33,7 @@ def evaluate(node: Node) -> Array:
         if source.op == "param":
             return parameters.declare(builder, source)
         name = f"value {len(arrays)}"
-        arrays[name] = source.attrs["value"]
+        arrays[name] = np.asarray(source.data)
         return builder.input(name, source.type)
 
     graph = extract("eager", (), {"output": node}, leaf)

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.declaration import Declaration, bind_free_axes
-from ascforge.compiler.frontend.tracer.dtypes import as_array, converted, default_dtype, is_torch
+from ascforge.compiler.frontend.tracer.dtypes import as_array, default_dtype, is_torch
 from ascforge.compiler.frontend.tracer.state import Trace, current, user_call
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.tracing import Slot, Traced, definition, finish, trace_call
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.ir.builder import Builder
+from ascforge.ir.conversion import convert
 from ascforge.ir.dtypes import Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Node
@@ -57,10 +58,7 @@ class Call:
         adopts = wanted is not None and untyped and (wanted.is_float or array.dtype.kind != "f")
         type = TensorType(wanted if wanted and adopts else default_dtype(array), array.shape)
         declaration.check(name, type, self._dims)
-        self.given[name], self.arrays[name] = (
-            value,
-            converted(array, type.dtype) if array.dtype != type.dtype.numpy else array,
-        )
+        self.given[name], self.arrays[name] = value, convert(name, array, type.dtype.numpy, [])
         return Slot(name, type, declaration)
 
     @property

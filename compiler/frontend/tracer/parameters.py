@@ -4,10 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ascforge.compiler.frontend.tracer.dtypes import as_array, converted
+import numpy as np
+
+from ascforge.compiler.frontend.tracer.dtypes import as_array
 from ascforge.compiler.frontend.tracer.fans import FanAxes, infer_fan_axes
 from ascforge.compiler.frontend.tracer.initializers import PRELU_SLOPE, DefaultInitializer, Initializer
 from ascforge.ir.builder import Builder
+from ascforge.ir.constants import Constant, Deferred
+from ascforge.ir.conversion import convert
 from ascforge.ir.dtypes import Array, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
@@ -40,22 +44,19 @@ class Parameters:
             )
         return self._inputs[name]
 
-    def values(self, graph: Graph, weights: Mapping[str, Any], seed: int) -> dict[str, Array]:
+    def values(self, graph: Graph, weights: Mapping[str, Any], seed: int) -> dict[str, Constant]:
         """Each parameter from `weights`, or else from its initialiser."""
         values = {}
         for name, node in self.nodes.items():
             with Builder().at(node.origin):
-                array = (
-                    as_array(weights[name])
-                    if name in weights
-                    else _draw(graph, node.attrs["parameter"], seed)
-                )
+                given = weights[name] if name in weights else _draw(graph, node.attrs["parameter"], seed)
+                array = given if isinstance(given, Deferred) else np.array(as_array(given), order="C")
                 if array.shape != node.shape:
                     raise AscforgeError(
                         f"{name!r} is {node.type} but its weight is {format_shape(array.shape)}; "
                         "change one of the two"
                     )
-                values[name] = converted(array, node.dtype)
+                values[name] = convert(name, array, node.dtype.numpy, [])
         return values
 
 

@@ -17,7 +17,8 @@ from ascforge.compiler.frontend.tracer.state import Scope, Trace, current, traci
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import Array, TensorType
+from ascforge.ir.constants import Constant
+from ascforge.ir.dtypes import TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.value import Value
@@ -44,7 +45,7 @@ class Traced:
     written: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
-    def weights(self, given: Mapping[str, Any], seed: int) -> dict[str, Array]:
+    def weights(self, given: Mapping[str, Any], seed: int) -> dict[str, Constant]:
         return self.parameters.values(self.graph, given, seed)
 
 

@@ -86,9 +86,8 @@ def cast_like(call: Call) -> Tensor:
 
 def _cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """A constant may pass through NumPy's other types. The 8-bit and smaller floats round by other rules."""
-    known = x.constant if isinstance(x, Value) else x
-    plain = dtype == np.float64 or dtype.kind in "iu"
-    if isinstance(x, Value) and (known is None or is_graph_dtype(dtype)):
+    if isinstance(x, Value) and (is_graph_dtype(dtype) or not x.is_constant):
         return x.cast(DType.of(dtype))
-    assert known is not None
+    known = np.asarray(x.node.data) if isinstance(x, Value) else x
+    plain = dtype == np.float64 or dtype.kind in "iu"
     return known.astype(dtype if plain else DType.of(dtype).numpy)
