@@ -16,12 +16,13 @@ _GUARDS = {Unit.CUBE: "ASCEND_IS_AIC", Unit.VECTOR: "ASCEND_IS_AIV"}
 _LABEL_WIDTH = 8
 
 
-def source_path(kernel: Kernel) -> str:
-    """Where the file goes within a build folder."""
-    return f"kernels/{kernel.name}.cpp"
+def emit_sources(program: LoweredProgram) -> dict[str, str]:
+    """By path within a build folder, each distinct kernel once."""
+    return {path: emit_kernel(launches[0], program) for path, launches in program.sources.items()}
 
 
 def emit_kernel(kernel: Kernel, program: LoweredProgram) -> str:
+    """Under this launch's own names."""
     mix = len(kernel.sections) > 1
     printers = [SectionPrinter(section, program.tensors, 2 if mix else 1) for section in kernel.sections]
     sections = [(_GUARDS[printer.section.unit], printer.lines()) for printer in printers]
@@ -63,7 +64,13 @@ def _header(kernel: Kernel, program: LoweredProgram) -> list[str]:
     for section in kernel.sections:
         for memory in Memory:
             lines += _field(memory.value, _memory_map(section, memory, target))
-    return lines + _field("Note", kernel.notes)
+    return lines + _field("Note", kernel.notes) + _field("Shared", _other_launches(kernel, program))
+
+
+def _other_launches(kernel: Kernel, program: LoweredProgram) -> list[str]:
+    launches = program.sources.get(f"kernels/{kernel.name}.cpp", [])
+    others = ", ".join(launch.name for launch in launches[1:])
+    return [f"also launched, on other tensors, as {others}"] if others else []
 
 
 def _field(label: str, rows: Iterable[str]) -> list[str]:

@@ -1,23 +1,23 @@
-"""The facts about a program that manifest.json records, and its packed weights."""
+"""The facts about a program that manifest.json records."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ascforge.codegen.emit import emit_kernel, source_path
+from ascforge.codegen.emit import emit_sources
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.kernel import Kernel
+from ascforge.ir.kernel_identity import work_digest
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.ir.target import Memory
 from ascforge.ir.timing import KernelTime, time_program
 from ascforge.ir.traffic import footprint_bytes, moved_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 
@@ -42,8 +42,9 @@ class KernelInfo:
 
 
 def describe_kernels(program: LoweredProgram) -> tuple[KernelInfo, ...]:
+    sources = emit_sources(program)
     return tuple(
-        KernelInfo(kernel.name, emit_kernel(kernel, program), notes=kernel.notes, **figures)
+        KernelInfo(kernel.name, sources[program.source(kernel)], notes=kernel.notes, **figures)
         for kernel, figures in _with_figures(program)
     )
 
@@ -63,18 +64,13 @@ def describe_program(program: LoweredProgram) -> dict[str, Any]:
     }
 
 
-def pack_weights(program: LoweredProgram) -> bytes:
-    packed = bytearray(program.arena_bytes(Role.WEIGHT))
-    for tensor in program.with_role(Role.WEIGHT):
-        assert tensor.data is not None
-        packed[tensor.offset : tensor.offset + tensor.type.nbytes] = np.asarray(tensor.data).tobytes()
-    return bytes(packed)
-
-
 def format_manifest(program: LoweredProgram, options: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
     """`files` are the folder's other files. Their digests tell ours from the user's, and from edits."""
     digests = {path: digest(path, content) for path, content in files.items()}
-    return format_json({**describe_program(program), "options": options, "files": digests}) + "\n"
+    manifest = {**describe_program(program), "options": options, "files": digests}
+    for entry, kernel in zip(manifest["kernels"], program.kernels, strict=True):
+        entry["work"] = work_digest(kernel)
+    return format_json(manifest) + "\n"
 
 
 def format_json(document: object) -> str:
@@ -86,6 +82,13 @@ def format_json(document: object) -> str:
 def digest(path: str, content: bytes) -> str:
     """A checkout that turns line ends into CRLF has not edited anything."""
     return hashlib.sha256(content if path == WEIGHTS else content.replace(b"\r\n", b"\n")).hexdigest()
+
+
+def file_digest(folder: Path, path: str) -> str:
+    with (folder / path).open("rb") as file:
+        return (
+            hashlib.file_digest(file, "sha256").hexdigest() if path == WEIGHTS else digest(path, file.read())
+        )
 
 
 def _with_figures(program: LoweredProgram) -> Iterator[tuple[Kernel, dict[str, Any]]]:
@@ -110,7 +113,13 @@ def _figures(kernel: Kernel, time: KernelTime, program: LoweredProgram) -> dict[
 
 def _launch(kernel: Kernel, figures: Mapping[str, Any], program: LoweredProgram) -> dict[str, Any]:
     arguments = [_argument(program.tensors[name]) for name in kernel.params]
-    return {"name": kernel.name, "source": source_path(kernel), **figures, "arguments": arguments}
+    return {
+        "name": kernel.name,
+        "source": program.source(kernel),
+        **figures,
+        "arguments": arguments,
+        "reads": len(kernel.reads),
+    }
 
 
 def _tensor(tensor: GlobalTensor) -> dict[str, Any]:
@@ -119,4 +128,4 @@ def _tensor(tensor: GlobalTensor) -> dict[str, Any]:
 
 def _argument(tensor: GlobalTensor) -> dict[str, Any]:
     place = {"offset": tensor.offset} if tensor.role in (Role.WEIGHT, Role.WORKSPACE) else {}
-    return {**_tensor(tensor), "role": tensor.role.value, **place}
+    return {**_tensor(tensor), "role": tensor.role.value, **place, "id": tensor.name}

@@ -21,11 +21,12 @@ _FILES = (
 def project_files(program: LoweredProgram) -> dict[str, str | bytes]:
     """By path within the build folder. The build for a CPU also needs `runtime.host.host_files`."""
     addresses = _addresses(program)
+    kernels = [launches[0] for launches in program.sources.values()]
     values = {
         "part": program.target.part,
         "arch": program.target.arch.value,
-        "kernels": program.kernels,
-        "launches": [line for kernel in program.kernels for line in _launch(kernel, addresses)],
+        "kernels": kernels,
+        "launches": [line for kernel in program.kernels for line in _launch(kernel, program, addresses)],
         "inputs": [_describe(tensor) for tensor in program.with_role(Role.INPUT)],
         "outputs": [_describe(tensor) for tensor in program.with_role(Role.OUTPUT)],
         "weight_bytes": program.arena_bytes(Role.WEIGHT),
@@ -34,7 +35,7 @@ def project_files(program: LoweredProgram) -> dict[str, str | bytes]:
     files: dict[str, str | bytes] = {
         path: render(f"project/{path.rpartition('/')[2]}.j2", **values) for path in _FILES
     }
-    for kernel in program.kernels:
+    for kernel in kernels:
         files[f"launch/{kernel.name}.asc"] = render(
             "project/launch.asc.j2", kernel=kernel, cores=_cores(kernel)
         )
@@ -51,9 +52,9 @@ def _addresses(program: LoweredProgram) -> dict[str, str]:
     return addresses
 
 
-def _launch(kernel: Kernel, addresses: dict[str, str]) -> list[str]:
+def _launch(kernel: Kernel, program: LoweredProgram, addresses: dict[str, str]) -> list[str]:
     arguments = ", ".join(addresses[name] for name in kernel.params)
-    return wrap(f"launch(model_kernels::launch_{kernel.name}, {{{arguments}}});", 2)
+    return wrap(f"launch(model_kernels::launch_{program.functions[kernel.name]}, {{{arguments}}});", 2)
 
 
 def _cores(kernel: Kernel) -> str:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 
-from ascforge.codegen.emit import emit_kernel, source_path
-from ascforge.codegen.manifest import MANIFEST, WEIGHTS, format_manifest, pack_weights
+from ascforge.codegen.emit import emit_sources
+from ascforge.codegen.manifest import MANIFEST, WEIGHTS, format_manifest
+from ascforge.codegen.weights import pack_weights
 from ascforge.ir.program import LoweredProgram
 
 
@@ -12,7 +13,7 @@ def build_files(program: LoweredProgram, options: Mapping[str, object]) -> dict[
     from ascforge.codegen.project import project_files
     from ascforge.runtime.host import host_files
 
-    contents: dict[str, str | bytes] = {source_path(k): emit_kernel(k, program) for k in program.kernels}
+    contents: dict[str, str | bytes] = {**emit_sources(program)}
     contents |= {WEIGHTS: pack_weights(program), **project_files(program), **host_files()}
     files = {path: text.encode() if isinstance(text, str) else text for path, text in contents.items()}
     return {**files, MANIFEST: format_manifest(program, options, files).encode()}

@@ -41,7 +41,7 @@ def inspect_model(
         for refusal in summary["refusals"]
         if entry["name"] in (refusal["producer"]["kernel"], refusal["consumer"]["kernel"])
     ]
-    return {**entry, "refusals": edges, "text": emit_kernel(program.kernels[number], program)}
+    return {**entry, "refusals": edges, "text": emit_kernel(program.sources[entry["source"]][0], program)}
 
 
 def stage_text(model: str, options: Options, stage: str, kernel: str | None = None) -> dict[str, Any]:
@@ -55,7 +55,8 @@ def stage_text(model: str, options: Options, stage: str, kernel: str | None = No
     program = compilation.program
     chosen = program.kernels if kernel is None else (program.kernels[find_kernel(program, kernel)],)
     if stage == "source":
-        text = "\n".join(emit_kernel(each, program) for each in chosen)
+        paths = dict.fromkeys(map(program.source, chosen))
+        text = "\n".join(emit_kernel(program.sources[path][0], program) for path in paths)
     elif stage == "kernel":
         text = format_program(program) if kernel is None else format_kernel(*chosen)
     else:

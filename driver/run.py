@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ascforge.codegen.summary import summarise
 from ascforge.driver.backends import Progress, check_memory, choose_backend, launch_all, silent
 from ascforge.driver.inputs import fit_inputs
 from ascforge.driver.load import load_model
@@ -11,8 +12,9 @@ from ascforge.driver.model import Declared, Hints, Model
 from ascforge.driver.options import Options
 from ascforge.driver.program import Program, lower
 from ascforge.driver.saved_build import SavedBuild, read_build
+from ascforge.driver.saved_program import SavedProgram, saved_program
 from ascforge.ir.dtypes import Array
-from ascforge.ir.errors import AscforgeError
+from ascforge.ir.errors import AscforgeError, VerifyError
 from ascforge.ir.program import LoweredProgram
 from ascforge.runtime.array_files import Arrays, read_arrays
 from ascforge.runtime.launch import Launch, collect_outputs
@@ -30,6 +32,13 @@ class Runner:
     def launches(self, inputs: Mapping[str, Array], progress: Progress = silent) -> Iterator[Launch]:
         assert self.program is not None
         return launch_all(self.program, inputs, self.backend, self.build, progress)
+
+    def estimated_us(self) -> float:
+        """For a saved build, as it was modelled when it was compiled."""
+        assert self.program is not None
+        if isinstance(self.program, SavedProgram):
+            return round(sum(launch.estimated_us for launch in self.program.launches), 3)
+        return float(summarise(self.program)["estimated_us"])
 
     def outputs(self, inputs: Mapping[str, Array], progress: Progress = silent) -> dict[str, Array]:
         if self.program is None:
@@ -62,7 +71,12 @@ def prepare(
     if backend == "reference" and options.amp:
         raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")
     check_memory(loaded.graph)
-    program = None if backend == "reference" else lower(loaded.graph, loaded.options).program
+    try:
+        program = None if backend == "reference" else lower(loaded.graph, loaded.options).program
+    except (AscforgeError, VerifyError):
+        if not saved:
+            raise
+        program = None  # a saved build runs whatever this compiler makes of its model
     return _checked(Runner(loaded, program, backend, build), saved)
 
 
@@ -72,9 +86,10 @@ def _checked(runner: Runner, saved: SavedBuild | None) -> Runner:
         from ascforge.runtime import sim
 
         sim.check_memory(runner.program)
-    if saved and runner.program:
-        saved.check(runner.program)
-        return replace(runner, model=replace(runner.model, notes=(*runner.model.notes, *saved.notes())))
+    if saved:
+        model = runner.model
+        program, notes = saved_program(saved, model.graph, runner.program)
+        return replace(runner, program=program, model=replace(model, notes=(*model.notes, *notes)))
     return runner
 
 

@@ -3,11 +3,13 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Graph, Origin
 from ascforge.ir.kernel import Kernel
+from ascforge.ir.kernel_identity import code_key
 from ascforge.ir.target import Target
 
 GM_ALIGNMENT = 512
@@ -56,7 +58,29 @@ class LoweredProgram:
     tensors: Mapping[str, GlobalTensor]
     """Inputs and outputs stand in the model's order. A kernel writes every output that has elements."""
     kernels: tuple[Kernel, ...]
+    """The launches, in order. Each has a kernel under its own names, though its code may be another's."""
     refusals: tuple[Refusal, ...] = ()
+
+    @cached_property
+    def functions(self) -> Mapping[str, str]:
+        """By launch, the function that it calls. Launches of equal code call that of the first."""
+        first: dict[object, str] = {}
+        functions = {}
+        for kernel in self.kernels:
+            sizes = tuple(self.tensors[name].type.nbytes for name in kernel.params)
+            functions[kernel.name] = first.setdefault((code_key(kernel), sizes), kernel.name)
+        return functions
+
+    @cached_property
+    def sources(self) -> Mapping[str, list[Kernel]]:
+        """Each kernel file of a build folder, with the launches that share it."""
+        sources: dict[str, list[Kernel]] = {}
+        for kernel in self.kernels:
+            sources.setdefault(self.source(kernel), []).append(kernel)
+        return sources
+
+    def source(self, kernel: Kernel) -> str:
+        return f"kernels/{self.functions[kernel.name]}.cpp"
 
     def with_role(self, role: Role) -> list[GlobalTensor]:
         return [tensor for tensor in self.tensors.values() if tensor.role is role]

@@ -43,7 +43,7 @@ def bypass_l2(kernel: Kernel, names: set[str]) -> Kernel:
 
 
 def _reference(plan: Plan, tensors: Mapping[Node, GlobalTensor]) -> Graph:
-    """The plan's nodes as a graph of their own."""
+    """The plan's nodes as a graph of their own, whose `names` are those of its weights."""
     new: dict[Node, Node] = {}
     inputs: dict[str, Node] = {}
     for node in plan.nodes:
@@ -59,4 +59,6 @@ def _reference(plan: Plan, tensors: Mapping[Node, GlobalTensor]) -> Graph:
                 value = np.broadcast_to(np.zeros((), operand.dtype.numpy), operand.shape)
                 new[operand] = Node("const", (), operand.type, operand.origin, {"value": value})
         new[node] = replace(node, inputs=tuple(new[operand] for operand in node.inputs))
-    return Graph("kernel", new.values(), inputs, {tensors[node].name: new[node] for node in plan.writes}, {})
+    outputs = {tensors[node].name: new[node] for node in plan.writes}
+    weights = {node: tensors[node].name for node in plan.reads if node.is_constant and node in new}
+    return Graph("kernel", new.values(), inputs, outputs, weights)

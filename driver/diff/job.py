@@ -10,7 +10,6 @@ from numbers import Real
 from pathlib import Path
 
 from ascforge.codegen.outcome import Outcome, Status, counted
-from ascforge.codegen.summary import summarise
 from ascforge.driver.backends import Progress, silent
 from ascforge.driver.inputs import ArraySource, fit_expected, fit_inputs, open_arrays
 from ascforge.driver.model import Declared, Model
@@ -209,7 +208,7 @@ def _check_budgets(job: DiffJob, runner: Runner) -> Outcome:
     if job.max_kernels is not None:
         budgets.append((counted(count, "kernel"), count, job.max_kernels))
     if job.max_us is not None:
-        total = summarise(runner.program)["estimated_us"]
+        total = runner.estimated_us()
         budgets.append((f"{total:g} us modelled", total, job.max_us))
     over = not all(used <= budget for _, used, budget in budgets)
     lines = [

@@ -26,12 +26,10 @@ _QUALIFIERS = {"vector": "__vector__", "cube": "__cube__", "mix": "__mix__(1,2)"
 
 @dataclass(frozen=True)
 class _Source:
-    kernel: Kernel
+    path: str
+    function: str
+    parameters: int
     text: bytes
-
-    @property
-    def path(self) -> str:
-        return f"kernels/{self.kernel.name}.cpp"
 
     @property
     def is_plain(self) -> bool:
@@ -43,18 +41,18 @@ class _Source:
         return b'#line 1 "%s"\n%s\n\n' % (self.path.encode(), self.text)
 
     def registration(self) -> bytes:
-        name, count = self.kernel.name, len(self.kernel.params)
+        name, count = self.function, self.parameters
         line = f'static ::ascforge::Registration registration("{name}", ::ascforge::entry<{name}, {count}>);'
         return f'#line 1 "{self.path}"\n{line}\n'.encode()
 
 
 def build_runner(program: LoweredProgram, folder: Path, compiler: Compiler, cache: Cache) -> Path:
-    sources = [_read(folder, kernel) for kernel in program.kernels]
+    sources = [_read(folder, program, launches[0]) for launches in program.sources.values()]
     return _Builder(compiler, cache, folder, program.target.arch.value).runner(sources)
 
 
-def _read(folder: Path, kernel: Kernel) -> _Source:
-    path = folder / "kernels" / f"{kernel.name}.cpp"
+def _read(folder: Path, program: LoweredProgram, kernel: Kernel) -> _Source:
+    path, function = folder / program.source(kernel), program.functions[kernel.name]
     try:
         text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
@@ -67,8 +65,8 @@ def _read(folder: Path, kernel: Kernel) -> _Source:
     code = re.sub(rb"//[^\n]*|/\*.*?\*/|\s", b"", text, flags=re.DOTALL)
     stated = set(re.findall(rb"__vector__|__cube__|__mix__\([0-9,]*\)", code))
     if stated and (wanted := _QUALIFIERS[kernel.unit]).encode() not in stated:
-        raise AscforgeError(f"{kernel.name} is launched as a {wanted} kernel; declare it so", str(path))
-    return _Source(kernel, text)
+        raise AscforgeError(f"{function} is launched as a {wanted} kernel; declare it so", str(path))
+    return _Source(program.source(kernel), function, len(kernel.params), text)
 
 
 class _Builder:

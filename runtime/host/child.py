@@ -1,5 +1,6 @@
 """The runner as a child process, so that no kernel can take Python down. src/runner.cpp is its end."""
 
+import enum
 import os
 import signal
 import subprocess
@@ -14,11 +15,21 @@ import numpy as np
 
 from ascforge.ir.errors import AscforgeError, KernelError
 from ascforge.ir.kernel import Kernel
+from ascforge.ir.program import LoweredProgram
 from ascforge.ir.target import Unit
 from ascforge.runtime.host.traces import RECORD, Recording
 
 _QUOTED_LINES = 8
 _EXIT_SECONDS = 10
+
+
+class Permission(enum.IntEnum):
+    """As src/runner.cpp numbers them."""
+
+    READ = 0
+    WRITE = 1
+    """The tensor is filled with junk first."""
+    UPDATE = 2
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,7 @@ class Argument:
     offset: int
     """Bytes into the memory file."""
     nbytes: int
-    writable: bool
+    permission: Permission
 
 
 @dataclass(frozen=True)
@@ -37,17 +48,19 @@ class Child:
     replies: IO[bytes]
     printed: IO[bytes]
 
-    def launch(self, kernel: Kernel, arguments: Sequence[Argument], ub_bytes: int) -> Recording:
+    def launch(
+        self, program: LoweredProgram, kernel: Kernel, arguments: Sequence[Argument], ub_bytes: int
+    ) -> Recording:
         cores = dict.fromkeys((Unit.CUBE, Unit.VECTOR), 0) | {s.unit: s.cores for s in kernel.sections}
-        words = [kernel.name, *cores.values(), ub_bytes, len(arguments)]
+        words = [program.functions[kernel.name], *cores.values(), ub_bytes, len(arguments)]
         for argument in arguments:
-            words += [argument.name, argument.offset, argument.nbytes, int(argument.writable)]
+            words += [argument.name, argument.offset, argument.nbytes, int(argument.permission)]
         with suppress(BrokenPipeError):  # the missing reply says more
             self.commands.write(" ".join(map(str, words)).encode() + b"\n")
             self.commands.flush()
         status, *counts = self._line().split() or [""]
         if status != "done":
-            raise self._fault(kernel) if status == "fault" else self._death(kernel)
+            raise (self._fault if status == "fault" else self._death)(kernel, program.source(kernel))
         labels = [self._label() for _ in range(int(counts[0]))]
         records = {
             (unit, core): np.frombuffer(self.replies.read(int(self._line()) * RECORD.itemsize), RECORD)
@@ -68,14 +81,14 @@ class Child:
         """What a kernel prints goes to standard error, since standard output may be JSON."""
         sys.stderr.write(self.printed.read().decode(errors="replace"))
 
-    def _fault(self, kernel: Kernel) -> KernelError:
+    def _fault(self, kernel: Kernel, source: str) -> KernelError:
         kind, unit, core, line, file, message = (self._line() for _ in range(6))
         self._pass_on_output()
-        place = f"{file}:{line}" if file else f"kernels/{kernel.name}.cpp"
+        place = f"{file}:{line}" if file else source
         who = f"{unit} core {core}" if kernel.unit == "mix" else f"core {core}"
         return KernelError(kind, message, f"kernel {kernel.name}, {who}, {place}")
 
-    def _death(self, kernel: Kernel) -> KernelError:
+    def _death(self, kernel: Kernel, source: str) -> KernelError:
         """A sanitizer, `exit` or the system ended the process."""
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_EXIT_SECONDS)
@@ -83,7 +96,7 @@ class Child:
         how = f"was stopped ({signal.strsignal(-status)})" if status < 0 else f"ended with status {status}"
         quoted = self.printed.read().decode(errors="replace").splitlines()[:_QUOTED_LINES]
         message = "\n".join([f"the process {how} before the kernel did", *quoted])
-        return KernelError("crash", message, f"kernel {kernel.name}, kernels/{kernel.name}.cpp")
+        return KernelError("crash", message, f"kernel {kernel.name}, {source}")
 
 
 @contextmanager

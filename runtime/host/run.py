@@ -16,7 +16,7 @@ from ascforge.runtime.checks import check_launch
 from ascforge.runtime.checks.spans import first_gap
 from ascforge.runtime.host.build import build_runner
 from ascforge.runtime.host.cache import open_cache
-from ascforge.runtime.host.child import Argument, Child, start_child
+from ascforge.runtime.host.child import Argument, Child, Permission, start_child
 from ascforge.runtime.host.memory import MemoryFile
 from ascforge.runtime.host.toolchain import find_compiler
 from ascforge.runtime.host.traces import Recording
@@ -37,8 +37,12 @@ def run_host(program: LoweredProgram, build: Path, inputs: Mapping[str, Array]) 
             for tensor in program.with_role(Role.INPUT):
                 memory.write(tensor, take_input(tensor, inputs))
             with start_child(runner, memory.path) as child:
+                consumed = {name for kernel in program.kernels for name in kernel.reads}
+                consumed.update(tensor.name for tensor in program.with_role(Role.OUTPUT))
+                written: set[str] = set()
                 for kernel in program.kernels:
-                    yield _launch(program, kernel, child, memory)
+                    yield _launch(program, kernel, child, memory, consumed, written)
+                    written.update(kernel.writes)
     except OSError as error:
         message = f"the host backend cannot go on ({error.strerror}); check the disk's space and permissions"
         raise AscforgeError(message, error.filename and str(error.filename)) from error
@@ -50,32 +54,49 @@ def _usable_ub(target: Target) -> int:
     return target.arch.physical_ub_bytes if unlimited and target.arch is Arch.A2 else target.ub_bytes
 
 
-def _launch(program: LoweredProgram, kernel: Kernel, child: Child, memory: MemoryFile) -> Launch:
+def _launch(
+    program: LoweredProgram,
+    kernel: Kernel,
+    child: Child,
+    memory: MemoryFile,
+    consumed: set[str],
+    written: set[str],
+) -> Launch:
+    """A write that nothing consumes is scratch, such as the ring between a cube core and its vector cores.
+
+    A tensor that an earlier launch has `written` keeps its values, and the kernel may leave it alone.
+    """
     tensors = program.tensors
     received = {
         name: memory.read(tensors[name]) for name in kernel.reads if tensors[name].role is not Role.WEIGHT
     }
+    permissions = {name: Permission.UPDATE if name in written else Permission.WRITE for name in kernel.writes}
     arguments = [
-        Argument(name, memory.offsets[name], tensors[name].type.nbytes, name in kernel.writes)
+        Argument(
+            name, memory.offsets[name], tensors[name].type.nbytes, permissions.get(name, Permission.READ)
+        )
         for name in kernel.params
     ]
-    recording = child.launch(kernel, arguments, _usable_ub(program.target))
+    recording = child.launch(program, kernel, arguments, _usable_ub(program.target))
     check_launch(kernel.name, recording.traces(), queue_style=True)
     stores = recording.stores_only()
-    # The kernel's other writes are scratch, such as the ring between a cube core and its vector cores.
-    results = [tensors[name] for name in kernel.writes if name in kernel.reference.outputs]
+    results = [
+        tensors[name]
+        for name in kernel.writes
+        if name in kernel.reference.outputs
+        or (name in consumed and (name not in written or len(stores.written(name).starts)))
+    ]
     for tensor in results:
-        _check_written(kernel, tensor, stores)
+        _check_written(tensor, stores, f"kernel {kernel.name}, {program.source(kernel)}")
     outputs = {tensor.name: memory.read(tensor) for tensor in results}
     return Launch(kernel, received, outputs, partial(_locate, program, stores))
 
 
-def _check_written(kernel: Kernel, tensor: GlobalTensor, stores: Recording) -> None:
+def _check_written(tensor: GlobalTensor, stores: Recording, where: str) -> None:
     gap = first_gap(stores.written(tensor.name), tensor.type.nbytes)
     if gap is not None:
         index = ",".join(map(str, np.unravel_index(gap // tensor.type.dtype.size, tensor.type.shape)))
         before = f"; the byte before it is stored by {stores.writer(tensor.name, gap - 1)}" if gap else ""
-        where = f"kernel {kernel.name}, kernels/{kernel.name}.cpp"
         raise KernelError("unwritten", f"{tensor.name}[{index}] is never written{before}", where)
 
 

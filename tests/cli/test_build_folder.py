@@ -27,7 +27,7 @@ def kernel():
 
 def test_the_manifest_describes_the_folder(kernel, workdir):
     manifest = json.loads((OUT / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["target"], manifest["workspace_bytes"]) == (1, "a2", 0)
+    assert (manifest["format_version"], manifest["target"], manifest["workspace_bytes"]) == (2, "a2", 0)
     assert manifest["inputs"] == [{"name": "x", "dtype": "f32", "shape": [2, 3, 8]}]
     assert {*manifest["files"], "manifest.json"} == set(contents(OUT))
     (weight,) = (a for a in manifest["kernels"][0]["arguments"] if a["role"] == "weight")
@@ -132,13 +132,12 @@ real, calls = pathlib.Path.replace, itertools.count()
 def killing(*arguments):
     real(*arguments)
     if next(calls) == moment:
-        os.killpg(0, signal.SIGKILL)
+        signal.raise_signal(signal.SIGKILL)
 
 pathlib.Path.replace = killing
 for moment in itertools.count():
     folder = shutil.copytree("out", pathlib.Path(f"moment{moment}"))
     if not (child := os.fork()):
-        os.setsid()
         save_folder(folder, files)
         os._exit(0)
     if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
@@ -149,24 +148,21 @@ for moment in itertools.count():
 def test_a_kill_at_any_rename_leaves_the_earlier_build_whole(kernel):
     (OUT / "kernels" / "mine.cpp").write_text("// mine")
     cli(*COMPILE[:-1], "new", "--no-fuse")
-    # The watchers share the script's output, so this returns when the last of them has ended.
-    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_RENAME], check=True, stdout=subprocess.PIPE)
+    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_RENAME], check=True)
     *killed, finished = sorted(Path().glob("moment*"), key=lambda path: int(path.name[6:]))
+    for folder in killed:
+        read_build(folder)
     assert len(killed) > 6 and all(contents(folder) == contents(OUT) for folder in killed)
     assert contents(finished) == {**contents(Path("new")), "kernels/mine.cpp": b"// mine"}
 
 
 @pytest.mark.parametrize("read", [read_build, lambda folder: stale_files(folder, {})], ids=["build", "check"])
-def test_a_reader_waits_for_the_watcher(kernel, read):
-    earlier = read(OUT)
+def test_the_next_reader_restores_the_earlier_build(kernel, read):
+    earlier = contents(OUT)
     compile_until_signal("replace", signal.SIGKILL, successes=4)
-    assert read(OUT) == earlier
-
-
-def test_a_compile_that_can_start_no_watcher_still_writes(kernel, monkeypatch):
-    monkeypatch.setattr(sys, "executable", "absent")
-    cli(*COMPILE, "--no-fuse")
-    cli(*COMPILE, "--no-fuse", "--check")
+    assert not (OUT / "manifest.json").exists()
+    read(OUT)
+    assert contents(OUT) == earlier
 
 
 def test_no_mixture_can_be_built_or_run_and_each_is_mended(kernel, monkeypatch):
@@ -185,11 +181,31 @@ def test_no_mixture_can_be_built_or_run_and_each_is_mended(kernel, monkeypatch):
         cli(*COMPILE, "--no-fuse")
     mixtures = [folder for folder in moments if sources(folder) not in (earlier, sources(OUT))]
     assert mixtures and not any(entry_points & set(contents(folder)) for folder in mixtures)
-    assert "was killed" in refused("diff", "block.onnx", "--build", mixtures[0])
-    cli(*COMPILE[:-1], mixtures[0], "--check", status=1)
+    edited = shutil.copytree(moments[-1], Path("edited"))
+    (edited / "src/model.cpp").write_text("// made after the kill")
+    read_build(edited)
+    assert contents(edited) == {**whole, "src/model.cpp": b"// made after the kill"}
+    cli(*COMPILE[:-1], mixtures[0], "--check")
     program = af.compile("block.onnx", dims={"N": 2})
     for folder in moments:
         program.save(folder)
+        assert contents(folder) == whole
+
+
+def test_a_restore_that_is_killed_is_taken_up_again(kernel, monkeypatch):
+    whole, real, moments = contents(OUT), Path.replace, []
+
+    def copying(*arguments):
+        moments.append(shutil.copytree(OUT, Path(f"moment{len(moments)}")))
+        return real(*arguments)
+
+    compile_until_signal("replace", signal.SIGKILL, successes=9)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copying)
+        read_build(OUT)
+    assert len(moments) > 3
+    for folder in moments:
+        read_build(folder)
         assert contents(folder) == whole
 
 
@@ -199,7 +215,7 @@ def test_a_damaged_manifest_is_named_as_the_cause(kernel):
 
 
 def test_weights_that_are_not_the_compiled_ones_get_a_note(kernel):
-    assert read_build(OUT).notes() == ()
+    assert prepare("block.onnx", Options(), None, None, OUT).model.notes == ()
     (OUT / "weights.bin").write_bytes(bytes((OUT / "weights.bin").stat().st_size))
     (note,) = prepare("block.onnx", Options(), None, None, OUT).model.notes
     assert "weights.bin is not the file that was compiled" in note
@@ -251,7 +267,6 @@ def test_check_sees_new_weights_and_a_missing_folder(kernel):
     ("model", "words", "message"),
     [
         ({"x": "image"}, ["--dim", "N=2"], "its inputs have 'x' f32[2, 3, 8], not 'image'"),
-        ({"last": "Mul"}, [], "its kernels have k0_prelu_add, not k0_prelu_mul"),
         ({"slope": SLOPE * 2}, [], "other weights"),
         ({}, ["--shape", "x=5x3x8"], "not 'x' f32[5, 3, 8]"),
         ({}, ["--dim", "N=5"], "N"),

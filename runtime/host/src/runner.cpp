@@ -2,7 +2,7 @@
 //
 //     runner MEMORY_FILE COMMAND_FD REPLY_FD
 //
-// A command is "kernel cubes vectors ub_bytes count", then "name offset bytes writable" for each argument.
+// A command is "kernel cubes vectors ub_bytes count", then "name offset bytes permission" for each argument.
 // The reply is "done labels cores", a line for each label, and for each core a line with its number of
 // records followed by the records. Or it is "fault", kind, unit, core, line, file and message on a line each,
 // and the end.
@@ -25,6 +25,8 @@ namespace {
 
 constexpr int kIdleCpuSeconds = 5;
 constexpr int kIdleTicks = 120;  // for a kernel that blocks, and so uses no CPU time
+
+enum Permission { kRead, kWrite, kUpdate };
 
 struct Name {
     char text[256];
@@ -138,13 +140,13 @@ bool serve(uint8_t* memory, std::FILE* commands, std::FILE* replies) {
     std::vector<uint8_t*> arguments;
     for (Name& name : names) {
         int64_t offset, bytes;
-        int writable;
+        int permission;
         if (std::fscanf(commands, "%255s %" SCNd64 " %" SCNd64 " %d", name.text, &offset, &bytes,
-                        &writable) != 4)
+                        &permission) != 4)
             return false;
-        launch.allocations.push_back({name.text, memory + offset, bytes, writable != 0});
+        launch.allocations.push_back({name.text, memory + offset, bytes, permission != kRead});
         arguments.push_back(memory + offset);
-        if (writable) fill_junk(memory + offset, bytes);
+        if (permission == kWrite) fill_junk(memory + offset, bytes);
     }
     run(launch, find_kernel(kernel.text), arguments.data());
     send_trace(launch, replies);
