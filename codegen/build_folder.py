@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from ascforge.codegen.manifest import MANIFEST, WEIGHTS, digest, file_digest
+from ascforge.codegen.manifest import MANIFEST, WEIGHTS, Content, digest, file_digest
 from ascforge.codegen.staging import is_inside, replace_files, roll_back
+from ascforge.codegen.weights import PackedWeights
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.files import explained
 
@@ -17,7 +18,7 @@ _LISTED_FILES = 5
 
 
 def save_folder(
-    folder: Path, files: Mapping[str, bytes], *, force: bool = False, sources: Collection[Path] = ()
+    folder: Path, files: Mapping[str, Content], *, force: bool = False, sources: Collection[Path] = ()
 ) -> None:
     """Writes what has changed, all or nothing. Not even `force` replaces one of the model's `sources`."""
     with explained("write the build folder", folder), _created(folder), opened(folder):
@@ -30,7 +31,7 @@ def save_folder(
             replace_files(folder, changed, obsolete)
 
 
-def stale_files(folder: Path, files: Mapping[str, bytes]) -> dict[str, str]:
+def stale_files(folder: Path, files: Mapping[str, Content]) -> dict[str, str]:
     """A unified diff for each file that compiling would change."""
     with explained("read the build folder", folder), opened(folder):
         if not (folder / MANIFEST).exists():
@@ -53,7 +54,7 @@ def _recorded(folder: Path) -> set[tuple[str, str]]:
         return set()
 
 
-def _holds(folder: Path, path: str, content: bytes) -> bool:
+def _holds(folder: Path, path: str, content: Content) -> bool:
     return (folder / path).is_file() and file_digest(folder, path) == digest(path, content)
 
 
@@ -125,10 +126,10 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _difference(folder: Path, path: str, wanted: bytes | None) -> str:
-    found = (folder / path).read_bytes() if (folder / path).is_file() else None
-    if path == WEIGHTS:
+def _difference(folder: Path, path: str, wanted: Content | None) -> str:
+    if path == WEIGHTS or isinstance(wanted, PackedWeights):
         return f"Binary files a/{path} and b/{path} differ\n"
+    found = (folder / path).read_bytes() if (folder / path).is_file() else None
     old, new = ((text or b"").decode(errors="replace").splitlines() for text in (found, wanted))
     names = ("/dev/null" if found is None else f"a/{path}", "/dev/null" if wanted is None else f"b/{path}")
     lines = list(difflib.unified_diff(old, new, *names, lineterm=""))

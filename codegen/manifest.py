@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ascforge.codegen.emit import emit_sources
+from ascforge.codegen.weights import PackedWeights
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.kernel_identity import work_digest
@@ -20,6 +21,9 @@ from ascforge.ir.traffic import footprint_bytes, moved_bytes
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
+
+Content: TypeAlias = bytes | PackedWeights
+"""Of a file in a build folder."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ def describe_program(program: LoweredProgram) -> dict[str, Any]:
     }
 
 
-def format_manifest(program: LoweredProgram, options: Mapping[str, Any], files: Mapping[str, bytes]) -> str:
+def format_manifest(program: LoweredProgram, options: Mapping[str, Any], files: Mapping[str, Content]) -> str:
     """`files` are the folder's other files. Their digests tell ours from the user's, and from edits."""
     digests = {path: digest(path, content) for path, content in files.items()}
     manifest = {**describe_program(program), "options": options, "files": digests}
@@ -79,8 +83,10 @@ def format_json(document: object) -> str:
     return re.sub(r"\[\n([-\d,\s]+)\]", lambda match: f"[{' '.join(match[1].split())}]", text)
 
 
-def digest(path: str, content: bytes) -> str:
+def digest(path: str, content: Content) -> str:
     """A checkout that turns line ends into CRLF has not edited anything."""
+    if isinstance(content, PackedWeights):
+        return content.digest
     return hashlib.sha256(content if path == WEIGHTS else content.replace(b"\r\n", b"\n")).hexdigest()
 
 

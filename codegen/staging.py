@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from ascforge.codegen.manifest import MANIFEST, digest, file_digest
+from ascforge.codegen.manifest import MANIFEST, Content, digest, file_digest
 
 STAGING = ".ascforge-staging"
 _JOURNAL = f"{STAGING}/journal.json"
@@ -22,13 +22,16 @@ _ENTRY_POINTS = ("CMakeLists.txt", MANIFEST)
 mixture of two builds can be neither built nor run."""
 
 
-def replace_files(folder: Path, changed: Mapping[str, bytes], obsolete: Sequence[str]) -> None:
+def replace_files(folder: Path, changed: Mapping[str, Content], obsolete: Sequence[str]) -> None:
     """No file of `changed` may already hold its new content. The caller holds the folder's lock."""
     old, new = folder / STAGING / "old", folder / STAGING / "new"
     others = [path for path in changed if path not in _ENTRY_POINTS]
     try:
         for path, content in changed.items():
-            _with_parents(new / path).write_bytes(content)
+            if isinstance(content, bytes):
+                _with_parents(new / path).write_bytes(content)
+            else:
+                content.write(_with_parents(new / path))
         journal = {path: digest(path, content) for path, content in changed.items()}
         with _uninterrupted():
             _with_parents(folder / _JOURNAL).write_text(json.dumps(journal))

@@ -1,26 +1,47 @@
-"""The contents of weights.bin."""
+"""The contents of weights.bin, made a few megabytes at a time."""
 
 import hashlib
 import zlib
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
+from ascforge.ir.constants import blocks
 from ascforge.ir.program import LoweredProgram, Role
 
 
-def pack_weights(program: LoweredProgram) -> bytes:
-    packed = bytearray(program.arena_bytes(Role.WEIGHT))
-    for tensor in program.with_role(Role.WEIGHT):
-        assert tensor.data is not None
-        packed[tensor.offset : tensor.offset + tensor.type.nbytes] = np.asarray(tensor.data).tobytes()
-    return bytes(packed)
+class PackedWeights:
+    def __init__(self, program: LoweredProgram) -> None:
+        self._tensors = sorted(program.with_role(Role.WEIGHT), key=lambda tensor: tensor.offset)
 
+    @property
+    def digest(self) -> str:
+        """What the manifest records."""
+        return self._checksums[0]
 
-def weights_digest(program: LoweredProgram) -> str:
-    """What the manifest records."""
-    return hashlib.sha256(pack_weights(program)).hexdigest()
+    @property
+    def crc(self) -> int:
+        """What the C API checks, since it takes a few lines of C++ and no library."""
+        return self._checksums[1]
 
+    def write(self, path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(self._chunks())
 
-def weights_crc(program: LoweredProgram) -> int:
-    """What the C API checks, since it takes a few lines of C++ and no library."""
-    return zlib.crc32(pack_weights(program))
+    @cached_property
+    def _checksums(self) -> tuple[str, int]:
+        sha256, crc = hashlib.sha256(), 0
+        for chunk in self._chunks():
+            sha256.update(chunk)
+            crc = zlib.crc32(chunk, crc)
+        return sha256.hexdigest(), crc
+
+    def _chunks(self) -> Iterator[bytes | memoryview]:
+        end = 0
+        for tensor in self._tensors:
+            assert tensor.data is not None
+            yield bytes(tensor.offset - end)
+            yield from (block.reshape(-1).view(np.uint8).data for block in blocks(tensor.data))
+            end = tensor.offset + tensor.type.nbytes

@@ -15,7 +15,7 @@ import numpy as np
 from ascforge.codegen.emit import emit_kernel
 from ascforge.codegen.manifest import WEIGHTS, digest
 from ascforge.codegen.outcome import counted
-from ascforge.codegen.weights import weights_digest
+from ascforge.codegen.weights import PackedWeights
 from ascforge.driver.backends import launch_all
 from ascforge.driver.saved_build import AGAIN, SavedBuild, SavedLaunch
 from ascforge.ir.dtypes import Array, DType, TensorType, widen
@@ -117,7 +117,7 @@ def _rebuild_weights(program: SavedProgram, own: Sequence[GlobalTensor], wanted:
         source = found.pop(0) if len(found) > 1 else found[0]
         tensors[tensor.name] = replace(source, name=tensor.name, offset=tensor.offset)
     rebuilt = replace(program, tensors=tensors)
-    return rebuilt if weights_digest(rebuilt) == wanted else None
+    return rebuilt if PackedWeights(rebuilt).digest == wanted else None
 
 
 def _read_weights(program: SavedProgram, saved: SavedBuild) -> SavedProgram:

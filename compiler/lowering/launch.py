@@ -50,7 +50,7 @@ def _reference(plan: Plan, tensors: Mapping[Node, GlobalTensor]) -> Graph:
         for operand in node.inputs:
             if operand in new:
                 continue
-            if operand.constant is not None:
+            if operand.is_constant:
                 new[operand] = operand
             elif operand in plan.reads:
                 name = tensors[operand].name

@@ -1,5 +1,6 @@
 """Global memory as a file that the runner maps, laid out as the launcher lays it out on a device."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,9 @@ class MemoryFile:
             raise AscforgeError(
                 f"this has {found:,} bytes, not {wanted:,}; compile the model again", str(packed)
             )
-        self._write(self._weights, packed.read_bytes())
+        with packed.open("rb") as source, self.path.open("r+b") as file:
+            file.seek(self._weights)
+            shutil.copyfileobj(source, file)
 
     def write(self, tensor: GlobalTensor, value: Array) -> None:
         self._write(self.offsets[tensor.name], value.tobytes())

@@ -13,6 +13,7 @@ from cli_tools import cli, contents, refused
 from onnx_tools import parse
 
 import ascforge as af
+from ascforge.ir.constants import DataFile
 
 RNG = np.random.default_rng(0)
 WIDTH = 1024
@@ -40,6 +41,23 @@ def two_layers_in_python(x: af.Tensor([4, WIDTH], af.DT_FP32)):
 def external():
     onnx.save(two_layers(), "m.onnx", save_as_external_data=True, location="m.data")
     return Path("m.onnx")
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The length of each read from a file of weights."""
+    lengths, mapped = [], DataFile.mapped
+    monkeypatch.setattr(DataFile, "mapped", lambda file, at, n: lengths.append(n) or mapped(file, at, n))
+    return lengths
+
+
+def test_inspect_reads_no_weight(external, reads):
+    safetensors.numpy.save_file({k: x.astype(np.float16) for k, x in WEIGHTS.items()}, "w.safetensors")
+    cli("inspect", external, "--html", "report.html")
+    cli("inspect", external, "--json", "--weights", "w.safetensors")
+    assert reads == []
+    cli("compile", external, "-o", "build")
+    assert set(reads) == {WEIGHTS["u"].nbytes}
 
 
 def test_weights_on_disk_give_the_build_that_weights_in_the_model_do(external):
