@@ -1,7 +1,7 @@
 """What each command does and prints. What only one of them needs is imported there."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 
@@ -37,7 +37,7 @@ def compile_command(
     for note in (*loaded.notes, *(f"{k.name}: {note}" for k in program.kernels for note in k.notes)):
         say("note", note)
     done = f"Wrote {counted(len(program.kernels), 'kernel')} for {program.target.name} to {output}"
-    click.echo(files[MANIFEST].decode().rstrip() if as_json else printable(done))
+    click.echo(cast(bytes, files[MANIFEST]).decode().rstrip() if as_json else printable(done))
     return Status.PASSED
 
 
