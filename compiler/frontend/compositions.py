@@ -1,9 +1,9 @@
-"""Compositions over positions and integers that the tracer and the ONNX importer share."""
+"""Compositions that the front ends share."""
 
 import math
 from collections.abc import Sequence
 
-from ascforge.compiler.frontend.arrange import align, index_dtype, positions
+from ascforge.compiler.frontend.arrange import align, index_dtype, positions, repeat
 from ascforge.ir.dtypes import DType, Shape, dense_strides
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import Widths, check_indices
@@ -101,3 +101,53 @@ def matmul(a: Value, b: Value) -> Value:
     )
     *batch, rows, columns = result.shape
     return result.reshape(batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
+
+
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+) -> Value:
+    """softmax(q k^T * scale + mask) v, over [..., heads, length, depth]. A query that sees no key gets 0.
+
+    A bool mask is true where a query sees a key. With `causal`, query i sees the keys up to i.
+    Fewer heads of keys and values each serve a group of neighbouring heads of queries.
+    """
+    scores = attention_scores(q, k, mask, causal=causal, scale=scale)
+    last, blind = scores.rank - 1, None
+    if mask is not None:
+        seen = mask if mask.dtype is DType.BOOL else mask.op("not_equal", -math.inf)
+        seen = (seen & _causal_mask(scores) if causal else seen).with_rank(scores.rank)
+        blind = ~seen.reduce("max", [last])
+        if blind.constant is not None and not blind.constant.any():
+            blind = None
+    # Such a row's scores are replaced too, or its gradient would be NaN.
+    weights = (scores if blind is None else blind.select(0, scores)).op("softmax", axes=(last,))
+    result = weights.cast(v.dtype).op("matmul", _for_each_head(v, q))
+    return result if blind is None else blind.select(0, result)
+
+
+def attention_scores(q: Value, k: Value, mask: Value | None, *, causal: bool, scale: float | None) -> Value:
+    """What `attention` takes the softmax of, in f32."""
+    keys = _for_each_head(k, q).move_axis(k.rank - 1, k.rank - 2)
+    products = q.op("matmul", keys) if q.dtype is DType.F32 else q.op("matmul", keys, dtype=DType.F32)
+    scores = products * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = mask.select(scores, -math.inf) if mask.dtype is DType.BOOL else scores + mask.widen()
+    return _causal_mask(scores).select(scores, -math.inf) if causal else scores
+
+
+def _causal_mask(scores: Value) -> Value:
+    queries, keys = scores.shape[-2:]
+    line = positions(scores, max(queries, keys))
+    return line.slice(0, 0, keys) <= line.slice(0, 0, queries).reshape((queries, 1))
+
+
+def _for_each_head(x: Value, q: Value) -> Value:
+    if min(x.rank, q.rank) < 3 or not 1 < x.shape[-3] < q.shape[-3]:
+        return x
+    return repeat(x, x.rank - 3, q.shape[-3] // x.shape[-3], each=True)

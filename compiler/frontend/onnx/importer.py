@@ -9,10 +9,11 @@ from functools import partial
 import numpy as np
 import onnx
 
+from ascforge.compiler.frontend.free_axes import UnboundError
 from ascforge.compiler.frontend.onnx import folding, functions
 from ascforge.compiler.frontend.onnx.call import Call, Item, NotConstantError, as_value
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
-from ascforge.compiler.frontend.onnx.inputs import UnboundError, bind_inputs, declared_inputs
+from ascforge.compiler.frontend.onnx.inputs import bind_inputs, declared_inputs
 from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opsets_of, standard_opset
