@@ -31,6 +31,10 @@ class Builder:
         self._names: dict[Node, str] = {}
         self._seen: dict[Hashable, Node] = {}
 
+    @property
+    def node_count(self) -> int:
+        return len(self._nodes)
+
     @contextmanager
     def at(self, origin: Origin) -> Iterator[None]:
         """Charges the nodes and errors made inside to one op of the user's model."""

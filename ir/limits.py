@@ -36,3 +36,12 @@ def check_stored(node: Node) -> None:
 def check_node_count(count: int) -> None:
     if count > MAX_NODES:
         raise AscforgeError(f"the graph has over {MAX_NODES:,} nodes; split the model, or unroll less")
+
+
+def check_unrolling(nodes: int, per_trip: int, trips_left: int) -> None:
+    """Refuses a loop as soon as its first trips show where it is heading."""
+    if nodes + per_trip * trips_left > MAX_NODES:
+        raise AscforgeError(
+            f"{trips_left:,} more iterations of {per_trip:,} nodes each would take the graph over the limit "
+            f"of {MAX_NODES:,} nodes; make fewer iterations, or loop outside the model"
+        )

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
+from ascforge.compiler.passes.branches import find_guards, operand_guards
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.ops import Kind
 from ascforge.ir.ops.adjoints import sum_to
+from ascforge.ir.ops.schema import Saves
 from ascforge.ir.value import Value
 
 
@@ -67,23 +69,46 @@ def _sweep(outputs: Sequence[Value], seeds: Sequence[Value], wrt: Sequence[Value
     """Gradients are left to broadcast where they can be, so the seed of a sum never becomes a tensor."""
     leaves = {value.node for value in wrt}
     path = _path(outputs, leaves)
+    if not path:
+        return [None] * len(wrt)
+    builder = seeds[0].builder
+    guards = find_guards(builder, [node for node in path if node not in leaves], [y.node for y in outputs])
+    guards |= dict.fromkeys(leaves, ())
     totals: dict[Node, Value] = {}
+    tainted: set[Node] = set()  # whose gradients may hold 0 * inf where one of their guards is false
 
     def accumulate(node: Node, gradient: Value | None) -> None:
         if gradient is not None and node in path:
             totals[node] = totals[node] + gradient if node in totals else gradient
 
     for output, seed in zip(outputs, seeds, strict=True):
-        with seed.builder.at(_backward_origin(output.node)):
+        with builder.at(_backward_origin(output.node)):
             accumulate(output.node, seed)
     for node in reversed(path):
         if node in totals and node not in leaves:
-            gradient = totals.pop(node)
-            with gradient.builder.at(_backward_origin(node)):
-                shares = _operand_gradients(Value(gradient.builder, node), gradient)
-                for operand, share in zip(node.inputs, shares, strict=True):
-                    accumulate(operand, share)
+            y, gradient, schema = Value(builder, node), totals.pop(node), ops.lookup(node.op)
+            with builder.at(_backward_origin(node)):
+                if node in tainted and schema.kind is not Kind.ELEMENTWISE:
+                    gradient = _masked(gradient, guards[node])
+                    tainted.remove(node)
+                taints = node in tainted or (schema.saves is not Saves.NOTHING and node.op != "select")
+                shares = zip(y.operands, _shares(y, gradient), operand_guards(y, guards[node]), strict=True)
+                for x, share, own in shares:
+                    if share is None or x.node not in path:
+                        continue
+                    if taints and guards[node]:
+                        share = _masked(share, [g for g in own if g not in guards[x.node]])
+                        tainted.update([x.node] if guards[x.node] else [])
+                    if schema.kind is Kind.ELEMENTWISE and schema.gradient and x.shape != y.shape:
+                        share = sum_to(share.broadcast(y.shape), x.shape)
+                    accumulate(x.node, share)
     return [totals.get(value.node) for value in wrt]
+
+
+def _masked(gradient: Value, guards: Iterable[Value]) -> Value:
+    for guard in guards:
+        gradient = guard.select(gradient, 0)
+    return gradient
 
 
 def _backward_origin(node: Node) -> Origin:
@@ -106,22 +131,19 @@ def _path(outputs: Iterable[Value], leaves: set[Node]) -> dict[Node, None]:
             seen.add(node)
             if node in leaves:
                 path[node] = None
-            elif node.inputs and ops.lookup(node.op).has_gradient:
+            elif node.op in ops.REGISTRY and ops.lookup(node.op).has_gradient:
                 stack += [(node, True), *((operand, False) for operand in node.inputs)]
     return path
 
 
-def _operand_gradients(y: Value, g: Value) -> Sequence[Value | None]:
+def _shares(y: Value, g: Value) -> Sequence[Value | None]:
+    """Each operand's gradient. That of an elementwise rule is not yet summed over broadcast axes."""
     schema = ops.lookup(y.node.op)
     if schema.gradient is None:
         return _through_expansion(y, g)
-    if schema.kind is not Kind.ELEMENTWISE:
-        return schema.gradient(g.broadcast(y.shape), y, *y.operands, **y.node.attrs)
-    shares = schema.gradient(g, y, *y.operands, **y.node.attrs)
-    return [
-        share if share is None or x.shape == y.shape else sum_to(share.broadcast(y.shape), x.shape)
-        for x, share in zip(y.operands, shares, strict=True)
-    ]
+    return schema.gradient(
+        g if schema.kind is Kind.ELEMENTWISE else g.broadcast(y.shape), y, *y.operands, **y.node.attrs
+    )
 
 
 def _through_expansion(y: Value, g: Value) -> list[Value | None]:
