@@ -1,5 +1,8 @@
 """Fan axes, initialisers and parameters, against values worked with AXLearn and JAX."""
 
+import dataclasses
+import pickle
+
 import numpy as np
 import pytest
 
@@ -8,6 +11,24 @@ from ascforge import AscforgeError, init
 from ascforge.compiler.frontend.tracer import Function
 
 F, Axis = init.FanAxes, init.FanAxes.AxisType
+
+
+def test_fan_axes_is_a_named_tuple():
+    axes = F(0, (2, 1))
+    assert tuple(axes) == ((0,), (1, 2), ()) and tuple(axes._asdict()) == (
+        "in_axis",
+        "out_axis",
+        "batch_axis",
+    )
+    assert axes._replace(in_axis=3) == F(3, (1, 2)) == dataclasses.replace(axes, in_axis=3)
+    assert axes._insert_axis(0, axis_type=Axis.BATCH_AXIS) == F(1, (2, 3), 0)
+    assert pickle.loads(pickle.dumps(axes)) == axes != tuple(axes)
+
+
+@pytest.mark.parametrize("axes", [F(0, 0), F((1, 1), 0), F(0, 1, -2)])
+def test_a_repeated_axis_has_no_fans(axes):
+    with pytest.raises(AscforgeError, match="twice"):
+        init.compute_fans((3, 4), axes)
 
 
 def test_canonical_form():

@@ -2,8 +2,9 @@
 
 import enum
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from ascforge.compiler.frontend.tracer.dtypes import ArgumentError
 from ascforge.ir.dtypes import Shape
@@ -27,36 +28,55 @@ def _canonical(axes: Axes) -> Shape:
     return tuple(sorted(items))
 
 
-@dataclass(frozen=True, init=False)
-class FanAxes:
-    """The axes that are not listed form the receptive field.
+class _FanFields(NamedTuple):
+    in_axis: Shape
+    out_axis: Shape
+    batch_axis: Shape
+
+
+@dataclass(init=False, repr=False, eq=False)  # so that `dataclasses.replace` works on it too
+class FanAxes(_FanFields):  # type: ignore[misc]
+    """A named tuple. The axes that are not listed form the receptive field.
 
     Each field is a sorted tuple from the start, so that `==`, `!=` and `hash` agree.
     """
 
+    __slots__ = ()
     in_axis: Shape
     out_axis: Shape
     batch_axis: Shape
 
     AxisType = AxisType
 
-    def __init__(self, in_axis: Axes, out_axis: Axes, batch_axis: Axes = ()) -> None:
-        object.__setattr__(self, "in_axis", _canonical(in_axis))
-        object.__setattr__(self, "out_axis", _canonical(out_axis))
-        object.__setattr__(self, "batch_axis", _canonical(batch_axis))
+    def __new__(cls, in_axis: Axes, out_axis: Axes, batch_axis: Axes = ()) -> Self:
+        return super().__new__(cls, _canonical(in_axis), _canonical(out_axis), _canonical(batch_axis))
+
+    @classmethod
+    def _make(cls, iterable: Iterable[Any]) -> Self:  # type: ignore[override]
+        return cls(*iterable)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FanAxes) and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
 
     def canonicalize(self) -> "FanAxes":
         return self
 
     def prepend_axis(self, *, axis_type: "AxisType") -> "FanAxes":  # type: ignore[valid-type]
         """For the same weight with a new first axis."""
-        return self._with_axis(0, axis_type)
+        return self._insert_axis(0, axis_type=axis_type)
 
     def append_axis(self, *, axis_type: "AxisType") -> "FanAxes":  # type: ignore[valid-type]
         """For the same weight with a new last axis."""
-        return self._with_axis(-1, axis_type)
+        return self._insert_axis(-1, axis_type=axis_type)
 
-    def _with_axis(self, new: int, axis_type: enum.Enum) -> "FanAxes":
+    def _insert_axis(self, new: int, *, axis_type: enum.Enum) -> "FanAxes":
+        if new not in (0, -1):
+            raise ValueError(f"an axis cannot be inserted at {new}; use 0 or -1")
         if not isinstance(axis_type, AxisType):
             raise ArgumentError(f"axis_type is {axis_type!r}; pass one such as AxisType.BATCH_AXIS")
 
@@ -76,10 +96,12 @@ def compute_fans(shape: Shape, axes: FanAxes) -> tuple[float, float]:
     """The fan in and the fan out."""
     if not isinstance(axes, FanAxes):
         raise ArgumentError(f"the fan axes are {axes!r}; pass FanAxes(in_axis, out_axis)")
-    groups = (axes.in_axis, axes.out_axis, axes.batch_axis)
-    if any(not -len(shape) <= axis < len(shape) for group in groups for axis in group):
+    named = [axis for group in axes for axis in group]
+    if any(not -len(shape) <= axis < len(shape) for axis in named):
         raise AscforgeError(f"{axes} does not suit the shape {list(shape)}; name axes that it has")
-    inputs, outputs, batch = (math.prod(shape[axis] for axis in group) for group in groups)
+    if len({axis % len(shape) for axis in named}) < len(named):
+        raise AscforgeError(f"{axes} names an axis of the shape {list(shape)} twice; give each axis one role")
+    inputs, outputs, batch = (math.prod(shape[axis] for axis in group) for group in axes)
     field = math.prod(shape) / max(inputs * outputs * batch, 1)
     return inputs * field, outputs * field
 
