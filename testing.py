@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ascforge.driver.diff.job import DiffJob, run_job
 from ascforge.driver.inputs import ArraySource
-from ascforge.driver.options import Options
+from ascforge.driver.options import UNSET, Options
 from ascforge.ir.dtypes import DType
 
 __all__ = ["assert_matches"]
@@ -26,13 +26,13 @@ def assert_matches(
     target: str | None = None,
     shapes: Mapping[str, Sequence[int] | str] | None = None,
     dims: Mapping[str, int] | None = None,
-    cores: int | None = None,
-    ub_bytes: int | None = None,
-    fuse: bool = True,
-    amp: str | DType | None = None,
+    cores: int | None = UNSET,
+    ub_bytes: int | None = UNSET,
+    fuse: bool = UNSET,
+    amp: str | DType | None = UNSET,
     grad: bool = False,
     weights: ArraySource | None = None,
-    seed: int = 0,
+    seed: int = UNSET,
 ) -> None:
     """Does what `ascforge diff` does, and raises `AssertionError` with its report if a check fails.
 

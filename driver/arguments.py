@@ -79,7 +79,7 @@ _COMPILE_OPTIONS = (
     click.option("--amp", metavar="f16|bf16", help="Mixed precision."),
     click.option("--grad", is_flag=True, help="Compile the backward pass too."),
     click.option("--weights", type=PATH, help="Parameters by name: .safetensors or .npz."),
-    click.option("--seed", type=click.IntRange(min=0), default=0, metavar="N", help="For what is drawn."),
+    click.option("--seed", type=click.IntRange(min=0), metavar="N", help="For what is drawn."),
 )
 _RUN_OPTIONS = (
     click.option("--inputs", type=PATH, help=".npz, .safetensors, .npy, or a folder of input_N.pb or .npy."),
@@ -96,8 +96,9 @@ def compile_options(command: Command) -> Command:
     @functools.wraps(command)
     def gathered(shapes: Sequence[str], dims: Sequence[str], no_fuse: bool, **arguments: Any) -> Any:
         names = ("target", "cores", "ub_bytes", "amp", "grad", "weights", "seed")
-        given = {name: arguments.pop(name) for name in names}
-        options = Options.parse(_pairs("--shape", shapes), _pairs("--dim", dims), fuse=not no_fuse, **given)
+        given = {name: value for name in names if (value := arguments.pop(name)) is not None}
+        given |= {"fuse": False} if no_fuse else {}
+        options = Options.parse(_pairs("--shape", shapes), _pairs("--dim", dims), **given)
         options.chip()
         return command(options=options, **arguments)
 

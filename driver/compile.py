@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ascforge.driver.load import load_model
-from ascforge.driver.options import Options
+from ascforge.driver.options import UNSET, Options
 from ascforge.driver.program import Program, lower
 from ascforge.ir.dtypes import DType
 
@@ -17,13 +17,13 @@ def compile(
     shapes: Mapping[str, Sequence[int] | str] | None = None,
     dims: Mapping[str, int] | None = None,
     example_inputs: Sequence[Any] | None = None,
-    cores: int | None = None,
-    ub_bytes: int | None = None,
-    fuse: bool = True,
-    amp: str | DType | None = None,
+    cores: int | None = UNSET,
+    ub_bytes: int | None = UNSET,
+    fuse: bool = UNSET,
+    amp: str | DType | None = UNSET,
     grad: bool = False,
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-    seed: int = 0,
+    seed: int = UNSET,
 ) -> Program:
     """Compiles a model into AscendC kernels.
 
@@ -31,7 +31,8 @@ def compile(
     a `jit` function, or a torch module with its `example_inputs`. `shapes` and `dims` bind free axes, by
     input and by the axis's name. `cores` and `ub_bytes` withhold part of the chip. `amp` is "f16" or
     "bf16", and `grad` adds the backward pass. Parameters that `weights` lacks are drawn from `seed`.
-    The target is a2, unless a `jit` function names another.
+    An option that is left out is the `jit` function's, or else: target a2, the whole chip, fusion on,
+    no mixed precision, seed 0.
     """
     options = Options.parse(
         shapes,

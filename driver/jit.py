@@ -10,16 +10,18 @@ import numpy as np
 
 from ascforge.compiler.frontend.tracer import eager
 from ascforge.compiler.frontend.tracer.dtypes import Axis, as_array, is_torch, to_torch
-from ascforge.compiler.frontend.tracer.function import Call, Function
+from ascforge.compiler.frontend.tracer.function import CallArguments, Function
 from ascforge.compiler.frontend.tracer.options import ignored_notes
 from ascforge.compiler.frontend.tracer.state import current, user_call
 from ascforge.compiler.frontend.tracer.tensor import Tensor
-from ascforge.compiler.frontend.tracer.tracing import Slot, Traced, definition
+from ascforge.compiler.frontend.tracer.tracing import Placeholder, Traced, definition
 from ascforge.compiler.frontend.tracer.training import with_gradient
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.compiler.passes.bind import bind_inputs
 from ascforge.driver.inputs import read_weights
-from ascforge.driver.program import Program, compile_traced
+from ascforge.driver.options import Options
+from ascforge.driver.plain_loops import second_opinion
+from ascforge.driver.program import Program, compile_traced, lower
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 
@@ -82,26 +84,29 @@ class Jitted(Function):
         for name in traced.written:
             _write_back(call.given[name], outputs[name])
         convert = to_torch if any(map(is_torch, call.given.values())) else np.asarray
-        return map_tree(lambda _, x: convert(outputs[x.name]) if isinstance(x, Slot) else x, traced.result)
+        return map_tree(
+            lambda _, x: convert(outputs[x.name]) if isinstance(x, Placeholder) else x, traced.result
+        )
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else partial(self, instance)
 
-    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallArguments:
         with user_call(definition(self).op):
-            return Call(self, args, kwargs)
+            return CallArguments(self, args, kwargs)
 
-    def _compile(self, call: Call) -> _Compiled:
+    def _compile(self, call: CallArguments) -> _Compiled:
         key = call.key
         if key not in self._compiled:
             traced = self._trace(call)
             weights = read_weights(self._weights)
             with user_call(definition(self).op):
                 notes = (*traced.notes, *_weight_notes(weights, traced.parameters.nodes))
-            graph = bind_inputs(traced.graph, traced.weights(weights, self._seed))
-            self._compiled[key] = _Compiled(
-                replace(traced, notes=notes), compile_traced(graph, **self._options)
-            )
+            values = traced.weights(weights, self._seed)
+            graph = bind_inputs(traced.graph, values)
+            options = Options.parse(**self._options)
+            program = Program(lower(graph, options).program, options, second_opinion(traced, values, options))
+            self._compiled[key] = _Compiled(replace(traced, notes=notes), program)
         return self._compiled[key]
 
 

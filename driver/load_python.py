@@ -1,7 +1,6 @@
 """Traces a Python function to suit the user's weights and data."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from ascforge.compiler.frontend.tracer import Function, Traced
@@ -10,6 +9,7 @@ from ascforge.driver.inputs import check_names, fit
 from ascforge.driver.jit import Jitted
 from ascforge.driver.model import Hints, Model, with_backward
 from ascforge.driver.options import Options
+from ascforge.driver.plain_loops import second_opinion
 from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import GRAPH_DTYPES, Array
 from ascforge.ir.errors import AscforgeError
@@ -35,7 +35,8 @@ def load_function(
     notes = list(traced.notes)
     values = _parameter_values(traced, weights, options.seed, notes)
     graph = with_backward(traced.graph, values) if options.grad else bind_inputs(traced.graph, values)
-    return Model(graph, options, hints.data, tuple(notes))
+    opinion = second_opinion(traced, values, options)
+    return Model(graph, options, hints.data, tuple(notes), second_opinion=opinion)
 
 
 def _with_jit_options(options: Options, function: Function) -> Options:
@@ -43,8 +44,7 @@ def _with_jit_options(options: Options, function: Function) -> Options:
     if not isinstance(function, Jitted):
         return options
     decorated = Options.parse(weights=function._weights, seed=function._seed, **function._options)
-    given = {name: value for name, value in vars(options).items() if value != getattr(Options(), name)}
-    return replace(decorated, **given)
+    return options.over(decorated)
 
 
 def _named_data(hints: Hints, tensors: Mapping[str, object]) -> Mapping[str, Array]:

@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ascforge.driver.inputs import ArraySource, read_weights
@@ -19,6 +19,15 @@ _AMP_TYPES = {
 }
 
 
+class _Unset:
+    def __repr__(self) -> str:
+        return "UNSET"
+
+
+UNSET: Any = _Unset()
+"""The default of an option that a `jit` decorator may set, so that any value a caller gives beats that."""
+
+
 @dataclass(frozen=True)
 class Options:
     target: str | None = None
@@ -31,20 +40,22 @@ class Options:
     grad: bool = False
     weights: ArraySource | None = None
     seed: int = 0
+    unset: frozenset[str] = field(default=frozenset(), compare=False)
+    """The fields that hold their defaults because the user said nothing."""
 
     @staticmethod
     def parse(
         shapes: Mapping[str, Sequence[int] | str] | None = None,
         dims: Mapping[str, int | str] | None = None,
-        amp: str | DType | None = None,
+        amp: str | DType | None = UNSET,
         *,
         target: str | None = None,
-        cores: int | None = None,
-        ub_bytes: int | None = None,
-        fuse: bool = True,
+        cores: int | None = UNSET,
+        ub_bytes: int | None = UNSET,
+        fuse: bool = UNSET,
         grad: bool = False,
         weights: ArraySource | None = None,
-        seed: int = 0,
+        seed: int = UNSET,
     ) -> "Options":
         """From options as users write them."""
         for name, value in (("shapes", shapes), ("dims", dims)):
@@ -52,6 +63,10 @@ class Options:
                 raise AscforgeError(f"{name} cannot be {value!r}; pass a dict by name")
         if not isinstance(target, str | None):
             raise AscforgeError(f"target cannot be {target!r}; pass a name, such as {DEFAULT_TARGET!r}")
+        given: dict[str, Any] = {"cores": cores, "ub_bytes": ub_bytes, "fuse": fuse, "amp": amp, "seed": seed}
+        unset = frozenset(name for name, value in given.items() if value is UNSET)
+        given |= {name: getattr(Options, name) for name in unset}
+        cores, ub_bytes, fuse, amp, seed = given.values()
         return Options(
             target=target,
             shapes={name: parse_shape(shape) for name, shape in (shapes or {}).items()},
@@ -63,7 +78,13 @@ class Options:
             grad=_switch("grad", grad),
             weights=weights,
             seed=_whole_number("seed", seed),
+            unset=unset,
         )
+
+    def over(self, defaults: "Options") -> "Options":
+        """With `defaults` wherever the user said nothing."""
+        silent = {*self.unset, *(name for name in ("target", "weights") if getattr(self, name) is None)}
+        return replace(self, **{name: getattr(defaults, name) for name in silent})
 
     def chip(self) -> Target:
         name = DEFAULT_TARGET if self.target is None else self.target

@@ -201,3 +201,15 @@ def test_the_older_style():
 def test_importing_the_package_loads_nothing_heavy(tmp_path):
     code = "import sys, ascforge; print([m for m in ('onnx', 'torch', 'rich', 'pypto') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "[]"
+
+
+def test_an_explicit_option_beats_the_decorators_even_at_its_default():
+    @af.jit(fuse=False, seed=5, amp="f16", cores=2, ub_bytes=65536)
+    def layer(x: af.Tensor([8, 8])):
+        return af.exp(x * af.param("weight", [8, 8]))
+
+    defaults = {"cores": None, "ub_bytes": None, "fuse": True, "amp": None, "seed": 0}
+    decorated = {"cores": 2, "ub_bytes": 65536, "fuse": False, "amp": "f16", "seed": 5, "grad": False}
+    assert af.compile(layer)._options.recorded() == decorated
+    for name, value in defaults.items():
+        assert af.compile(layer, **{name: value})._options.recorded() == decorated | {name: value}

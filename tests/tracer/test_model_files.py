@@ -10,6 +10,8 @@ import pytest
 import ascforge as af
 from ascforge import AscforgeError
 from ascforge.compiler.frontend.tracer import open_python
+from ascforge.driver.load import load_model
+from ascforge.driver.options import Options
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "pypto"
 
@@ -153,3 +155,38 @@ def test_refusals(tmp_path, source, function, options, message):
     (tmp_path / "net.py").write_text(source)
     with pytest.raises(AscforgeError, match=message):
         af.compile(f"{tmp_path / 'net.py'}:{function or ''}", **options)
+
+
+@pytest.mark.parametrize(
+    ("first_line", "rebinds"), [("import pypto", True), ("import ascforge as pypto", False)]
+)
+@pytest.mark.parametrize("step", ["h += b", "h = increased(h, b)"])
+def test_augmented_assignment_follows_the_files_import(tmp_path, first_line, rebinds, step):
+    (tmp_path / "helpers.py").write_text("def increased(h, b):\n    h += b\n    return h\n")
+    (tmp_path / "residual.py").write_text(f"""{first_line}
+from helpers import increased
+
+T = pypto.Tensor([4, 8], pypto.DT_FP32)
+
+@pypto.frontend.jit
+def residual(x: T, b: T, y: T):
+    skip = h = x
+    {step}
+    y[:] = h * 2.0 + skip
+""")
+    x = np.ones((4, 8), np.float32)
+    outputs = af.compile(tmp_path / "residual.py").run({"x": x, "b": x * 10}, "reference")
+    assert {name: y.max() for name, y in outputs.items()} == ({"y": 23} if rebinds else {"x": 11, "y": 33})
+
+
+def test_the_second_opinion_has_the_files_imports(tmp_path, capsys):
+    (tmp_path / "rows.py").write_text("""
+def rows(x, y):
+    import pypto
+    print("traced")
+    for i in pypto.loop(4):
+        y[i] = x[i] * 2
+""")
+    opinion = load_model(tmp_path / "rows.py", Options.parse({"x": (4, 8)})).second_opinion
+    assert (opinion.run({"x": np.ones((4, 8), np.float32)})["y"] == 2).all()
+    assert not capsys.readouterr().out

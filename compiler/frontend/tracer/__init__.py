@@ -2,7 +2,19 @@
 
 `open_python` gives a file's `Function`, whose `trace_declared` or `trace_example` gives a `Traced`. Its
 `graph` has the parameters as inputs, ready to be differentiated, and its `weights` are the values to bind
-them to afterwards.
+them to afterwards. The package chooses no tiles and runs no kernels.
+
+A user's `Tensor` can be written to and a graph's node cannot, so a tensor holds a `Storage`: the nodes that
+were written over one another. The terms:
+
+block       A box of a tensor, which `view` or a slice reads and `assemble` writes.
+tail        A block that overhangs its tensor. Ops see only its *valid* elements.
+trip        One iteration of a `loop`.
+to roll     To record a loop's body once, on a symbolic index, and vectorise it over all trips (loops.py).
+            A loop that cannot be rolled is *unrolled*: its body is recorded for each trip.
+footprint   What a block covers in all the trips together (body.py).
+to cut      To divide a loop's range into parts that roll separately, as at a branch on the index.
+to retrace  To start the function again after a loop was cut or found not to roll (iteration.py).
 """
 
 from ascforge.compiler.frontend.tracer import elementwise, indexing, linear, reductions, training  # noqa: F401

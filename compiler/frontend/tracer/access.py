@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ascforge.compiler.frontend.tracer.body import Body, Box, Span, Write
+from ascforge.compiler.frontend.tracer.body import AxisSlice, BlockWrite, Box, RolledBody
 from ascforge.compiler.frontend.tracer.dtypes import TileOpFormat
 from ascforge.compiler.frontend.tracer.nodes import upstream
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
@@ -16,14 +16,16 @@ from ascforge.ir.value import Value
 
 
 def box_at(offsets: Sequence[SymbolicScalar], shape: Shape) -> Box:
-    return tuple(Span(start, SymbolicScalar(extent)) for start, extent in zip(offsets, shape, strict=True))
+    return tuple(
+        AxisSlice(start, SymbolicScalar(extent)) for start, extent in zip(offsets, shape, strict=True)
+    )
 
 
 def origin_of(tensor: Tensor) -> list[SymbolicScalar]:
     return [SymbolicScalar(0)] * tensor.dim
 
 
-def loops_around(tensor: Tensor) -> list[Body]:
+def loops_around(tensor: Tensor) -> list[RolledBody]:
     """The running loops that began after the tensor was made, innermost first."""
     if tensor._scope:
         tensor._scope.check_open()
@@ -32,8 +34,8 @@ def loops_around(tensor: Tensor) -> list[Body]:
             f"{tensor._contents.type} has the NZ format, which is not supported; use TILEOP_ND"
         )
     loops = current().iterations
-    start = tensor._scope.depth + 1 if isinstance(tensor._scope, Body) else 0
-    return [loop for loop in reversed(loops[start:]) if isinstance(loop, Body)]
+    start = tensor._scope.depth + 1 if isinstance(tensor._scope, RolledBody) else 0
+    return [loop for loop in reversed(loops[start:]) if isinstance(loop, RolledBody)]
 
 
 def read(builder: Builder, tensor: Tensor, box: Box | None = None) -> Value:
@@ -43,7 +45,7 @@ def read(builder: Builder, tensor: Tensor, box: Box | None = None) -> Value:
         alias._was_read = True
     if box is None and not loops:
         return tensor._contents.read(builder)
-    if box and not loops and isinstance(tensor._scope, Body) and any(span.start._loops for span in box):
+    if box and not loops and isinstance(tensor._scope, RolledBody) and any(span.start._loops for span in box):
         tensor = _hoisted(builder, tensor)
         loops = loops_around(tensor)
     return _read(builder, tensor, box or box_at(origin_of(tensor), tensor._contents.type.shape), loops)
@@ -59,14 +61,14 @@ def _hoisted(builder: Builder, tensor: Tensor) -> Tensor:
     return outside
 
 
-def _read(builder: Builder, tensor: Tensor, box: Box, loops: list[Body]) -> Value:
+def _read(builder: Builder, tensor: Tensor, box: Box, loops: list[RolledBody]) -> Value:
     if loops:
         loop, *outer = loops
         if loop.has_written(tensor):
             loop.unroll("it reads a tensor after writing to it")
-        sweep = loop.sweep(box)
-        loop.track(tensor, sweep)
-        return loop.block(_read(builder, tensor, sweep.box, outer), sweep)
+        footprint = loop.footprint(box)
+        loop.track(tensor, footprint)
+        return loop.block(_read(builder, tensor, footprint.box, outer), footprint)
     starts = tuple(int(span.start) for span in box)
     return tensor._contents.read(builder, region_at(starts, settle(builder, tensor, [x.extent for x in box])))
 
@@ -74,7 +76,7 @@ def _read(builder: Builder, tensor: Tensor, box: Box, loops: list[Body]) -> Valu
 def settle(builder: Builder, tensor: Tensor, extents: Sequence[SymbolicScalar]) -> Shape:
     """Valid extents of a tensor of the current iteration, as numbers."""
     loop = tensor._scope
-    if not isinstance(loop, Body) or not any(extent._loops for extent in extents):
+    if not isinstance(loop, RolledBody) or not any(extent._loops for extent in extents):
         return tuple(map(int, extents))
     node = tensor._contents.read(builder).node
     return tuple(loop.settle(node, axis, extent) for axis, extent in enumerate(extents))
@@ -88,11 +90,11 @@ def write(tensor: Tensor, offsets: Sequence[SymbolicScalar], value: Value) -> No
         _mark_written(tensor)
     elif loops:
         loop = loops[0]
-        sweep = loop.sweep(box_at(offsets, value.shape))
-        if sweep.axis is None:
+        footprint = loop.footprint(box_at(offsets, value.shape))
+        if footprint.axis is None:
             loop.unroll("every iteration writes to the same place")
-        loop.track(tensor, sweep)
-        loop.writes.append(Write(tensor, sweep, value.node, value.builder.origin))
+        loop.track(tensor, footprint)
+        loop.writes.append(BlockWrite(tensor, footprint, value.node, value.builder.origin))
     else:
         _store(tensor, tuple(map(int, offsets)), value)
 

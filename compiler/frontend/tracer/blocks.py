@@ -5,7 +5,7 @@ from typing import Any
 
 from ascforge.compiler.frontend.arrange import positions
 from ascforge.compiler.frontend.tracer.access import origin_of, read, write
-from ascforge.compiler.frontend.tracer.body import Body, Span
+from ascforge.compiler.frontend.tracer.body import AxisSlice, RolledBody
 from ascforge.compiler.frontend.tracer.dtypes import as_dtype
 from ascforge.compiler.frontend.tracer.operation import TensorLike, apply, as_tensor, method, operation
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, as_ints, symbolic
@@ -21,7 +21,7 @@ def _offsets(offsets: Any, tensor: Tensor) -> list[SymbolicScalar]:
     if not isinstance(offsets, list | tuple) or len(offsets) != tensor.dim:
         raise AscforgeError(f"offsets {offsets} do not suit {tensor._contents.type}; give one for each axis")
     starts = [symbolic(offset, "an offset") for offset in offsets]
-    if any((start._values < 0).any() for start in starts):
+    if any(start < 0 for start in starts):
         raise AscforgeError(
             f"offsets {starts} reach before the start of {tensor._contents.type}; keep them at 0 or more"
         )
@@ -33,7 +33,7 @@ def block_of(
 ) -> Tensor:
     """What lies outside the tensor is not valid."""
     box = tuple(
-        Span(start.min(limit), extent.min(limit - start).max(0))
+        AxisSlice(start.min(limit), extent.min(limit - start).max(0))
         for start, extent, limit in zip(starts, extents, tensor._contents.type.shape, strict=True)
     )
     builder = current().builder
@@ -109,7 +109,7 @@ def move(dst: Tensor, src: TensorLike) -> None:
     type = source._contents.type
     if dst._storage is None or (source._shape == dst._shape and type.shape != dst._contents.type.shape):
         if not dst._is_argument and len(dst._aliases) == 1:  # it takes on the source's valid shape
-            if current().innermost is not dst._scope and isinstance(loop := current().innermost, Body):
+            if current().innermost is not dst._scope and isinstance(loop := current().innermost, RolledBody):
                 loop.unroll("every iteration writes to the same place")
             dst._hold(read(current().builder, source).node, source._shape)
             return
@@ -153,7 +153,7 @@ def scatter_update(input: Tensor, dim: int, index: TensorLike, src: TensorLike) 
 
 
 def _valid_shape(tensor: Tensor) -> list[SymbolicScalar]:
-    if isinstance(tensor._scope, Body):
+    if isinstance(tensor._scope, RolledBody):
         tensor._scope.forbid_tail("it asks a block for its valid_shape")
     return [SymbolicScalar(extent) for extent in tensor._contents.type.shape]
 

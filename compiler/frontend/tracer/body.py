@@ -9,33 +9,33 @@ from typing import NamedTuple
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.iteration import Iteration
-from ascforge.compiler.frontend.tracer.lifting import (
-    Batcher,
-    CannotLiftError,
-    Stretched,
-    Stretcher,
-    thin,
-    with_entry,
-)
 from ascforge.compiler.frontend.tracer.nodes import same_computation
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
 from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.compiler.frontend.tracer.vectorise import (
+    AxisVectoriser,
+    BatchVectoriser,
+    CannotVectoriseError,
+    Widened,
+    uniform_along,
+    with_entry,
+)
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Node, Origin
 from ascforge.ir.value import Value
 
 
-class Span(NamedTuple):
+class AxisSlice(NamedTuple):
     start: SymbolicScalar
     extent: SymbolicScalar
 
 
-Box = tuple[Span, ...]
+Box = tuple[AxisSlice, ...]
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Footprint:
     """What a box covers in all the trips of a loop together."""
 
     box: Box
@@ -51,14 +51,14 @@ class Sweep:
 
 
 @dataclass(frozen=True)
-class Write:
+class BlockWrite:
     tensor: Tensor
-    sweep: Sweep
+    footprint: Footprint
     node: Node
     origin: Origin
 
-    def repeats(self, other: "Write") -> bool:
-        a, b = self.sweep, other.sweep
+    def repeats(self, other: "BlockWrite") -> bool:
+        a, b = self.footprint, other.footprint
         return (
             self.tensor is other.tensor
             and a.axis == b.axis
@@ -68,23 +68,23 @@ class Write:
 
 
 @dataclass(eq=False)
-class Body(Iteration):
-    writes: list[Write] = field(default_factory=list)
+class RolledBody(Iteration):
+    writes: list[BlockWrite] = field(default_factory=list)
     """They take effect when the loop ends."""
-    _blocks: dict[Node, Stretched] = field(default_factory=dict)
+    _blocks: dict[Node, Widened] = field(default_factory=dict)
     _tails: set[tuple[int, int]] = field(default_factory=set)
     """The full and the last extent of each read whose last block is short."""
     _claims: list[tuple[Node, int, int]] = field(default_factory=list)
     _tracks: defaultdict[int, set[Hashable]] = field(default_factory=lambda: defaultdict(set))
     _tracked: list[Tensor] = field(default_factory=list)
 
-    def sweep(self, box: Box) -> Sweep:
+    def footprint(self, box: Box) -> Footprint:
         outer = frozenset(loop for span in box for x in span for loop in x._loops) - {self}
         values = [(span.start._across(self), span.extent._across(self)) for span in box]
-        first = tuple(Span(*(SymbolicScalar._varying(x[0], outer) for x in pair)) for pair in values)
+        first = tuple(AxisSlice(*(SymbolicScalar._varying(x[0], outer) for x in pair)) for pair in values)
         moving = [axis for axis, pair in enumerate(values) if any((x != x[0]).any() for x in pair)]
         if not moving:
-            return Sweep(first)
+            return Footprint(first)
         axis = moving[0]
         starts, extents = values[axis]
         steps = np.diff(starts, axis=0)
@@ -100,12 +100,14 @@ class Body(Iteration):
                 int(span.extent)  # divides the loop where the extents change, which may be all that is wrong
             self.unroll("its blocks do not follow one another along one axis")
         total = SymbolicScalar._varying(extents.sum(axis=0), outer)
-        return Sweep(with_entry(first, axis, Span(first[axis].start, total)), axis, step, last)
+        return Footprint(with_entry(first, axis, AxisSlice(first[axis].start, total)), axis, step, last)
 
-    def track(self, tensor: Tensor, sweep: Sweep) -> None:
+    def track(self, tensor: Tensor, footprint: Footprint) -> None:
         """Iterations are independent if each tensor that they write is always used at the same blocks."""
         place = (
-            None if sweep.axis is None else (id(tensor), sweep.axis, sweep.step, sweep.position(sweep.axis))
+            None
+            if footprint.axis is None
+            else (id(tensor), footprint.axis, footprint.step, footprint.position(footprint.axis))
         )
         self._tracks[tensor._aliases[0].id].add(place)
         self._tracked.append(tensor)  # which keeps its id from being reused
@@ -113,15 +115,15 @@ class Body(Iteration):
     def has_written(self, tensor: Tensor) -> bool:
         return any(write.tensor._aliases is tensor._aliases for write in self.writes)
 
-    def block(self, whole: Value, sweep: Sweep) -> Value:
+    def block(self, whole: Value, footprint: Footprint) -> Value:
         """Stands for the block of `whole` that an iteration reads."""
-        if sweep.axis is None:
+        if footprint.axis is None:
             return whole
-        type = TensorType(whole.dtype, with_entry(whole.shape, sweep.axis, sweep.step))
-        node = Node("block", (whole.node,), type, whole.builder.origin, {"axis": sweep.axis})
-        self._blocks[node] = Stretched(whole, sweep.axis)
-        if sweep.last < sweep.step:
-            self._tails.add((sweep.step, sweep.last))
+        type = TensorType(whole.dtype, with_entry(whole.shape, footprint.axis, footprint.step))
+        node = Node("block", (whole.node,), type, whole.builder.origin, {"axis": footprint.axis})
+        self._blocks[node] = Widened(whole, footprint.axis)
+        if footprint.last < footprint.step:
+            self._tails.add((footprint.step, footprint.last))
         return Value(whole.builder, node)
 
     def settle(self, node: Node, axis: int, extent: SymbolicScalar) -> int:
@@ -138,49 +140,58 @@ class Body(Iteration):
         if self._tails:
             self.cut([self.trips - 1], reason)
 
-    def lift(self, builder: Builder) -> list[Value]:
-        """For each write, its value in all iterations together."""
+    def check_repeats(self, first: "RolledBody") -> None:
+        """Unrolls the loop unless this run of the body wrote what the first did, from independent blocks."""
+        if not first.writes:
+            self.unroll("it writes no blocks")
+        if len(self.writes) != len(first.writes) or not all(
+            map(BlockWrite.repeats, self.writes, first.writes)
+        ):
+            self.unroll("its iterations differ")
         if any(len(self._tracks[write.tensor._aliases[0].id]) > 1 for write in self.writes):
             self.unroll("one iteration uses what another writes")
-        with suppress(CannotLiftError):
-            return self._stretch(builder)
+
+    def vectorise(self, builder: Builder) -> list[Value]:
+        """For each write, its value in all iterations together."""
+        with suppress(CannotVectoriseError):
+            return self._widen(builder)
         self.forbid_tail("its last block is short")
         try:
             return self._batch(builder)
-        except CannotLiftError as error:
+        except CannotVectoriseError as error:
             self.unroll(f"{error} cannot be applied to all blocks at once")
 
-    def _stretch(self, builder: Builder) -> list[Value]:
-        stretcher = Stretcher(builder, self._blocks)
+    def _widen(self, builder: Builder) -> list[Value]:
+        vectoriser = AxisVectoriser(builder, self._blocks)
         for node, claimed, total in self._claims:
-            stretcher.lift(node)
-            found = stretcher.lifted.get(node)
+            vectoriser.vectorise(node)
+            found = vectoriser.varying.get(node)
             if not found or found.axis != claimed or found.value.shape[claimed] != total:
-                raise CannotLiftError
+                raise CannotVectoriseError
         values = []
         for write in self.writes:
-            node, axis = write.node, write.sweep.axis
+            node, axis = write.node, write.footprint.axis
             assert axis is not None
-            stretcher.lift(node)
-            found = stretcher.lifted.get(node)
+            vectoriser.vectorise(node)
+            found = vectoriser.varying.get(node)
             if found and found.axis == axis:
                 values.append(found.value)
-            elif not found and (same := thin(Value(builder, node), axis - node.type.rank)):
+            elif not found and (same := uniform_along(Value(builder, node), axis - node.type.rank)):
                 with builder.at(write.origin):
                     values.append(same.broadcast(with_entry(node.shape, axis, node.shape[axis] * self.trips)))
             else:
-                raise CannotLiftError
+                raise CannotVectoriseError
         return values
 
     def _batch(self, builder: Builder) -> list[Value]:
-        batcher = Batcher(builder, self._blocks, self.trips)
+        vectoriser = BatchVectoriser(builder, self._blocks, self.trips)
         values = []
         for write in self.writes:
-            node, axis = write.node, write.sweep.axis
+            node, axis = write.node, write.footprint.axis
             assert axis is not None
-            batcher.lift(node)
+            vectoriser.vectorise(node)
             with builder.at(write.origin):
                 values.append(
-                    batcher.every_trip(node).move_axis(0, axis).reshape(with_entry(node.shape, axis, -1))
+                    vectoriser.every_trip(node).move_axis(0, axis).reshape(with_entry(node.shape, axis, -1))
                 )
         return values

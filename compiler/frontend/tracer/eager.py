@@ -7,6 +7,7 @@ import numpy as np
 from ascforge.compiler.frontend.tracer.nodes import extract
 from ascforge.compiler.frontend.tracer.parameters import Parameters
 from ascforge.compiler.passes.bind import bind_inputs
+from ascforge.compiler.passes.branches import guard_reads
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array
 from ascforge.ir.graph import Graph, Node
@@ -37,7 +38,7 @@ def evaluate(node: Node) -> Array:
         return builder.input(name, source.type)
 
     graph = extract("eager", (), {"output": node}, leaf)
-    graph = bind_inputs(graph, parameters.values(graph, {}, 0))
+    graph = bind_inputs(guard_reads(graph), parameters.values(graph, {}, 0))
     known = graph.outputs["output"].constant
     assert _runner is not None
     return _runner(graph, arrays)["output"] if known is None else known.copy()

@@ -12,9 +12,9 @@ import numpy as np
 
 from ascforge.compiler.frontend.tracer.declaration import Declaration, bind_free_axes
 from ascforge.compiler.frontend.tracer.dtypes import as_array, default_dtype, is_torch
-from ascforge.compiler.frontend.tracer.state import Trace, current, user_call
+from ascforge.compiler.frontend.tracer.state import TracerState, current, user_call
 from ascforge.compiler.frontend.tracer.tensor import Tensor
-from ascforge.compiler.frontend.tracer.tracing import Slot, Traced, definition, finish, trace_call
+from ascforge.compiler.frontend.tracer.tracing import Placeholder, Traced, definition, finish, trace_call
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.ir.builder import Builder
 from ascforge.ir.conversion import convert
@@ -23,8 +23,8 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Node
 
 
-class Call:
-    """A function's arguments, with each tensor taken out and a Slot left in its place."""
+class CallArguments:
+    """A function's arguments, with each tensor taken out and a Placeholder left in its place."""
 
     def __init__(self, function: "Function", args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.given: dict[str, Any] = {}
@@ -46,7 +46,7 @@ class Call:
         is_tensor = isinstance(value, np.ndarray | Tensor) or is_torch(value)
         return self._take(name, value, Declaration()) if is_tensor else value
 
-    def _take(self, name: str, value: Any, declaration: Declaration) -> Slot:
+    def _take(self, name: str, value: Any, declaration: Declaration) -> Placeholder:
         if isinstance(value, Tensor):
             declaration = declaration if declaration.format.value else declaration.with_format(value.format)
             array = value.numpy() if value._has_value else np.zeros(value._shape, value.dtype.numpy)
@@ -59,7 +59,7 @@ class Call:
         type = TensorType(wanted if wanted and adopts else default_dtype(array), array.shape)
         declaration.check(name, type, self._dims)
         self.given[name], self.arrays[name] = value, convert(name, array, type.dtype.numpy, [])
-        return Slot(name, type, declaration)
+        return Placeholder(name, type, declaration)
 
     @property
     def key(self) -> Hashable:
@@ -67,9 +67,11 @@ class Call:
         objects = []
 
         def describe(_: str, value: Any) -> str:
-            plain = isinstance(value, Slot | int | float | np.generic) or is_dataclass(value)
+            plain = isinstance(value, Placeholder | int | float | np.generic) or is_dataclass(value)
             objects.append(None if plain or not isinstance(value, Hashable) else value)
-            return f"{value.type} {value.declaration.format}" if isinstance(value, Slot) else repr(value)
+            return (
+                f"{value.type} {value.declaration.format}" if isinstance(value, Placeholder) else repr(value)
+            )
 
         return repr(map_tree(describe, dict(self.bound.arguments))), current().amp, *objects
 
@@ -122,12 +124,12 @@ class Function:
                 definition(function).where,
             ) from None
 
-    def _trace(self, call: Call) -> Traced:
+    def _trace(self, call: CallArguments) -> Traced:
         return trace_call(self._function, call.bound, self._notes)
 
     def trace_example(self, args: Sequence[Any]) -> Traced:
         with Builder().at(definition(self._function)):
-            call = Call(self, args, {})
+            call = CallArguments(self, args, {})
         return self._trace(call)
 
     def tensors(self) -> dict[str, Declaration]:
@@ -147,11 +149,11 @@ class Function:
         declared = self.tensors() | optional
         with Builder().at(definition(self._function)):
             types = bind_free_axes(declared, shapes, dims, dtypes or {})
-        slots = {name: Slot(name, type, declared[name]) for name, type in types.items()}
-        return trace_call(self._function, inspect.BoundArguments(self._signature, slots), self._notes)
+        placeholders = {name: Placeholder(name, type, declared[name]) for name, type in types.items()}
+        return trace_call(self._function, inspect.BoundArguments(self._signature, placeholders), self._notes)
 
 
-class Block(Function):
+class BuiltFunction(Function):
     """What a `with function(...)` block built."""
 
     def __init__(self, traced: Traced) -> None:
@@ -170,7 +172,7 @@ class Block(Function):
         return self._traced
 
 
-last_block: ContextVar[Block | None] = ContextVar("last_block", default=None)
+last_block: ContextVar[BuiltFunction | None] = ContextVar("last_block", default=None)
 
 
 @contextmanager
@@ -190,7 +192,7 @@ def function(name: str, *args: Tensor) -> Iterator[None]:
             tensor._was_read = tensor._was_written = False
     yield
     with Builder().at(origin):
-        last_block.set(Block(finish(name, tensors, inputs, None, Trace(notes=current().notes))))
+        last_block.set(BuiltFunction(finish(name, tensors, inputs, None, TracerState(notes=current().notes))))
 
 
 def get_last_function() -> Function | None:

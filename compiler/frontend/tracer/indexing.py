@@ -62,7 +62,7 @@ def _range(item: Any, length: int) -> _Range:
         return _Range(SymbolicScalar(0), SymbolicScalar(length))
     if not isinstance(item, slice):
         at = _from_end(item, length)
-        if at._values.min() < 0 or at._values.max() >= length:
+        if (at < 0) | (at >= length):
             raise AscforgeError(f"index {item} is out of range; use {-length} to {length - 1}")
         return _Range(at, SymbolicScalar(1))
     step = 1 if item.step is None else as_int(item.step, "a step")

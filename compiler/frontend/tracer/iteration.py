@@ -1,6 +1,7 @@
 """One symbolic iteration, which stands for all those of a loop, and the plan of which loops are rolled.
 
-Rolling is a bet. When it fails, the plan learns why and the function is traced again from the start.
+Rolling is speculative. When a loop turns out not to roll, the plan records why, and the function is traced
+again from the start.
 """
 
 from collections import Counter, defaultdict
@@ -9,8 +10,12 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NoReturn
 
-from ascforge.compiler.frontend.tracer.state import Scope
+from ascforge.compiler.frontend.tracer.state import TraceScope
 
+MAX_UNROLLED = 1024
+"""Iterations in one function, over all its loops."""
+MAX_RUNS = 8192
+"""Of loop bodies in one function, where they are run only as a check and add nothing to the kernels."""
 _MAX_CUTS = 4
 
 
@@ -22,6 +27,9 @@ class Retrace(BaseException):
 class LoopPlan:
     """Loops are known by their place in the code."""
 
+    unroll_all: str | None = None
+    """The reason, if no loop may roll."""
+    limit: int = MAX_UNROLLED
     unrolled: dict[Hashable, str] = field(default_factory=dict)
     """With the reason."""
     cuts: defaultdict[tuple[Hashable, range], set[int]] = field(default_factory=lambda: defaultdict(set))
@@ -36,7 +44,7 @@ class LoopPlan:
 
 
 @dataclass(eq=False)
-class Iteration(Scope):
+class Iteration(TraceScope):
     plan: LoopPlan
     site: Hashable
     whole: range

@@ -2,126 +2,188 @@
 
 The graph has no loops. A `loop` runs its body on a symbolic index, and if the iterations prove to be the
 same ops on consecutive blocks, the body is recorded once for whole tensors. Other loops are unrolled.
+
+Python state may make one iteration differ from the last. So the body is run again until a run leaves that
+state as it found it, or else once for each trip, and every run must record the same ops.
 """
 
+import dis
+import inspect
 import math
+import sys
+from collections import defaultdict
 from collections.abc import Generator, Iterator
-from types import FrameType
+from functools import lru_cache
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.access import write
-from ascforge.compiler.frontend.tracer.body import Body
-from ascforge.compiler.frontend.tracer.iteration import LoopPlan
+from ascforge.compiler.frontend.tracer.body import RolledBody
+from ascforge.compiler.frontend.tracer.iteration import MAX_RUNS, MAX_UNROLLED, LoopPlan
 from ascforge.compiler.frontend.tracer.operation import operation
 from ascforge.compiler.frontend.tracer.options import ignore
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, symbolic
-from ascforge.compiler.frontend.tracer.state import Trace, current, user_call, user_frame, user_location
+from ascforge.compiler.frontend.tracer.snapshot import Snapshot
+from ascforge.compiler.frontend.tracer.state import TracerState, current, user_call, user_frame, user_location
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Origin
+from ascforge.ir.limits import check_unrolling
 
-MAX_UNROLLED = 1024
-"""Iterations in one function, over all its loops."""
 MAX_TRIPS = 2**24
 """Of a nest of rolled loops."""
+_RUNS_TO_SETTLE = 8
+
+_Indices = Generator[SymbolicScalar, FrameType | None, None]
+"""After each run of the body it is sent the frame that holds all the body's state, if there is one."""
+
+
+class LoopIterator:
+    """Notices whether a plain `for` statement drives it. `zip` or a generator keeps state out of sight."""
+
+    def __init__(self, indices: _Indices, *, with_factor: bool) -> None:
+        self._indices, self._with_factor = indices, with_factor
+        self._started = self._wrapped = False
+
+    def __iter__(self) -> "LoopIterator":
+        frame = sys._getframe(1)
+        self._wrapped |= dis.opname[frame.f_code.co_code[frame.f_lasti]] != "GET_ITER"
+        return self
+
+    def __next__(self) -> Any:
+        frame = sys._getframe(1)
+        self._wrapped |= frame.f_lasti not in _for_statements(frame.f_code)
+        index = self._indices.send(frame if self._started and not self._wrapped else None)
+        self._started = True
+        return (index, 1) if self._with_factor else index
+
+
+@lru_cache(maxsize=256)
+def _for_statements(code: CodeType) -> set[int]:
+    """The offsets of its loops, but for those that may yield, or that fill a comprehension."""
+    if code.co_flags & inspect.CO_GENERATOR:
+        return set()
+    found, last_work = set(), ""
+    ends: defaultdict[int, list[int]] = defaultdict(list)
+    for instruction in dis.get_instructions(code):
+        if instruction.offset in ends and last_work not in ("LIST_APPEND", "SET_ADD", "MAP_ADD"):
+            found.update(ends[instruction.offset])
+        if instruction.opname == "FOR_ITER":
+            ends[instruction.argval].append(instruction.offset)
+        if not instruction.opname.startswith(("JUMP", "END_FOR", "POP_", "EXTENDED_ARG")):
+            last_work = instruction.opname
+    return found
 
 
 def loop(
-    *bounds: Any,
-    name: str | None = None,
-    idx_name: str | None = None,
-    unroll_list: Any = None,
-    submit_before_loop: bool = False,
-    parallel: bool = False,
+    *bounds: Any, name: str | None = None, idx_name: str | None = None, **options: Any
 ) -> Iterator[SymbolicScalar]:
-    """`loop(stop)` or `loop(start, stop, step=1)`."""
+    """`loop(stop)` or `loop(start, stop, step=1)`. Options such as `unroll_list` are noted as ignored."""
+    return LoopIterator(_indices(bounds, options), with_factor=False)
+
+
+def loop_unroll(
+    *bounds: Any, name: str | None = None, idx_name: str | None = None, **options: Any
+) -> Iterator[tuple[SymbolicScalar, int]]:
+    """Yields the index and an unroll factor, which is 1 because the compiler chooses the tiles."""
+    return LoopIterator(_indices(bounds, options), with_factor=True)
+
+
+def _indices(bounds: tuple[Any, ...], options: dict[str, Any]) -> _Indices:
     with user_call("loop"):
         numbers = [as_int(bound, "a bound") for bound in bounds]
         if not 1 <= len(numbers) <= 3 or numbers[2:] == [0]:
             raise AscforgeError(
                 f"{numbers} is no range; give a stop, or a start, a stop and a step other than 0"
             )
-    ignore("loop", unroll_list=unroll_list, submit_before_loop=submit_before_loop, parallel=parallel)
-    frame = user_frame()
-    return _iterate(current(), range(*numbers), frame, (frame.f_code, frame.f_lasti), user_location())
+    ignore("loop", **options)
+    trace, frame, whole = current(), user_frame(), range(*numbers)
+    plan, site = trace.plan, (frame.f_code, frame.f_lasti)
+    if plan is None:
+        return _unrolled(trace, whole, "it is outside a jit function", user_location())
+    if reason := plan.unroll_all or plan.unrolled.get(site):
+        return _unrolled(trace, whole, reason, user_location())
+    return _rolled(trace, plan, whole, site, user_location())
 
 
-def loop_unroll(*bounds: Any, **options: Any) -> Iterator[tuple[SymbolicScalar, int]]:
-    """Yields the index and an unroll factor, which is 1 because the compiler chooses the tiles."""
-    return ((index, 1) for index in loop(*bounds, **options))
-
-
-def _iterate(trace: Trace, whole: range, frame: FrameType, site: Any, where: str) -> Iterator[SymbolicScalar]:
-    plan = trace.plan
-    if plan is None or site in plan.unrolled:
-        _count_unrolled(
-            trace, len(whole), plan.unrolled[site] if plan else "it is outside a jit function", where
+def _unrolled(trace: TracerState, whole: range, reason: str, where: str) -> _Indices:
+    limit = trace.plan.limit if trace.plan else MAX_UNROLLED
+    trace.unrolled = len(whole) + (trace.unrolled if trace.scope else 0)
+    if trace.unrolled > limit:
+        raise AscforgeError(
+            f"it must be unrolled because {reason}, which makes {trace.unrolled:,} iterations, "
+            f"over the limit of {limit:,}; use larger blocks, or ops on whole tensors",
+            f"{where}: loop",
         )
-        yield from (_index(SymbolicScalar(value), whole) for value in whole)
-        return
+    trace.note(f"{where}: the loop is unrolled because {reason}")
+    growth = []
+    for done, value in enumerate(whole, 1):
+        before = trace.builder.node_count
+        yield _index(SymbolicScalar(value), whole)
+        growth.append(trace.builder.node_count - before)
+        if done > 1:  # the first trip often does work that the others share
+            with trace.builder.at(Origin("loop", where)):
+                check_unrolling(trace.builder.node_count, min(growth), len(whole) - done)
+
+
+def _rolled(trace: TracerState, plan: LoopPlan, whole: range, site: Any, where: str) -> _Indices:
     for part in plan.parts(site, whole):
         if len(part) == 1:
             yield _index(SymbolicScalar(part[0]), whole)
             continue
-        if len(part) * math.prod(outer.trips for outer in trace.iterations) > MAX_TRIPS:
+        nest = len(part) * math.prod(outer.trips for outer in trace.iterations)
+        if nest > MAX_TRIPS:
             raise AscforgeError(
                 f"the loop makes over {MAX_TRIPS:,} trips; use larger blocks", f"{where}: loop"
             )
-        # The body runs twice, which shows whether one iteration leaves anything behind for the next.
-        first, second = (Body(plan, site, whole, part, len(trace.iterations)) for _ in range(2))
-        state = yield from _run(trace, plan, first, frame)
-        if state != (yield from _run(trace, plan, second, frame)) or not _repeats(first, second):
-            first.unroll("its iterations differ")
-        if not first.writes:
-            first.unroll("it writes no blocks")
+        trace.largest_nest = max(trace.largest_nest, nest)
+        first = RolledBody(plan, site, whole, part, len(trace.iterations))
+        yield from _run_until_settled(trace, first)
         builder = trace.builder
-        for done, value in zip(first.writes, first.lift(builder), strict=True):
+        for done, value in zip(first.writes, first.vectorise(builder), strict=True):
             with builder.at(done.origin):
-                write(done.tensor, [span.start for span in done.sweep.box], value)
+                write(done.tensor, [span.start for span in done.footprint.box], value)
+
+
+def _run_until_settled(trace: TracerState, first: RolledBody) -> _Indices:
+    before = None
+    for run in range(first.trips):
+        body = RolledBody(first.plan, first.site, first.whole, first.indices, first.depth) if run else first
+        frame = yield from _run(trace, body)
+        body.check_repeats(first)
+        if run < _RUNS_TO_SETTLE and frame:
+            after = Snapshot.of_frame(frame, trace.vec_tile, trace.cube_tile, trace.amp)
+            if before and after.same_as(before):
+                return
+            before = after
+        elif run == _RUNS_TO_SETTLE:
+            trace.reruns += first.trips - run
+            if trace.reruns > MAX_RUNS:
+                first.unroll("Python state may change from one iteration to the next")
 
 
 def _run(
-    trace: Trace, plan: LoopPlan, body: Body, frame: FrameType
-) -> Generator[SymbolicScalar, None, object]:
-    """Runs the body once, and returns the plain Python state that it leaves."""
-    indices = body.indices
+    trace: TracerState, body: RolledBody
+) -> Generator[SymbolicScalar, FrameType | None, FrameType | None]:
+    plan, indices = body.plan, body.indices
     values = np.arange(indices.start, indices.stop, indices.step).reshape((-1,) + (1,) * body.depth)
     trace.iterations.append(body)
     earlier, plan.abandoned = plan.abandoned, plan.abandoned or body
     try:
-        yield _index(SymbolicScalar._varying(values, frozenset([body])), body.whole)
+        frame = yield _index(SymbolicScalar._varying(values, frozenset([body])), body.whole)
     finally:
         body.closed = True
         trace.iterations.remove(body)
     if plan.abandoned is body:
         plan.abandoned = earlier
-    return {
-        name: len(value) if isinstance(value, list) else repr(value)
-        for name, value in frame.f_locals.items()
-        if isinstance(value, int | float | str | list | SymbolicScalar)
-    }
-
-
-def _repeats(first: Body, second: Body) -> bool:
-    pairs = zip(first.writes, second.writes, strict=False)
-    return len(first.writes) == len(second.writes) and all(a.repeats(b) for a, b in pairs)
+    return frame
 
 
 def _index(index: SymbolicScalar, whole: range) -> SymbolicScalar:
     index._range = whole
     return index
-
-
-def _count_unrolled(trace: Trace, trips: int, reason: str, where: str) -> None:
-    trace.unrolled = trips + (trace.unrolled if trace.scope else 0)
-    if trace.unrolled > MAX_UNROLLED:
-        raise AscforgeError(
-            f"it must be unrolled because {reason}, which makes {trace.unrolled:,} iterations, "
-            f"over the limit of {MAX_UNROLLED:,}; use larger blocks, or ops on whole tensors",
-            f"{where}: loop",
-        )
-    trace.note(f"{where}: the loop is unrolled because {reason}")
 
 
 def _range_of(index: Any) -> range:

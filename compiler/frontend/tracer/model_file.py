@@ -2,16 +2,18 @@
 
 import importlib
 import inspect
+import linecache
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from ascforge.compiler.frontend.tracer.function import Function, last_block
-from ascforge.compiler.frontend.tracer.state import Trace, is_library, tracing
+from ascforge.compiler.frontend.tracer.state import TracerState, is_library, tracing
 from ascforge.ir.errors import AscforgeError
 
 _MODULE = "__model__"
@@ -27,11 +29,19 @@ def open_python(path: Path, function: str | None = None) -> Iterator[Function]:
         raise AscforgeError(f"it cannot be read ({error.strerror}); check the path", str(path)) from None
     module = ModuleType(_MODULE)
     module.__file__ = str(path)
+    environment = partial(_running, module, path)
+    with environment(), tracing(TracerState(environment=environment)):
+        last_block.set(None)
+        linecache.checkcache()  # the file may have been edited since this process last read it
+        exec(_compile(source, path), vars(module))
+        yield _choose(module, function, path)
+
+
+@contextmanager
+def _running(module: ModuleType, path: Path) -> Iterator[None]:
     try:
-        with _as_script(module, path), tracing(Trace()):
-            last_block.set(None)
-            exec(_compile(source, path), vars(module))
-            yield _choose(module, function, path)
+        with _as_script(module, path):
+            yield
     except AscforgeError as error:
         error.where = error.where or _failure(error, path).where
         raise

@@ -2,13 +2,15 @@
 
 import math
 import operator
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from ascforge.compiler.frontend.tracer.iteration import Iteration
-from ascforge.compiler.frontend.tracer.state import user_location
+from ascforge.compiler.frontend.tracer.iteration import MAX_UNROLLED, Iteration
+from ascforge.compiler.frontend.tracer.state import current, is_library, user_location
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 
@@ -22,7 +24,7 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> 
         if not isinstance(other, SymbolicScalar | int | np.integer):
             return NotImplemented
         left, right = (symbolic(other), self) if reflected else (self, symbolic(other))
-        if function in (operator.floordiv, operator.mod) and not right._values.all():
+        if function in (operator.floordiv, operator.mod) and right == 0:
             raise AscforgeError("a symbolic scalar is divided by zero; check the divisor", user_location())
         return SymbolicScalar._varying(function(left._values, right._values), left._loops | right._loops)
 
@@ -84,6 +86,21 @@ class SymbolicScalar:
 
     def __hash__(self) -> int:
         return hash(int(self))
+
+    def __format__(self, spec: str) -> str:
+        return self._text(sys._getframe(1), spec)
+
+    def __str__(self) -> str:
+        return self._text(sys._getframe(1), "")
+
+    def _text(self, caller: FrameType, spec: str) -> str:
+        """Text such as `f"layer{i}"` may choose a weight, so in user code it counts as a use of the value."""
+        if is_library(caller):
+            return repr(self)
+        if math.prod(loop.trips for loop in self._loops) > MAX_UNROLLED:
+            current().note(f"{user_location()}: as text, the index is {self!r} in every iteration")
+            return repr(self)
+        return format(int(self), spec)
 
     def __repr__(self) -> str:
         low, high = self._values.min(), self._values.max()

@@ -1,10 +1,13 @@
 """What is ambient while user code runs: the trace, its settings, and the call being recorded."""
 
+import ast
+import linecache
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import PurePath
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -18,17 +21,10 @@ if TYPE_CHECKING:
     from ascforge.compiler.frontend.tracer.iteration import Iteration, LoopPlan
 
 # By module name, since a path prefix would also cover tests and examples.
-_LIBRARY = (
-    "ascforge.compiler.",
-    "ascforge.ir.",
-    "ascforge.driver.",
-    "ascforge.cli.",
-    "contextlib.",
-    "importlib.",
-)
+_OURS = ("ascforge.compiler.", "ascforge.ir.", "ascforge.driver.", "ascforge.cli.")
 
 
-class Scope:
+class TraceScope:
     """The body of a traced function. The tensors made in it die with it."""
 
     closed = False
@@ -39,14 +35,21 @@ class Scope:
 
 
 @dataclass
-class Trace:
+class TracerState:
     """One run of a function over symbolic tensors. Code outside any function has one with no scope."""
 
-    scope: Scope | None = None
+    scope: TraceScope | None = None
     plan: "LoopPlan | None" = None
     iterations: list["Iteration"] = field(default_factory=list)
     """The rolled loops that are running, outermost first."""
     unrolled: int = 0
+    """The iterations that were unrolled so far."""
+    reruns: int = 0
+    """How often rolled bodies were run because their Python state had not settled."""
+    largest_nest: int = 0
+    """The most trips that one run of a rolled body stood for."""
+    environment: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Sets up a model file's imports again, for a later run of its function."""
     vec_tile: Shape = ()
     cube_tile: tuple[list[int], list[int], list[int], bool] | None = None
     amp: DType | None = None
@@ -60,24 +63,24 @@ class Trace:
         return self._builder if self.scope else Builder()
 
     @property
-    def innermost(self) -> Scope | None:
+    def innermost(self) -> TraceScope | None:
         return self.iterations[-1] if self.iterations else self.scope
 
     def note(self, text: str) -> None:
         self.notes[text] = None
 
 
-_current: ContextVar[Trace] = ContextVar("trace")
+_current: ContextVar[TracerState] = ContextVar("trace")
 
 
-def current() -> Trace:
+def current() -> TracerState:
     if _current.get(None) is None:
-        _current.set(Trace())
+        _current.set(TracerState())
     return _current.get()
 
 
 @contextmanager
-def tracing(trace: Trace) -> Iterator[Trace]:
+def tracing(trace: TracerState) -> Iterator[TracerState]:
     token = _current.set(trace)
     try:
         yield trace
@@ -87,9 +90,13 @@ def tracing(trace: Trace) -> Iterator[Trace]:
             trace.scope.closed = True
 
 
+def is_ours(module: object) -> bool:
+    return module == "ascforge" or f"{module}.".startswith(_OURS)
+
+
 def is_library(frame: FrameType) -> bool:
-    module = f"{frame.f_globals.get('__name__')}."
-    return module == "ascforge." or module.startswith(_LIBRARY)
+    module = frame.f_globals.get("__name__")
+    return is_ours(module) or f"{module}.".startswith(("contextlib.", "importlib."))
 
 
 def user_frame() -> FrameType:
@@ -97,6 +104,30 @@ def user_frame() -> FrameType:
     while is_library(frame) and frame.f_back:
         frame = frame.f_back
     return frame
+
+
+def follows_pypto() -> bool:
+    """Whether the caller's file imports `pypto`. If it imports neither that nor us, its caller decides."""
+    frame: FrameType | None = user_frame()
+    while frame:
+        if not is_library(frame):
+            packages = _imported("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+            if not packages.isdisjoint(("pypto", "ascforge")):
+                return "pypto" in packages
+        frame = frame.f_back
+    return False
+
+
+@lru_cache(maxsize=64)
+def _imported(source: str) -> frozenset[str]:
+    modules: list[str] = []
+    with suppress(SyntaxError):  # a notebook's cell need not be Python
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                modules += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                modules.append(node.module or "")
+    return frozenset(module.partition(".")[0] for module in modules)
 
 
 def user_location() -> str:

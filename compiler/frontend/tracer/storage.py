@@ -1,5 +1,6 @@
 """The contents of a tensor that is written piece by piece, as slices and concatenations."""
 
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -50,11 +51,14 @@ def _compose(builder: Builder, pieces: list[_Piece], region: Region) -> Value:
     for axis, span in enumerate(region):
         edges = {edge for piece in above for edge in (piece.region[axis].start, piece.region[axis].stop)}
         if inside := sorted(edge for edge in edges if span.start < edge < span.stop):
+            stacks = [[pieces[bottom]] for _ in range(len(inside) + 1)]
+            for piece in above:
+                own = piece.region[axis]
+                for stack in stacks[bisect_right(inside, own.start) : bisect_left(inside, own.stop) + 1]:
+                    stack.append(piece)
             first, *rest = (
-                _compose(
-                    builder, [pieces[bottom], *above], (*region[:axis], range(*ends), *region[axis + 1 :])
-                )
-                for ends in pairwise([span.start, *inside, span.stop])
+                _compose(builder, stack, (*region[:axis], range(*ends), *region[axis + 1 :]))
+                for stack, ends in zip(stacks, pairwise([span.start, *inside, span.stop]), strict=True)
             )
             return first.op("concat", *rest, axis=axis)
     piece = pieces[bottom]

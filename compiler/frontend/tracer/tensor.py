@@ -19,7 +19,7 @@ from ascforge.compiler.frontend.tracer.dtypes import (
 )
 from ascforge.compiler.frontend.tracer.nodes import upstream
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
-from ascforge.compiler.frontend.tracer.state import current, user_call, user_location
+from ascforge.compiler.frontend.tracer.state import current, follows_pypto, user_call, user_location
 from ascforge.compiler.frontend.tracer.storage import Storage
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, DType, Shape, TensorType
@@ -60,10 +60,12 @@ def _equality(name: str) -> _Operator:
 
 
 def _in_place(name: str) -> _Operator:
+    """In PyPTO `h += b` only rebinds the name."""
+
     def update(self: "Tensor", other: Any) -> "Tensor":
         with user_call(name):
             result: Tensor = METHODS[name](self, other)
-            if (result._shape, result.dtype) != (self._shape, self.dtype):
+            if follows_pypto() or (result._shape, result.dtype) != (self._shape, self.dtype):
                 return result
             self.move(result)
         return self

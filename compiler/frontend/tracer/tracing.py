@@ -4,18 +4,21 @@ import dis
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any
 
 from ascforge.compiler.frontend.tracer.access import read
 from ascforge.compiler.frontend.tracer.declaration import Declaration
-from ascforge.compiler.frontend.tracer.iteration import LoopPlan, Retrace
+from ascforge.compiler.frontend.tracer.iteration import MAX_RUNS, LoopPlan, Retrace
 from ascforge.compiler.frontend.tracer.nodes import extract, upstream
 from ascforge.compiler.frontend.tracer.parameters import Parameters
-from ascforge.compiler.frontend.tracer.state import Scope, Trace, current, tracing
+from ascforge.compiler.frontend.tracer.snapshot import Snapshot
+from ascforge.compiler.frontend.tracer.state import TracerState, TraceScope, current, tracing
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.trees import map_tree
+from ascforge.compiler.passes.branches import guard_reads
 from ascforge.ir.builder import Builder
 from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import TensorType
@@ -27,7 +30,7 @@ _VARIABLE_OPS = {*dis.haslocal, *dis.hasfree}
 
 
 @dataclass(frozen=True)
-class Slot:
+class Placeholder:
     """Where a tensor stands among a function's arguments or results."""
 
     name: str
@@ -41,9 +44,11 @@ class Traced:
     """Its parameters are still inputs, so that they can be differentiated."""
     parameters: Parameters
     result: Any = None
-    """What the function returned, with a Slot for each tensor."""
+    """What the function returned, with a Placeholder for each tensor."""
     written: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    with_plain_loops: "Callable[[], Traced] | None" = None
+    """If a loop was rolled: traces the function again, with every loop run as Python's own."""
 
     def weights(self, given: Mapping[str, Any], seed: int) -> dict[str, Constant]:
         return self.parameters.values(self.graph, given, seed)
@@ -59,30 +64,60 @@ def definition(function: Callable[..., Any]) -> Origin:
 def trace_call(
     function: Callable[..., Any], call: inspect.BoundArguments, notes: Sequence[str] = ()
 ) -> Traced:
-    """`call` has a Slot for each tensor. Every failed bet on a loop starts the function again."""
-    plan, amp = LoopPlan(), current().amp
-    while True:
+    """`call` has a Placeholder for each tensor.
+
+    Each loop that does not roll starts the function again, from the Python state that it first found.
+    """
+    outer = current()
+    amp, environment = outer.amp, outer.environment
+
+    def snapshot() -> Snapshot:
+        return Snapshot([function, dict(call.arguments)], undoable=True)
+
+    def attempt(plan: LoopPlan) -> tuple[Traced, int]:
         plan.abandoned = None
+        with tracing(TracerState(TraceScope(), plan, amp=amp, notes=dict.fromkeys(notes))) as trace:
+            return _attempt(function, call, trace, plan), trace.largest_nest
+
+    def with_plain_loops() -> Traced:
+        if nest > MAX_RUNS:
+            raise AscforgeError(f"its loops make {nest:,} trips, over the limit of {MAX_RUNS:,}")
+        now = snapshot()
+        start.restore()
         try:
-            with tracing(Trace(Scope(), plan, amp=amp, notes=dict.fromkeys(notes))) as trace:
-                return _attempt(function, call, trace, plan)
-        except Retrace:
-            continue
+            with environment():
+                return attempt(LoopPlan("it is run as plain Python", MAX_RUNS))[0]
+        finally:
+            now.restore()
+
+    start = snapshot()
+    plan = LoopPlan(
+        start.hidden and f"the function uses a {start.hidden} from outside, which cannot be rewound"
+    )
+    while True:
+        with suppress(Retrace):
+            traced, nest = attempt(plan)
+            return replace(traced, with_plain_loops=with_plain_loops) if nest else traced
+        start.restore()
 
 
 def _attempt(
-    function: Callable[..., Any], call: inspect.BoundArguments, trace: Trace, plan: LoopPlan
+    function: Callable[..., Any], call: inspect.BoundArguments, trace: TracerState, plan: LoopPlan
 ) -> Traced:
     origin = definition(function)
     arguments: dict[str, Tensor] = {}
     inputs: dict[str, Node] = {}
 
-    def enter(_: str, slot: Any) -> Any:
-        if not isinstance(slot, Slot):
-            return slot
-        inputs[slot.name] = trace.builder.input(slot.name, slot.type).node
-        arguments[slot.name] = tensor = Tensor._of(inputs[slot.name])
-        tensor.name, tensor._declaration, tensor._is_argument = slot.name, slot.declaration, True
+    def enter(_: str, placeholder: Any) -> Any:
+        if not isinstance(placeholder, Placeholder):
+            return placeholder
+        inputs[placeholder.name] = trace.builder.input(placeholder.name, placeholder.type).node
+        arguments[placeholder.name] = tensor = Tensor._of(inputs[placeholder.name])
+        tensor.name, tensor._declaration, tensor._is_argument = (
+            placeholder.name,
+            placeholder.declaration,
+            True,
+        )
         return tensor
 
     with trace.builder.at(origin):
@@ -116,7 +151,7 @@ def finish(
     arguments: Mapping[str, Tensor],
     inputs: Mapping[str, Node],
     result: Any,
-    trace: Trace,
+    trace: TracerState,
     optional: Collection[str] = (),
 ) -> Traced:
     """An `optional` argument may go unused, as on a branch not taken, if no output comes before it."""
@@ -131,7 +166,7 @@ def finish(
         while label in outputs or label in inputs:
             label += "_out"
         outputs[label] = read(trace.builder, tensor).node
-        return Slot(label, outputs[label].type)
+        return Placeholder(label, outputs[label].type)
 
     named = isinstance(result, dict) or hasattr(result, "_fields")
     result = map_tree(leave, result, "" if named else "output")
@@ -146,7 +181,8 @@ def finish(
     def leaf(builder: Builder, node: Node) -> Value:
         return parameters.declare(builder, node) if node.op == "param" else builder.const(node.attrs["value"])
 
-    return Traced(extract(name, needed, outputs, leaf), parameters, result, written, tuple(trace.notes))
+    graph = guard_reads(extract(name, needed, outputs, leaf))
+    return Traced(graph, parameters, result, written, tuple(trace.notes))
 
 
 def _check_written(written: Sequence[str], unused: Sequence[str]) -> None:

@@ -1,8 +1,8 @@
 """Rewrites the body of a loop, traced on one block, into ops on all blocks at once.
 
-`Stretcher` lengthens the axis that the blocks lie along. It allows a short last block, but only ops that
-treat each position of that axis alone. `Batcher` adds a leading axis that counts the trips. It allows any op
-within a block, but only whole blocks.
+`AxisVectoriser` widens the axis that the blocks lie along. It allows a short last block, but only ops that
+treat each position of that axis alone. `BatchVectoriser` adds a leading axis that counts the trips, as `vmap`
+does. It allows any op within a block, but only whole blocks.
 """
 
 import math
@@ -19,10 +19,10 @@ from ascforge.ir.dtypes import Shape
 from ascforge.ir.graph import Node, Origin
 from ascforge.ir.value import Value
 
-_Lifted = TypeVar("_Lifted")
+_Varying = TypeVar("_Varying")
 
 
-class CannotLiftError(Exception):
+class CannotVectoriseError(Exception):
     """Its message names the op."""
 
 
@@ -30,65 +30,65 @@ def with_entry(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
     return (*items[:axis], item, *items[axis + 1 :])
 
 
-class _Lifter(Generic[_Lifted]):
-    def __init__(self, builder: Builder, lifted: Mapping[Node, _Lifted]) -> None:
+class _Vectoriser(Generic[_Varying]):
+    def __init__(self, builder: Builder, varying: Mapping[Node, _Varying]) -> None:
         self.builder = builder
-        self.lifted = dict(lifted)
+        self.varying = dict(varying)
         """The nodes that differ between iterations."""
 
-    def lift(self, root: Node) -> None:
+    def vectorise(self, root: Node) -> None:
         for node in upstream([root]):
-            if node not in self.lifted and any(operand in self.lifted for operand in node.inputs):
+            if node not in self.varying and any(operand in self.varying for operand in node.inputs):
                 with self.builder.at(self.origin(node)):
-                    self.lifted[node] = self.rule(node) or self._expanded(node)
+                    self.varying[node] = self.rule(node) or self._expanded(node)
 
-    def _expanded(self, node: Node) -> _Lifted:
+    def _expanded(self, node: Node) -> _Varying:
         expand = ops.lookup(node.op).expand
         if expand is None:
-            raise CannotLiftError(f"{node.origin.op} at {node.origin.where}")
+            raise CannotVectoriseError(f"{node.origin.op} at {node.origin.where}")
         with self.builder.at(node.origin):
             result = expand(*(Value(self.builder, operand) for operand in node.inputs), **node.attrs).node
-        self.lift(result)
-        return self.lifted[result]
+        self.vectorise(result)
+        return self.varying[result]
 
     def origin(self, node: Node) -> Origin:
         return node.origin
 
-    def rule(self, node: Node) -> _Lifted | None:
+    def rule(self, node: Node) -> _Varying | None:
         raise NotImplementedError
 
 
-class Stretched(NamedTuple):
+class Widened(NamedTuple):
     value: Value
     axis: int
 
 
-class Stretcher(_Lifter[Stretched]):
-    def rule(self, node: Node) -> Stretched | None:
+class AxisVectoriser(_Vectoriser[Widened]):
+    def rule(self, node: Node) -> Widened | None:
         if ops.lookup(node.op).kind is ops.Kind.ELEMENTWISE or node.op in ("concat", "matmul"):
             return self._aligned(node)
         first, *others = node.inputs
-        if node.op == "gather" and first not in self.lifted:
-            indices, axis = self.lifted[others[0]]
-            return Stretched(
+        if node.op == "gather" and first not in self.varying:
+            indices, axis = self.varying[others[0]]
+            return Widened(
                 self._replay(node, [Value(self.builder, first), indices]), node.attrs["axis"] + axis
             )
-        if any(other in self.lifted for other in others):
+        if any(other in self.varying for other in others):
             return None
-        value, axis = self.lifted[first]
+        value, axis = self.varying[first]
         if node.op == "reshape":
-            return _stretch_reshape(value, axis, first.shape, node.shape)
+            return _widen_reshape(value, axis, first.shape, node.shape)
         place = _surviving_axis(node, axis)
         if place is None or node.shape[place] != first.shape[axis]:
             return None
         attrs = dict(node.attrs)
         if "shape" in attrs:
             attrs["shape"] = with_entry(node.shape, place, value.shape[axis])
-        return Stretched(value.op(node.op, *(Value(self.builder, x) for x in others), **attrs), place)
+        return Widened(value.op(node.op, *(Value(self.builder, x) for x in others), **attrs), place)
 
-    def _aligned(self, node: Node) -> Stretched | None:
+    def _aligned(self, node: Node) -> Widened | None:
         """For ops whose operands line up from the last axis, as in broadcasting."""
-        moving = {x: self.lifted[x] for x in node.inputs if x in self.lifted}
+        moving = {x: self.varying[x] for x in node.inputs if x in self.varying}
         spans = {
             (axis - x.type.rank, x.shape[axis], value.shape[axis]) for x, (value, axis) in moving.items()
         }
@@ -103,22 +103,22 @@ class Stretcher(_Lifter[Stretched]):
             if left is right or set(moving) != {left if from_end == -2 else right}:
                 return None
             operands = [moving[x].value if x in moving else Value(self.builder, x) for x in node.inputs]
-            return Stretched(self._replay(node, operands), axis)
+            return Widened(self._replay(node, operands), axis)
         operands = []
         for x in node.inputs:
-            operand = moving[x].value if x in moving else thin(Value(self.builder, x), from_end)
+            operand = moving[x].value if x in moving else uniform_along(Value(self.builder, x), from_end)
             if operand is None:
                 return None
             operands.append(
                 operand.broadcast(with_entry(x.shape, axis, total)) if node.op == "concat" else operand
             )
-        return Stretched(self._replay(node, operands), axis)
+        return Widened(self._replay(node, operands), axis)
 
     def _replay(self, node: Node, operands: list[Value]) -> Value:
         return self.builder.op(node.op, *operands, **node.attrs)
 
 
-def thin(value: Value, from_end: int) -> Value | None:
+def uniform_along(value: Value, from_end: int) -> Value | None:
     """The value with length 1 on this axis, if it is the same all along it."""
     axis = value.rank + from_end
     if axis < 0 or value.shape[axis] == 1:
@@ -130,7 +130,7 @@ def thin(value: Value, from_end: int) -> Value | None:
             if np.broadcast_to(first.constant, value.shape).tobytes() == value.constant.tobytes()
             else None
         )
-    if value.node.op == "broadcast" and (source := thin(value.operands[0], from_end)):
+    if value.node.op == "broadcast" and (source := uniform_along(value.operands[0], from_end)):
         return source.broadcast(first.shape)
     return None
 
@@ -154,7 +154,7 @@ def _surviving_axis(node: Node, axis: int) -> int | None:
     return axis if "axes" in attrs and axis not in attrs["axes"] else None
 
 
-def _stretch_reshape(value: Value, axis: int, old: Shape, new: Shape) -> Stretched | None:
+def _widen_reshape(value: Value, axis: int, old: Shape, new: Shape) -> Widened | None:
     """The blocks stay apart if the axes before theirs are only regrouped among themselves."""
     places = [
         place
@@ -164,29 +164,27 @@ def _stretch_reshape(value: Value, axis: int, old: Shape, new: Shape) -> Stretch
     if not places:
         return None
     place = min(places, key=lambda place: new[place] != old[axis])
-    return Stretched(
-        value.reshape(with_entry(new, place, new[place] // old[axis] * value.shape[axis])), place
-    )
+    return Widened(value.reshape(with_entry(new, place, new[place] // old[axis] * value.shape[axis])), place)
 
 
-class Batcher(_Lifter[Value]):
-    def __init__(self, builder: Builder, blocks: Mapping[Node, Stretched], trips: int) -> None:
+class BatchVectoriser(_Vectoriser[Value]):
+    def __init__(self, builder: Builder, blocks: Mapping[Node, Widened], trips: int) -> None:
         self.trips = trips
         self._origins: dict[Origin, Origin] = {}
-        lifted = {}
+        varying = {}
         for block, (whole, axis) in blocks.items():
             with builder.at(block.origin):
-                lifted[block] = whole.reshape((*block.shape[:axis], trips, *block.shape[axis:])).move_axis(
+                varying[block] = whole.reshape((*block.shape[:axis], trips, *block.shape[axis:])).move_axis(
                     axis, 0
                 )
-        super().__init__(builder, lifted)
+        super().__init__(builder, varying)
 
     def origin(self, node: Node) -> Origin:
         old = node.origin
         return old if old.tile is None else self._origins.setdefault(old, replace(old, tile=(1, *old.tile)))
 
     def every_trip(self, node: Node) -> Value:
-        return self.lifted.get(node) or Value(self.builder, node).broadcast((self.trips, *node.shape))
+        return self.varying.get(node) or Value(self.builder, node).broadcast((self.trips, *node.shape))
 
     def rule(self, node: Node) -> Value | None:
         attrs, shape = dict(node.attrs), (self.trips, *node.shape)
@@ -195,12 +193,12 @@ class Batcher(_Lifter[Value]):
         if node.op == "concat":
             return self.builder.op("concat", *map(self.every_trip, node.inputs), axis=attrs["axis"] + 1)
         first, *others = node.inputs
-        if node.op == "gather" and first not in self.lifted:
-            gathered = Value(self.builder, first).op("gather", self.lifted[others[0]], **attrs)
+        if node.op == "gather" and first not in self.varying:
+            gathered = Value(self.builder, first).op("gather", self.varying[others[0]], **attrs)
             return gathered.move_axis(attrs["axis"], 0)
-        if any(other in self.lifted for other in others):
+        if any(other in self.varying for other in others):
             return None
-        value, rest = self.lifted[first], [Value(self.builder, other) for other in others]
+        value, rest = self.varying[first], [Value(self.builder, other) for other in others]
         match node.op:
             case "reshape":
                 return value.reshape(shape)
@@ -224,6 +222,6 @@ class Batcher(_Lifter[Value]):
 
     def _aligned(self, node: Node, rank: int) -> Value:
         """Ready to broadcast against a batch of tensors of this rank."""
-        if node not in self.lifted:
+        if node not in self.varying:
             return Value(self.builder, node)
-        return self.lifted[node].reshape((self.trips, *(1,) * (rank - node.type.rank), *node.shape))
+        return self.varying[node].reshape((self.trips, *(1,) * (rank - node.type.rank), *node.shape))
