@@ -42,7 +42,7 @@ def test_weights_that_miss_their_parameters_do_not_go_unnoticed():
 
     with pytest.raises(AscforgeError, match=r"layer: no weight, such as 'bais'.* 'scale', 'bias'"):
         af.jit(layer, weights={"bais": X[0]})(X)
-    with pytest.raises(AscforgeError, match=r"0\.5 is not a value of i32"):
+    with pytest.raises(AscforgeError, match=r"must be i32.* 0\.5 would not survive"):
         af.jit(layer, weights={"bias": X[1] / 8})(X)
     jitted = af.jit(layer, weights={"scale": X[0], "bais": X[0]})
     np.testing.assert_array_equal(jitted(X), X * X[0])

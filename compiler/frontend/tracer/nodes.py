@@ -44,7 +44,7 @@ def same_computation(first: Node, second: Node) -> bool:
 
 
 def _attrs(node: Node) -> dict[str, object]:
-    return {key: item.tobytes() if isinstance(item, np.ndarray) else item for key, item in node.attrs.items()}
+    return {"value": np.asarray(node.data).tobytes()} if node.op in ("const", "data") else dict(node.attrs)
 
 
 def extract(name: str, inputs: Iterable[Node], outputs: Mapping[str, Node], leaf: Leaf) -> Graph:
