@@ -19,6 +19,8 @@ def assert_matches(
     *,
     input_sets: str | Sequence[str] = (),
     against: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     backend: str | None = None,
     build: str | os.PathLike[str] | None = None,
     max_kernels: int | None = None,
@@ -37,7 +39,8 @@ def assert_matches(
     """Does what `ascforge diff` does, and raises `AssertionError` with its report if a check fails.
 
     `model` is anything that `compile` takes without example inputs, or a `Program`. `inputs` and
-    `expected` are dicts of arrays or paths. Bad input raises `AscforgeError`.
+    `expected` are dicts of arrays or paths. With `rtol` or `atol`, each element of an output may be off by
+    `atol + rtol * abs(expected)`, in place of what rounding explains. Bad input raises `AscforgeError`.
     """
     __tracebackhide__ = True
     options = Options.parse(
@@ -54,7 +57,9 @@ def assert_matches(
     )
     kinds = (input_sets,) if isinstance(input_sets, str) else tuple(input_sets)
     folder = None if build is None else Path(build)
-    job = DiffJob(model, options, inputs, kinds, expected, against, backend, folder, max_kernels, max_us)
+    job = DiffJob(
+        model, options, inputs, kinds, expected, against, backend, folder, max_kernels, max_us, rtol, atol
+    )
     failures = [f"{o.model}, {o.case}: {o.details()}" for o in run_job(job) if o.status]
     if failures:
         raise AssertionError("\n\n".join(failures))

@@ -4,7 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+import networkx as nx
+
 from ascforge.ir import ops
+from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
@@ -38,3 +41,21 @@ def evaluate_node(node: Node, operands: list[Array]) -> Array:
         return ops.lookup(node.op).evaluate(node.type, operands, node.attrs)
     except AscforgeError as error:
         raise AscforgeError(error.message, f"{node.origin.where}: {node.origin.op}") from None
+
+
+def expansion(node: Node) -> Graph:
+    """A composite's parts, from the inputs "0", "1" and so on to the output "result"."""
+    expand = ops.lookup(node.op).expand
+    assert expand is not None
+    builder = Builder()
+    with builder.at(node.origin):
+        operands = [builder.input(str(i), operand.type) for i, operand in enumerate(node.inputs)]
+        return builder.finish({"result": expand(*operands, **node.attrs)})
+
+
+def subgraph(graph: Graph, outputs: Mapping[str, Node]) -> Graph:
+    """Only what these nodes are computed from. It takes the same inputs."""
+    layers = nx.bfs_layers(graph.dag.reverse(copy=False), list(outputs.values()))
+    needed = {node for layer in layers for node in layer}
+    nodes = [node for node in graph.nodes if node in needed or node.op == "input"]
+    return Graph(graph.name, nodes, graph.inputs, outputs, graph.names)

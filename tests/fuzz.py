@@ -73,8 +73,7 @@ def find_fault(case):
         frame = traceback.extract_tb(error.__traceback__)[-1]
         message = error.message if isinstance(error, AscforgeError) else str(error)
         return f"{type(error).__name__} in {Path(frame.filename).name}:{frame.name}\n{message}"
-    # Random graphs amplify rounding at will. Where that explains an output, only the kernels are judged.
-    if report.outputs and all(output.passed or output.sensitive for output in report.outputs):
+    if report.passed:
         return None
     failure = report.failure
     cause = failure.rule or failure.mismatch.op

@@ -17,10 +17,11 @@ from ascforge.driver.options import Options
 from ascforge.driver.run import Runner, prepare
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
-from ascforge.runtime.diff.check import diff, diff_outputs
+from ascforge.runtime.diff.check import CheckedRun, check_import, check_kernels, without_kernels
+from ascforge.runtime.diff.outputs import Criteria, Tolerance
+from ascforge.runtime.diff.parameters import neutral_parameter_notes
 from ascforge.runtime.diff.random_inputs import KINDS, draw_inputs
 from ascforge.runtime.diff.report import DiffReport
-from ascforge.runtime.reference import run_graph
 
 WITNESSES = ("reference", "onnxruntime")
 
@@ -37,8 +38,13 @@ class DiffJob:
     build: Path | None = None
     max_kernels: int | None = None
     max_us: float | None = None
+    rtol: float | None = None
+    atol: float | None = None
     shared_options: bool = False
     """Whether its shapes and dims are meant for other models too."""
+    refusal: str | None = None
+    """Why it cannot be checked, if the search of a folder found that out."""
+    notes: tuple[str, ...] = ()
 
     @property
     def label(self) -> str:
@@ -56,9 +62,11 @@ class DiffJob:
             raise AscforgeError("--inputs and --input-set both say what to run on; drop one")
         if self.backend == "reference" and (self.max_kernels, self.max_us) != (None, None):
             raise AscforgeError("the reference backend has no kernels to hold to a budget; use sim or host")
-        for budget in (self.max_kernels, self.max_us):
-            if budget is not None and not (isinstance(budget, Real) and 0 <= float(budget) < math.inf):
-                raise AscforgeError(f"{budget!r} is not a budget; give a finite number from 0 up")
+        limits = {"budget": (self.max_kernels, self.max_us), "tolerance": (self.rtol, self.atol)}
+        for noun, numbers in limits.items():
+            for number in numbers:
+                if number is not None and not (isinstance(number, Real) and 0 <= float(number) < math.inf):
+                    raise AscforgeError(f"{number!r} is not a {noun}; give a finite number from 0 up")
 
     def command(self) -> str | None:
         """The command line for this job, unless part of it exists only in Python."""
@@ -79,6 +87,8 @@ class DiffJob:
             *sources.items(),
             *(("--input-set", kind) for kind in self.input_sets),
             ("--against", self.against),
+            ("--rtol", self.rtol),
+            ("--atol", self.atol),
             ("--backend", self.backend),
             ("--build", self.build),
             ("--max-kernels", self.max_kernels),
@@ -93,6 +103,8 @@ class DiffJob:
 def run_job(job: DiffJob, progress: Progress = silent, declared: Declared | None = None) -> Iterator[Outcome]:
     """Raises `AscforgeError` for bad input. A job with shared options needs `declared`, and fills it in."""
     job.validate()
+    if job.refusal:
+        raise AscforgeError(job.refusal, job.label)
     if job.backend == "reference" and job.expected is None and job.against != "onnxruntime":
         raise AscforgeError(
             "the reference would be compared with itself, which cannot fail; "
@@ -118,83 +130,75 @@ def _kinds(input_sets: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Outcome:
-    graph, data, notes = runner.model.graph, runner.model.data, list(runner.model.notes)
-    if data is None:
-        inputs, case = draw_inputs(graph, job.options.seed, kind), f"{kind} inputs, seed {job.options.seed}"
+    model, notes = runner.model, [*job.notes, *runner.model.notes]
+    if model.data is None:
+        inputs = draw_inputs(model.graph, job.options.seed, kind)
+        case = f"{kind} inputs, seed {job.options.seed}"
     else:
-        inputs, case = fit_inputs(graph, data, notes), Path(data.where or "given inputs").name
-    expected = _witness(job, runner, inputs)
-    report = _check(runner, inputs, expected, progress)
-    if job.against == "onnxruntime" and report.failure and report.failure.check == "output":
-        report = _without_false_blame(report, runner, inputs, expected, progress)
-    if report.passed and runner.model.second_opinion:
-        report = _with_second_opinion(report, runner.model, inputs)
+        inputs, case = (
+            fit_inputs(model.graph, model.data, notes),
+            Path(model.data.where or "given inputs").name,
+        )
+    report = _check(job, runner, inputs, None if model.data else kind, progress)
     status = Status.PASSED if report.passed else Status.FAILED
     message = report.failure.message if report.failure else _agreement(job, runner, report)
     notes += report.notes
+    if report.passed and kind == KINDS[0]:
+        notes += neutral_parameter_notes(model.graph)
     return Outcome(job.label, case, status, message, job.command(), tuple(notes), report=report.to_json())
 
 
 def _check(
-    runner: Runner, inputs: Mapping[str, Array], expected: Mapping[str, Array] | None, progress: Progress
+    job: DiffJob, runner: Runner, inputs: Mapping[str, Array], kind: str | None, progress: Progress
 ) -> DiffReport:
-    if runner.program is None:
-        return diff_outputs(runner.model.graph, inputs, runner.outputs(inputs), expected)
-    return diff(runner.program, runner.launches(inputs, progress), inputs, expected)
+    """`kind` is the set that the inputs were drawn from, if they were."""
+    model = runner.model
+    tolerance = None if job.rtol is job.atol is None else Tolerance(job.rtol or 0.0, job.atol or 0.0)
+    foreign = job.against == "onnxruntime"
+    criteria = Criteria.for_inputs(inputs, kind, model.options.amp, tolerance, foreign=foreign)
+
+    def run() -> CheckedRun:
+        if runner.program is None:
+            return without_kernels(model.graph, inputs, runner.outputs(inputs), criteria)
+        return check_kernels(runner.program, runner.launches(inputs, progress), inputs, criteria)
+
+    if foreign:
+        from ascforge.runtime.diff.onnxruntime import OnnxWitness, check_against
+
+        if model.onnx is None:
+            raise AscforgeError(
+                "onnxruntime runs only the forward pass of an ONNX or torch model; use --against reference",
+                model.graph.name,
+            )
+        witness = OnnxWitness(
+            model.graph, model.onnx.proto, model.onnx.path, model.onnx.is_text, model.constants
+        )
+        theirs = witness.run(inputs)
+        report = check_against(witness, run(), theirs)
+    else:
+        expected = _expected(job, model, inputs)
+        report = run().against(expected)
+    if report.passed and (opinion := model.second_opinion):
+        return check_import(report, model.graph, inputs, opinion.name, opinion.run, criteria)
+    return report
 
 
-def _with_second_opinion(report: DiffReport, model: Model, inputs: Mapping[str, Array]) -> DiffReport:
-    assert model.second_opinion is not None
-    name, graph = model.second_opinion.name, model.graph
-    try:
-        theirs = model.second_opinion.run({key: array.copy() for key, array in inputs.items()})
-    except AscforgeError as error:
-        return replace(report, notes=(*report.notes, f"the outputs were not held against {name}: {error}"))
-    ours = run_graph(graph, inputs)
-    failure = diff_outputs(graph, inputs, ours, {**ours, **theirs}).failure
-    if failure is None:
-        return report
-    message = f"the import is at fault, and no kernel: the model departs from {name}\n{failure.message}"
-    return replace(report, failure=replace(failure, check="import", message=message))
-
-
-def _without_false_blame(
-    report: DiffReport,
-    runner: Runner,
-    inputs: Mapping[str, Array],
-    theirs: Mapping[str, Array] | None,
-    progress: Progress,
-) -> DiffReport:
-    """It still fails if onnxruntime departs from the reference, since a wrong import looks just the same."""
-    from ascforge.driver.diff.disagreement import explain
-
-    kernels = runner.program is not None
-    between = _check(replace(runner, program=None), inputs, theirs, progress) if kernels else report
-    if between.failure is None or (kernels and not _check(runner, inputs, None, progress).passed):
-        return report
-    failure = explain(runner.model, inputs, between.failure, kernels=kernels)
-    return replace(report, failure=failure, notes=between.notes)
-
-
-def _witness(job: DiffJob, runner: Runner, inputs: Mapping[str, Array]) -> Mapping[str, Array] | None:
-    if job.against == "onnxruntime":
-        from ascforge.driver.diff.onnxruntime import run_onnxruntime
-
-        return run_onnxruntime(runner.model, inputs)
+def _expected(job: DiffJob, model: Model, inputs: Mapping[str, Array]) -> Mapping[str, Array] | None:
     if job.expected is None:
         return None
     if job.inputs is None and inputs:
         raise AscforgeError("expected outputs belong to particular inputs; give those with --inputs")
-    return fit_expected(runner.model.graph, open_arrays(job.expected, "output"))
+    return fit_expected(model.graph, open_arrays(job.expected, "output"))
 
 
 def _agreement(job: DiffJob, runner: Runner, report: DiffReport) -> str:
     witness = "the expected values" if job.expected is not None else job.against or "the model"
-    outputs = f"{counted(len(report.outputs), 'output')} against {witness}"
-    floats = [output for output in report.outputs if output.tolerance]
-    if floats:
-        worst = max(floats, key=lambda output: output.error / output.tolerance)
-        outputs += f" (error {worst.error:.2g} of the largest value, {worst.tolerance:g} allowed)"
+    witnesses = " and ".join(filter(None, (witness, report.second_opinion)))
+    compared, elements = (sum(getattr(x, key) for x in report.outputs) for key in ("compared", "elements"))
+    extent = f"{compared:,} of {elements:,} elements compared"
+    if error := max((output.error for output in report.outputs), default=0):
+        extent += f", error {error:.2g} of the largest value"
+    outputs = f"{counted(len(report.outputs), 'output')} against {witnesses} ({extent})"
     if runner.program is None:
         return outputs
     kernels = counted(len(report.kernels), "kernel")

@@ -28,7 +28,7 @@ def find_jobs(models: Sequence[str], template: DiffJob) -> list[DiffJob]:
         if not model:
             raise AscforgeError("a model's path is empty; is a shell variable unset?")
         if os.path.isdir(model):
-            jobs += [job for path in find_models(Path(model)) for job in _with_data_sets(path, template)]
+            jobs += _jobs_in(Path(model), template)
         else:
             jobs.append(replace(template, model=model))
     several = len({job.label for job in jobs}) > 1
@@ -71,6 +71,19 @@ def _unused_names(options: Options, models: Sequence[Declared]) -> list[str]:
     return complaints
 
 
+def _jobs_in(folder: Path, template: DiffJob) -> list[DiffJob]:
+    found = find_models(folder)
+    first, *rest = (
+        replace(job, refusal=found.unreachable.get(path))
+        for path in found.models
+        for job in _with_data_sets(path, template)
+    )
+    if found.plain:
+        listed = ", ".join(map(str, found.plain))
+        first = replace(first, notes=(f"not checked, for want of a jit function: {listed}",))
+    return [first, *rest]
+
+
 def _with_data_sets(model: Path, template: DiffJob) -> list[DiffJob]:
     """A model laid out as ONNX's own tests are is run on the data beside it."""
     job = replace(template, model=str(model))
@@ -106,7 +119,7 @@ def _contained(job: DiffJob, progress: Progress = silent) -> _Result:
 
 
 def _stopped(job: DiffJob, status: Status, message: str) -> Outcome:
-    return Outcome(job.label, "not checked", status, message, job.command())
+    return Outcome(job.label, "not checked", status, message, job.command(), job.notes)
 
 
 def _in_parallel(jobs: Sequence[DiffJob], workers: int) -> Iterator[_Result]:

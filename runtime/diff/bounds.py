@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ascforge.ir import ops
-from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, DType, widen
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.ops import Kind
 from ascforge.runtime.diff.interval import Interval, float_info, hull
-from ascforge.runtime.reference import evaluate_node, interpret
+from ascforge.runtime.reference import evaluate_node, expansion, interpret
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +56,7 @@ def bound_node(node: Node, operands: list[Interval], flush: bool, rounding: Roun
     schema = ops.lookup(node.op)
     if schema.kind is Kind.COMPOSITE:
         inputs = {str(i): x for i, x in enumerate(operands)}
-        return _bound_all(_expansion(node), inputs, flush, rounding)["result"]
+        return _bound_all(expansion(node), inputs, flush, rounding)["result"]
     value = evaluate_node(node, [operand.value for operand in operands])
     if flush and schema.flushes:
         return _elementwise(node, value, [operand.flushed() for operand in operands], rounding).flushed()
@@ -68,15 +67,6 @@ def bound_node(node: Node, operands: list[Interval], flush: bool, rounding: Roun
     if schema.kind is Kind.ELEMENTWISE:
         return _with_sole_winners(node, _elementwise(node, value, operands, rounding), operands)
     return _sum(node, value, operands, rounding) if sums else _monotone(node, value, operands)
-
-
-def _expansion(node: Node) -> Graph:
-    expand = ops.lookup(node.op).expand
-    assert expand is not None
-    builder = Builder()
-    with builder.at(node.origin):
-        operands = [builder.input(str(i), operand.type) for i, operand in enumerate(node.inputs)]
-        return builder.finish({"result": expand(*operands, **node.attrs)})
 
 
 def _meaning(node: Node, operands: Sequence[Array]) -> Array:

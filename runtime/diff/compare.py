@@ -1,26 +1,26 @@
 """Compares arrays element by element. NaN and infinities must match in place and sign, integers exactly."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
+from ascforge.ir import ops
 from ascforge.ir.dtypes import Array, DType, widen
+from ascforge.ir.graph import Node
 
 ELEMENT_SHARE = {DType.F32: 2.0**-13, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}
-"""An element of a kernel's result is right, with no further work, within this share of its value."""
-OUTPUT_SHARE = {DType.F32: 1e-4, DType.F16: 5e-3, DType.BF16: 4e-2}
-"""Of an output's largest value, by the narrowest float on the way to it. bf16 has 3 bits fewer than f16."""
+"""An element is right, with no further work, within this share of its value."""
 
 
-def departs(actual: Array, expected: Array, tolerance: Array | float = 0.0) -> Array:
-    """Where `actual` is further than `tolerance` from `expected`."""
+def distance(actual: Array, expected: Array) -> Array:
+    """Zero between two NaNs or equal infinities, and infinite between one of those and anything else."""
     actual, expected = widen(actual), widen(expected)
-    differs = actual != expected
-    if "f" not in (actual.dtype.kind, expected.dtype.kind):
-        return np.asarray(differs)
     with np.errstate(all="ignore"):
-        close = np.isfinite(expected) & (np.abs(actual - expected) <= tolerance)
-    return np.asarray(differs & ~close & ~(np.isnan(actual) & np.isnan(expected)))
+        gap = np.abs(np.subtract(actual, expected, dtype=np.float64))
+    if "f" not in (actual.dtype.kind, expected.dtype.kind):
+        return np.asarray(np.maximum(gap, actual != expected))  # float64 rounds large integers together
+    if np.isfinite(gap).all():
+        return np.asarray(gap)
+    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+    return np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
 
 
 def departs_relatively(actual: Array, expected: Array) -> Array:
@@ -28,21 +28,24 @@ def departs_relatively(actual: Array, expected: Array) -> Array:
     differs = np.asarray(actual != expected)
     share = ELEMENT_SHARE.get(DType.of(expected.dtype))
     if share is not None and differs.any():
-        actual, expected = actual[differs], widen(expected[differs])
-        differs[differs.copy()] = departs(actual, expected, np.abs(expected) * share)
+        actual, expected = actual[differs], expected[differs]
+        differs[differs.copy()] = distance(actual, expected) > magnitude(expected) * share
     return differs
 
 
-def output_share(dtypes: Iterable[DType]) -> float:
-    return max((OUTPUT_SHARE.get(dtype, 0.0) for dtype in dtypes), default=0.0)
+def magnitude(array: Array) -> Array:
+    """Zero for NaN and infinities, which lend no tolerance."""
+    size = np.abs(array.astype(np.float64))
+    return np.where(np.isfinite(size), size, 0)
 
 
 def largest_finite(array: Array) -> float:
-    size = np.abs(array.astype(np.float64))
-    return float(np.max(size, where=np.isfinite(size), initial=0.0))
+    return float(np.max(magnitude(array), initial=0.0))
 
 
-def largest_error(actual: Array, expected: Array) -> float:
-    """Over the elements that are finite in both."""
-    with np.errstate(all="ignore"):
-        return largest_finite(np.asarray(actual.astype(np.float64) - expected.astype(np.float64)))
+def is_sum(node: Node) -> bool:
+    """Whether it adds up many terms, in an order of its own choosing."""
+    if not node.inputs:
+        return False
+    schema = ops.lookup(node.op)
+    return schema.kind is ops.Kind.CUBE or (schema.kind is ops.Kind.REDUCE and schema.call == "add")

@@ -1,7 +1,8 @@
 """Draws inputs that suit a model, judging by what its graph does with each of them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,14 +12,20 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.ops import Kind
 from ascforge.runtime.diff.interval import float_info
+from ascforge.runtime.diff.slabs import slabs
 from ascforge.runtime.reference import run_graph
 
-KINDS = ("normal", "zeros", "signed-zeros", "extremes", "infinities", "nan")
+KINDS = ("normal", "zeros", "signed-zeros", "extremes", "infinities", "nan", "small")
 
 _INTEGER_REACH = 100
 _PLANTED = 12
 """Few enough special values that most rows of a reduction stay free of them."""
 _MASKING_SCALE = 1000
+_SMALL = 1e-3
+_RANGES = ((0.05, 0.95), (1.05, 3.0), (-0.1, 0.1), (-0.95, -0.05), (10.0, 20.0), (0.001, 0.01))
+"""Where a float input is drawn from instead, if normal values leave outputs that are not finite."""
+_MOST_RANGED = 6
+"""Inputs whose ranges are tried one by one."""
 
 
 @dataclass
@@ -28,6 +35,7 @@ class _Needs:
     mask: bool = False
     divisor: bool = False
     positive: bool = False
+    within: tuple[float, float] | None = None
 
     def limit(self, count: int) -> None:
         self.below = min(count, self.below or count)
@@ -38,24 +46,55 @@ def draw_inputs(graph: Graph, seed: int, kind: str = "normal") -> dict[str, Arra
     if kind not in KINDS:
         raise AscforgeError(f"there is no input set {kind!r}; use one of {', '.join(KINDS)}")
     needs = {name: _needs(graph, name) for name in graph.inputs}
+    _fit_indices(graph, needs, seed)
+    if kind != "zeros":
+        needs = _with_finite_outputs(graph, needs, seed)
+    return _draw_all(graph, needs, seed, kind)
+
+
+def _draw_all(graph: Graph, needs: Mapping[str, _Needs], seed: int, kind: str = "normal") -> dict[str, Array]:
+    return {
+        name: _draw(node.type, needs[name], kind, np.random.default_rng([seed % 2**64, position]))
+        for position, (name, node) in enumerate(graph.inputs.items())
+    }
+
+
+def _fit_indices(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> None:
+    """The range of an index that goes through arithmetic is unknown: try 0 and 1, then settle for 0."""
     sources = _index_sources(graph)
     feeding = [name for name, node in graph.inputs.items() if node in sources and not needs[name].below]
-
-    def draw() -> dict[str, Array]:
-        return {
-            name: _draw(node.type, needs[name], kind, np.random.default_rng([seed % 2**64, position]))
-            for position, (name, node) in enumerate(graph.inputs.items())
-        }
-
-    # The range of an index that goes through arithmetic is unknown: try 0 and 1, then settle for 0.
     for name in feeding:
         needs[name].limit(2)
-    inputs = draw()
-    if feeding and not _indices_fit(graph, inputs):
+    if feeding and _finite_share(graph, needs, seed) is None:
         for name in feeding:
             needs[name].limit(1)
-        return draw()
-    return inputs
+
+
+def _with_finite_outputs(graph: Graph, needs: dict[str, _Needs], seed: int) -> dict[str, _Needs]:
+    """Tries other ranges for all floats at once, then for each alone, and keeps what leaves most finite."""
+    floats = [name for name, node in graph.inputs.items() if node.dtype.is_float and not needs[name].below]
+    if not floats or (best := _finite_share(graph, needs, seed)) is None:
+        return needs
+    groups = [floats, *([name] for name in floats[:_MOST_RANGED] if len(floats) > 1)]
+    for group, within in itertools.product(groups, _RANGES):
+        if best == 1:
+            break
+        tried = needs | {name: replace(needs[name], within=within) for name in group}
+        if (share := _finite_share(graph, tried, seed) or 0) > best:
+            needs, best = tried, share
+    return needs
+
+
+def _finite_share(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> float | None:
+    """The mean over the outputs, on normal inputs. None if an index is out of range."""
+    lost = 0.0
+    try:
+        for slab in slabs(graph, _draw_all(graph, needs, seed)):
+            for name, array in run_graph(slab.graph, slab.inputs).items():
+                lost += np.count_nonzero(~np.isfinite(array)) / max(graph.outputs[name].type.size, 1)
+    except AscforgeError:
+        return None
+    return 1 - lost / max(len(graph.outputs), 1)
 
 
 def _needs(graph: Graph, name: str) -> _Needs:
@@ -86,9 +125,15 @@ def _uses(graph: Graph, source: Node) -> Iterator[tuple[Node, Node]]:
         for user in graph.users(value):
             yield value, user
             moves = ops.lookup(user.op).kind in (Kind.VIEW, Kind.MOVE) or user.op in ("cast", "copy")
+            moves |= user.op == "select" and value.dtype.is_integer and _is_guarded(user, value)
             if moves and user not in seen and not (user.op == "gather" and user.inputs[1] is value):
                 seen.add(user)
                 pending.append(user)
+
+
+def _is_guarded(select: Node, value: Node) -> bool:
+    """As an index is replaced by a constant inside a branch that is not taken."""
+    return all(choice is value or choice.constant is not None for choice in select.inputs[1:])
 
 
 def _one_hot_classes(graph: Graph, user: Node) -> int | None:
@@ -136,14 +181,6 @@ def _index_sources(graph: Graph) -> set[Node]:
     return sources
 
 
-def _indices_fit(graph: Graph, inputs: dict[str, Array]) -> bool:
-    try:
-        run_graph(graph, inputs)
-    except AscforgeError:
-        return False
-    return True
-
-
 def _draw(type: TensorType, needs: _Needs, kind: str, rng: np.random.Generator) -> Array:
     if type.dtype is DType.BOOL or needs.below:
         values = _draw_below(needs.below or 2, type, kind, rng)
@@ -154,7 +191,7 @@ def _draw(type: TensorType, needs: _Needs, kind: str, rng: np.random.Generator) 
     if needs.divisor and type.dtype.is_integer:
         # -1 is left out as well: dividing the lowest integer by it traps in other runtimes.
         values[(values == 0) | (values == -1)] = 1
-    values = values.astype(type.dtype.numpy).reshape(type.shape)
+    values = values.astype(type.dtype.numpy, copy=False).reshape(type.shape)
     if needs.mask and needs.below == 2 and kind != "zeros" and _holds_sequences(type):
         # With nothing to attend to, a softmax is NaN or rounding noise. A causal one sees only the first.
         values[..., 0] = 1
@@ -190,6 +227,11 @@ def _draw_floats(type: TensorType, needs: _Needs, kind: str, rng: np.random.Gene
         values += np.copysign(np.float32(0.25), values)
     if needs.positive:
         values = np.abs(values)
+    if needs.within:
+        low, high = needs.within
+        values = rng.random(type.size, np.float32) * (high - low) + low
+    if kind == "small" and not (needs.within and needs.within[0] > 1):
+        values *= _SMALL
     if kind == "signed-zeros":
         return np.where(rng.random(type.size) < 0.5, np.copysign(np.float32(0), values), values)
     info = float_info(type.dtype)

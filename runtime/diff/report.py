@@ -52,7 +52,8 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class Failure:
-    """`check` is "kernel" or "output" for a wrong value, and "rule" for a broken hardware rule."""
+    """`check` is "kernel", "output" or "import" for a wrong value, "rule" for a broken hardware rule, and
+    "coverage" for an output of which nothing was compared."""
 
     check: str
     kernel: str | None
@@ -77,13 +78,14 @@ class OutputCheck:
     passed: bool
     error: float
     tolerance: float
-    """The largest difference and the one allowed, both as shares of `largest`."""
+    """The largest difference, and the one allowed at its element, both as shares of `largest`."""
     largest: float
     """The largest finite magnitude expected, or 1 if there is none above zero."""
-    forgiven: int = 0
-    """Elements beyond the tolerance that the model's own rounding explains."""
-    sensitive: bool = False
-    """It failed, but within bounds on the model's own rounding that are too wide to excuse anything."""
+    elements: int
+    compared: int
+    """Elements with a finite expected value and a finite tolerance."""
+    loose: int
+    """Those of them that differ, within a tolerance that exceeds their value."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class DiffReport:
     """Empty if a kernel failed."""
     failure: Failure | None = None
     notes: tuple[str, ...] = ()
+    second_opinion: str | None = None
+    """Its name, if it was heard and agrees."""
 
     @property
     def passed(self) -> bool:

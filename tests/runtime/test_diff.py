@@ -14,7 +14,8 @@ from ascforge.ir.graph import Origin
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.ir.target import find_target
-from ascforge.runtime.diff.check import diff, diff_outputs
+from ascforge.runtime.diff.check import diff, without_kernels
+from ascforge.runtime.diff.outputs import Criteria
 from ascforge.runtime.launch import Launch
 from ascforge.runtime.reference import run_graph
 
@@ -39,7 +40,7 @@ def check(function, result, *, target="a2", model=None, expected=None, **inputs)
         program = replace(program, model=graph_of(model, **inputs))
     result = np.asarray(result, program.tensors["y"].type.dtype.numpy)
     launch = Launch(program.kernels[0], inputs, {"y": result}, lambda _, at: f"core 0, tile {at // 100}")
-    return diff(program, [launch], inputs, expected)
+    return diff(program, [launch], inputs, expected, Criteria.for_inputs(inputs, None))
 
 
 def accepts(function, result, **options):
@@ -195,14 +196,12 @@ def test_the_narrowest_float_on_the_way_sets_the_tolerance():
     assert report.outputs[0].error > 1e-4
 
 
-def test_a_quantum_is_forgiven_and_counted_only_at_a_step():
+def test_a_quantum_is_forgiven_only_at_a_step():
     def quantise(x):
         return (x * 0.3).op("ceil")
 
     x = F32([10, 5, 1, 2])
-    report = check(quantise, [4, 2, 1, 1], x=x)
-    assert (report.passed, report.outputs[0].forgiven) == (True, 1)
-    assert "1 of 4 elements" in report.notes[0]
+    assert check(quantise, [4, 2, 1, 1], x=x).passed
     assert not check(quantise, [3, 2, 1, 1], x=x, expected={"y": F32([3, 3, 1, 1])}).passed
 
 
@@ -211,21 +210,9 @@ def test_an_argmax_may_differ_only_where_its_rivals_are_close(kind, scale):
     def position(x):
         return arg_extremum(x * scale, kind, 1).reshape((4,))
 
-    x = F32([[7, 7, 1], [9, 2, 3], [1, 8, 2], [7, 1, 2]])
-    report = check(position, [1, 0, 1, 0], x=x)
-    assert (report.passed, report.outputs[0].forgiven) == (True, 1)
+    x = F32([[7.000001, 7, 1], [9, 2, 3], [1, 8, 2], [7, 1, 2]])
+    assert check(position, [1, 0, 1, 0], x=x).passed
     assert not accepts(position, [0, 2, 1, 0], x=x)
-
-
-def test_a_tie_is_forgiven_where_only_the_worst_rounding_blurs_everything():
-    def quantise(x):
-        return (x.reduce("sum", [1], keepdims=False) * 0.1).op("round")
-
-    x = F32([[1e5, -1e5, total] for total in (25, 10, 20, 40)])
-    report = check(quantise, [3, 1, 2, 4], x=x)
-    assert (report.passed, report.outputs[0].forgiven) == (True, 1)
-    report = check(quantise, [2, 2, 2, 4], x=x)
-    assert (report.passed, report.outputs[0].sensitive) == (False, True)
 
 
 def test_a_flushed_subnormal_may_move_a_quantum_on_the_950():
@@ -233,30 +220,25 @@ def test_a_flushed_subnormal_may_move_a_quantum_on_the_950():
         return (x / 0.05).op("ceil")
 
     x = F32([1e-45, 0.07, 0.12, 0.17])
-    assert check(quantise, [0, 2, 3, 4], x=x, target="950pr").outputs[0].forgiven == 1
+    assert check(quantise, [0, 2, 3, 4], x=x, target="950pr").passed
     assert not check(quantise, [0, 2, 3, 4], x=x, target="a2").passed
 
 
-def test_a_step_that_mixed_precision_moves_fails_with_a_note():
+def test_an_output_that_mixed_precision_loses_fails_with_a_note():
     def narrow(x):
-        return x.cast(DType.F16).op("ceil").cast(DType.F32)
+        return ((x + 5000).cast(DType.F16) - 5000).cast(DType.F32)
 
-    report = check(narrow, [3, 2], model=lambda x: x.op("ceil"), x=F32([3.0001, 1.5]))
+    x = normal(50)
+    report = check(narrow, reference(narrow, x=x), model=lambda x: (x + 5000) - 5000, x=x)
     assert report.failure.check == "output"
-    assert "they work in f16" in report.notes[0]
-
-
-def test_bounds_that_admit_everything_excuse_nothing():
-    report = check(lambda x: (x * 0.3).op("ceil"), [4, 3], x=F32([10, 10]))
-    assert report.failure.check == "output"
-    assert "too wide" in report.notes[0]
+    assert "the kernels work in f16" in report.notes[0]
 
 
 def test_expected_values_must_suit_the_outputs():
     x = normal(3)
-    graph = graph_of(lambda x: -x, x=x)
-    assert diff_outputs(graph, {"x": x}, {"y": -x}, {"y": -x.astype(np.float64)}).passed
+    run = without_kernels(graph_of(lambda x: -x, x=x), {"x": x}, {"y": -x})
+    assert run.against({"y": -x.astype(np.float64)}).passed
     with pytest.raises(AscforgeError, match="hold 'z' but not the output 'y'"):
-        diff_outputs(graph, {"x": x}, {"y": -x}, {"z": x})
+        run.against({"z": x})
     with pytest.raises(AscforgeError, match=r"is f32\[3\] but .* \[2\]"):
-        diff_outputs(graph, {"x": x}, {"y": -x}, {"y": x[:2]})
+        run.against({"y": x[:2]})

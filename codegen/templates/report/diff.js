@@ -27,12 +27,13 @@ function kernelChecks(kernels) {
 
 function outputChecks(outputs) {
   const head = html("tr", {}, html("th", {}, "output"), html("th"),
-    ["error", "allowed", "largest value"].map((name) => html("th.number", {}, name)));
-  const row = ({ name, passed, error, tolerance, largest }) => html("tr", {},
+    ["compared", "error", "allowed there", "largest value"].map((name) => html("th.number", {}, name)));
+  const row = ({ name, passed, error, tolerance, largest, compared, elements }) => html("tr", {},
     html("td", {}, name),
     html("td", {}, statusBadge(passed ? "passed" : "failed")),
+    html("td.number", {}, `${whole(compared)} of ${whole(elements)}`),
     [error, tolerance, largest].map((number) => html("td.number", {}, value(number, 3))));
-  const subtitle = "errors are shares of the largest value";
+  const subtitle = "each element has its own tolerance; errors are shares of the largest value";
   return panel("outputs", "Outputs", subtitle, html("table", {}, head, outputs.map(row)));
 }
 
