@@ -157,7 +157,7 @@ def _ours_is_nearer(departure: Departure, true: Array | None) -> bool:
     if true is None or true.shape != departure.ours.shape:
         return False
     ours, theirs = (compare.distance(x, true)[departure.wrong] for x in (departure.ours, departure.theirs))
-    return bool((ours * _CLEARLY_NEARER < theirs).all())
+    return bool(((ours * _CLEARLY_NEARER < theirs) | (ours <= departure.allowed[departure.wrong])).all())
 
 
 def _disagreement(run: CheckedRun, name: str, departure: Departure, known: Mapping[Node, Array]) -> Failure:

@@ -1,11 +1,11 @@
 """Points out parameters whose values would let a wrong kernel pass."""
 
+from ascforge.ir.constants import blocks
 from ascforge.ir.graph import Graph, Node
 from ascforge.runtime.diff import compare
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "prelu")
 _LISTED = 4
-_FIRST_LOOK = 64
 
 
 def neutral_parameter_notes(graph: Graph) -> list[str]:
@@ -27,9 +27,9 @@ def neutral_parameter_notes(graph: Graph) -> list[str]:
 
 
 def _uniform_value(node: Node) -> int | None:
-    if node.inputs or not node.dtype.is_float or node.type.size < 2 or (array := node.constant) is None:
+    if not node.is_constant or not node.dtype.is_float or node.type.size < 2:
         return None
-    return next((x for x in (0, 1) if (array.flat[:_FIRST_LOOK] == x).all() and (array == x).all()), None)
+    return next((x for x in (0, 1) if all((block == x).all() for block in blocks(node.data))), None)
 
 
 def _name(graph: Graph, parameter: Node, user: Node) -> str:

@@ -133,7 +133,7 @@ def _uses(graph: Graph, source: Node) -> Iterator[tuple[Node, Node]]:
 
 def _is_guarded(select: Node, value: Node) -> bool:
     """As an index is replaced by a constant inside a branch that is not taken."""
-    return all(choice is value or choice.constant is not None for choice in select.inputs[1:])
+    return all(choice is value or choice.is_constant for choice in select.inputs[1:])
 
 
 def _one_hot_classes(graph: Graph, user: Node) -> int | None:
@@ -167,7 +167,7 @@ def _wants_positive(graph: Graph, user: Node) -> bool:
 
 
 def _scalar(node: Node) -> float | None:
-    return float(node.constant.item()) if node.constant is not None and node.type.size == 1 else None
+    return float(node.constant.item()) if node.type.size == 1 and node.constant is not None else None
 
 
 def _index_sources(graph: Graph) -> set[Node]:

@@ -38,6 +38,7 @@ class Departure:
     node: Node
     ours: Array
     theirs: Array
+    allowed: Array
     wrong: Array
 
 
@@ -66,7 +67,7 @@ def restarted(
         share = compare.ELEMENT_SHARE.get(node.dtype, 0.0)
         allowed = sample.spread(PAIRS) + compare.magnitude(sample.value) * share
         wrong = compare.distance(theirs, sample.value) > allowed
-        if wrong.any() and not excuse(Departure(node, sample.value, theirs, wrong)):
+        if wrong.any() and not excuse(Departure(node, sample.value, theirs, allowed, wrong)):
             theirs = np.where(wrong, sample.value, theirs.astype(sample.value.dtype))
         return Sample.exactly(theirs.astype(sample.value.dtype, copy=False), PAIRS)
 

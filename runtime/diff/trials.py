@@ -118,8 +118,8 @@ class _Trials:
         self.generators = [np.random.default_rng(pair) for pair in pairs]
 
     def apply(self, node: Node, operands: list[Sample]) -> Sample:
-        if node.constant is not None:
-            return Sample.exactly(node.constant, self.pairs)
+        if node.is_constant:
+            return Sample.exactly(evaluate_node(node, []), self.pairs)
         schema = ops.lookup(node.op)
         if schema.kind is Kind.COMPOSITE:
             given = {str(position): operand for position, operand in enumerate(operands)}
@@ -132,6 +132,8 @@ class _Trials:
                 sample = self._round(node, sample, [operand.value for operand in operands])
         if self.arithmetic.foreign and node.op in _ABSOLUTE_ELSEWHERE:
             sample = self._shaken(sample, _ABSOLUTE_UNIT)
+        if self.arithmetic.foreign and node.op == "add" and node.dtype.is_float:
+            sample = self._shaken(sample, _folding_error(node, operands))
         return sample
 
     def hand_on(self, node: Node, sample: Sample) -> Sample:
@@ -221,6 +223,18 @@ class _Trials:
 
 def _unit(value: Array, dtype: DType) -> Array:
     return np.abs(value) * np.float32(UNIT[dtype]) + np.float32(float_info(dtype).smallest_subnormal)
+
+
+def _folding_error(add: Node, operands: Sequence[Sample]) -> Array:
+    """A bias that the import folded, as from a batch norm, has lost the terms that cancelled in it.
+
+    They are taken to be as large as its other elements usually are.
+    """
+    error = np.zeros((), np.float32)
+    for node, operand in zip(add.inputs, operands, strict=True):
+        if node.is_constant and (size := compare.magnitude(operand.value)).size > 1:
+            error = np.where(size > 0, min(float(np.median(size)), 1.0) * UNIT[add.dtype], 0)
+    return error
 
 
 def _noise(generator: np.random.Generator, like: Array, *, by_value: bool) -> Array:
