@@ -11,7 +11,7 @@ from ascforge.ir.isa.base import Instruction
 from ascforge.ir.isa.scalar import ReadScalar
 from ascforge.ir.kernel import Block, Buffer, Comment, If, Let, Loop, Section, Statement, instructions
 from ascforge.ir.program import GlobalTensor
-from ascforge.ir.target import Memory
+from ascforge.ir.target import Memory, Unit
 
 _POSITIONS = {
     Memory.UB: "VECCALC",
@@ -175,9 +175,11 @@ class SectionPrinter:
 
     def _overflow_mode(self) -> list[str]:
         windows = (w for i in instructions(self.section.body) for w in (*i.reads, *i.writes))
-        if not any(window.dtype in (DType.F16, DType.BF16) for window in windows):
+        narrow = any(window.dtype in (DType.F16, DType.BF16) for window in windows)
+        if not narrow and self.section.unit is not Unit.CUBE:  # the bit governs the cube's f32 too
             return []
-        reason = "16-bit floats must overflow to infinity and keep NaN; the chip may start out saturating."
+        floats = "16-bit floats" if narrow else "Products"
+        reason = f"{floats} must overflow to infinity and keep NaN; the chip may start out saturating."
         return comment(reason, self.depth) + self._code(["SetCtrlSpr<48, 48>(1);"])
 
 

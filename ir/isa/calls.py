@@ -8,6 +8,7 @@ import numpy as np
 
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
+from ascforge.ir.isa import formulas
 from ascforge.ir.target import Arch
 
 
@@ -36,6 +37,7 @@ class Types:
 class VectorCall:
     types: Types
     numpy: Callable[..., Any]
+    """The meaning. That of a high-level call also takes the keyword `arch`."""
     with_scalar: str | None = None
     """The call that takes a scalar in place of the last tensor."""
     scratch: int = 0
@@ -44,12 +46,12 @@ class VectorCall:
     """A letter for each source: T for a tensor, S for a scalar."""
 
 
-def _like(op: str, types: Types, with_scalar: str | None = None, scratch: int = 0) -> VectorCall:
-    return VectorCall(types, ops.lookup(op).numpy, with_scalar, scratch)
+def _like(op: str, types: Types, with_scalar: str | None = None) -> VectorCall:
+    return VectorCall(types, ops.lookup(op).numpy, with_scalar)
 
 
-def _unary(op: str, types: Types, scratch: int = 0) -> VectorCall:
-    return VectorCall(types, ops.lookup(op).numpy, scratch=scratch, sources="T")
+def _unary(op: str, types: Types) -> VectorCall:
+    return VectorCall(types, ops.lookup(op).numpy, sources="T")
 
 
 def _scalar(op: str, types: Types) -> VectorCall:
@@ -86,11 +88,11 @@ CALLS = {
     "ShiftLeft": VectorCall(Types("u16 u32", "", "u8"), np.left_shift, sources="TS"),
     "ShiftRight": VectorCall(_SHIFT, np.right_shift, sources="TS"),
     # The high-level calls take f16 too, but widen it themselves at a greater cost in scratch.
-    "Erf": _unary("erf", Types("f32"), scratch=3),
-    "Tanh": _unary("tanh", Types("f32"), scratch=1),
-    "Sin": _unary("sin", Types("f32"), scratch=3),
-    "Cos": _unary("cos", Types("f32"), scratch=3),
-    "Power": _like("pow", Types("f32"), scratch=4),
+    "Erf": VectorCall(Types("f32"), formulas.erf, scratch=3, sources="T"),
+    "Tanh": VectorCall(Types("f32"), formulas.tanh, scratch=1, sources="T"),
+    "Sin": VectorCall(Types("f32"), formulas.sin, scratch=3, sources="T"),
+    "Cos": VectorCall(Types("f32"), formulas.cos, scratch=3, sources="T"),
+    "Power": VectorCall(Types("f32"), formulas.power, scratch=4),
 }
 
 COMPARE_TYPES = Types("f16 f32", "bf16 i8 u8 i16 u16 i32 u32 i64")

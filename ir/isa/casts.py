@@ -6,12 +6,8 @@ import numpy as np
 
 from ascforge.ir.dtypes import Array, DType, saturate, widen
 from ascforge.ir.isa.data import UNSIGNED
+from ascforge.ir.ops.rounding import round_half_away
 from ascforge.ir.target import Arch
-
-
-def _round_half_away(values: Array) -> Array:
-    whole = np.trunc(values)
-    return np.where(np.abs(values - whole) >= 0.5, whole + np.sign(values), whole)
 
 
 _TO_WHOLE: dict[str, Callable[[Array], Array]] = {
@@ -19,7 +15,7 @@ _TO_WHOLE: dict[str, Callable[[Array], Array]] = {
     "CAST_RINT": np.rint,
     "CAST_FLOOR": np.floor,
     "CAST_CEIL": np.ceil,
-    "CAST_ROUND": _round_half_away,
+    "CAST_ROUND": round_half_away,
     "CAST_TRUNC": np.trunc,
 }
 

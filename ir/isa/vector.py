@@ -11,6 +11,7 @@ from ascforge.ir.isa.base import Call, Core, Instruction, Scalar, Window, call, 
 from ascforge.ir.isa.calls import CALLS, COMPARE_TYPES, EQUAL_TYPES, SELECT_TYPES, Types, cast_modes
 from ascforge.ir.isa.casts import cast
 from ascforge.ir.isa.data import ALL_JUNK, UNSIGNED, Data, any_junk, chosen_junk, folded_junk
+from ascforge.ir.isa.formulas import flush
 from ascforge.ir.isa.operands import Repeats as Repeats
 from ascforge.ir.isa.operands import Walk, check_apart, check_in_place, extent, read_operand
 from ascforge.ir.target import REPEAT_BYTES, Arch, Memory, Pipe
@@ -71,9 +72,11 @@ def check_types(types: Types, arch: Arch, *operands: Window | Scalar, strided: b
 
 def _compute(name: str, operands: list[Data], arch: Arch) -> Data:
     arrays, dtype = [widen(operand.values) for operand in operands], operands[0].values.dtype
-    if arch is Arch.A950 and name in _FLUSHING_CALLS and dtype.kind == "f":
+    if CALLS[name].scratch:
+        values = CALLS[name].numpy(*arrays, arch=arch)
+    elif arch is Arch.A950 and name in _FLUSHING_CALLS and dtype.kind == "f":
         least = float(np.finfo(dtype).smallest_normal)
-        values = _flush(CALLS[name].numpy(*[_flush(array, least) for array in arrays]), least)
+        values = flush(CALLS[name].numpy(*[flush(array, least) for array in arrays]), least)
     else:
         values = CALLS[name].numpy(*arrays)
     if all(operand.junk is None for operand in operands):
@@ -81,11 +84,6 @@ def _compute(name: str, operands: list[Data], arch: Arch) -> Data:
     if name == "Not":
         return Data(values, operands[0].junk)
     return Data(values, _bitwise_junk(name, *operands) if name in ("And", "Or") else any_junk(*operands))
-
-
-def _flush(values: Array, least: float) -> Array:
-    normal = np.abs(values) >= least
-    return values if normal.all() else values * normal
 
 
 def _bitwise_junk(name: str, first: Data, second: Data) -> Array:

@@ -15,7 +15,7 @@ def _rounding(name: str, numpy: Callable[..., Any], mode: str) -> None:
     declare(name, numpy, Amp.KEEP_INPUT, call=mode, simplify=lambda x: x if x.dtype.is_integer else None)
 
 
-def _round_away(x: Array) -> Any:
+def round_half_away(x: Array) -> Any:
     """Ties go away from zero. Adding 0.5 would round a second time."""
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
@@ -24,7 +24,7 @@ def _round_away(x: Array) -> Any:
 _rounding("ceil", np.ceil, "CAST_CEIL")
 _rounding("floor", np.floor, "CAST_FLOOR")
 _rounding("round", np.round, "CAST_RINT")
-_rounding("round_away", _round_away, "CAST_ROUND")
+_rounding("round_away", round_half_away, "CAST_ROUND")
 _rounding("trunc", np.trunc, "CAST_TRUNC")
 
 

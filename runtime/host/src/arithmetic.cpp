@@ -61,12 +61,12 @@ void apply(Op op, Operands<float>& lanes) {
         case Op::kSqrt: return lanes.each([](float a, float) { return std::sqrt(a); });
         case Op::kRsqrt: return lanes.each([](float a, float) { return approximate(1 / std::sqrt(a)); });
         case Op::kReciprocal: return lanes.each([](float a, float) { return approximate(1 / a); });
-        case Op::kErf: return lanes.each([](float a, float) { return std::erf(a); });
-        case Op::kTanh: return lanes.each([](float a, float) { return std::tanh(a); });
-        case Op::kSin: return lanes.each([](float a, float) { return std::sin(a); });
-        case Op::kCos: return lanes.each([](float a, float) { return std::cos(a); });
+        case Op::kErf: return lanes.each([](float a, float) { return formulas::erf(a); });
+        case Op::kTanh: return lanes.each([](float a, float) { return formulas::tanh(a); });
+        case Op::kSin: return lanes.each([](float a, float) { return formulas::sin(a); });
+        case Op::kCos: return lanes.each([](float a, float) { return formulas::cos(a); });
         case Op::kSigmoid: return lanes.each([](float a, float) { return 1 / (1 + std::exp(-a)); });
-        case Op::kPower: return lanes.each([](float a, float b) { return std::pow(a, b); });
+        case Op::kPower: return lanes.each([](float a, float b) { return formulas::power(a, b); });
         case Op::kCeil: return lanes.each([](float a, float) { return std::ceil(a); });
         case Op::kFloor: return lanes.each([](float a, float) { return std::floor(a); });
         case Op::kRound: return lanes.each([](float a, float) { return std::rint(a); });

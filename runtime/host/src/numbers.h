@@ -30,4 +30,13 @@ void convert(Type to, uint8_t* dst, Type from, const uint8_t* src, int64_t count
 // `op` on at most kMostLanes elements. A source that it does not use may be null.
 void compute(Op op, Type type, uint8_t* dst, const uint8_t* a, const uint8_t* b, int64_t count);
 
+// What the high-level calls compute, which is cruder than the C library.
+namespace formulas {
+float tanh(float x);
+float erf(float x);
+float sin(float x);
+float cos(float x);
+float power(float x, float y);
+}  // namespace formulas
+
 }  // namespace ascforge
