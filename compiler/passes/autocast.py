@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from ascforge.compiler.passes.magnitudes import Magnitudes
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, rewrite
-from ascforge.ir.dtypes import Array, DType, widen
+from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.ops import Amp, Kind
 from ascforge.ir.value import Operand, Value
+
+_MAGNITUDES = {dtype: Magnitudes(dtype) for dtype in (DType.F16, DType.BF16)}
 
 
 def autocast(graph: Graph, dtype: DType) -> Graph:
@@ -82,28 +83,19 @@ def apply_amp(
     if not any(x.dtype.is_float for x in tensors):
         return builder.op(op, *operands, **attrs)
     values = [x if isinstance(x, Value) else builder.const(x, DType.F32) for x in operands]
-    working = _working_dtype(ops.lookup(op).amp, [x for x in values if x.dtype.is_float], dtype)
+    working = _working_dtype(op, values, attrs, dtype)
     return builder.op(op, *(x.cast(working) if x.dtype.is_float else x for x in values), **attrs)
 
 
 def _check_dtype(dtype: DType) -> None:
-    if dtype not in (DType.F16, DType.BF16):
+    if dtype not in _MAGNITUDES:
         raise AscforgeError(f"mixed precision cannot work in {dtype}; choose f16 or bf16")
 
 
-def _working_dtype(policy: Amp, floats: Sequence[Value], dtype: DType) -> DType:
-    if policy is Amp.FORCE_FP32:
-        return DType.F32
+def _working_dtype(op: str, operands: Sequence[Value], attrs: Mapping[str, Any], dtype: DType) -> DType:
+    policy, floats = ops.lookup(op).amp, [x for x in operands if x.dtype.is_float]
     if policy is Amp.KEEP_INPUT:
         dtype = next((x for x in floats if x.constant is None or x.type.size > 1), floats[0]).dtype
-    constants = (x.constant for x in floats if x.constant is not None)
-    return dtype if all(_survives(constant, dtype) for constant in constants) else DType.F32
-
-
-def _survives(constant: Array, dtype: DType) -> bool:
-    """In f16 a mask's -3e38 would be infinite and an epsilon of 1e-12 would be zero; both lead to NaN."""
-    with np.errstate(over="ignore"):
-        cast = widen(constant.astype(dtype.numpy))
-    overflows = (np.isinf(cast) & ~np.isinf(constant)).any()
-    vanishes = constant.size == 1 and constant.any() and not cast.any()
-    return not (overflows or vanishes)
+    if policy is Amp.FORCE_FP32 or dtype is DType.F32:
+        return DType.F32
+    return dtype if _MAGNITUDES[dtype].suit(op, [x.node for x in operands], attrs) else DType.F32
