@@ -40,6 +40,8 @@ CASES = [
     _op("reduce_var", (3, 4, 5), axes=(0, 2), correction=1),
     *(_op(name, (3, 7, 2), axes=(1,)) for name in ("cumsum", "cumprod")),
     _op("clip", (4, 6, 5), (6, 1), (5,)),
+    *(_op("elu", (3, 5), alpha=alpha, width=width) for alpha, width in ((1.5, 1), (-0.75, -0.75))),
+    _op("hard_sigmoid", (3, 5), alpha=0.4, beta=0.5),
     *(_op("gelu", (3, 5), approximate=approximate) for approximate in (False, True)),
     *(_op(name, (3, 4, 5), axes=(1,)) for name in ("softmax", "log_softmax")),
     *(_op(name, (3, 4, 5), axes=(1, 2), epsilon=1e-5) for name in ("rms_norm", "layer_norm")),

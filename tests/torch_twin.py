@@ -96,6 +96,8 @@ TWINS = {
     "sum_pool": _sum_pool,
     "mean_pool": lambda x, counts, **attrs: _sum_pool(x, **attrs) / counts,
     "reduce_norm": lambda x, *, axes, order: torch.linalg.vector_norm(x, order, axes, keepdim=True),
+    "elu": lambda x, *, alpha, width: F.elu(x, alpha) if width == 1 else F.celu(x, alpha),
+    "hard_sigmoid": lambda x, *, alpha, beta: F.hardtanh(x * alpha + beta, 0, 1),
     "gelu": lambda x, *, approximate: F.gelu(x, approximate="tanh" if approximate else "none"),
     "softmax": _over_rows(lambda x: x.softmax(-1)),
     "log_softmax": _over_rows(lambda x: x.log_softmax(-1)),

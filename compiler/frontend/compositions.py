@@ -7,6 +7,7 @@ from ascforge.compiler.frontend.arrange import align, index_dtype, positions, re
 from ascforge.ir.dtypes import DType, Shape, dense_strides
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import Widths, check_indices
+from ascforge.ir.ops.refinements import repeated_product
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
 
@@ -66,10 +67,7 @@ def integer_power(x: Value, exponent: Value) -> Value:
     """By repeated squaring. A negative power truncates to 0 unless the base is 1 or -1."""
     exponent = exponent.cast(DType.I64) if exponent.dtype is DType.U8 else exponent
     if exponent.constant is not None and exponent.type.size == 1 and 0 < exponent.constant.item() < 64:
-        result = x
-        for digit in f"{exponent.constant.item():b}"[1:]:
-            result = result * result * x if digit == "1" else result * result
-        return result.with_rank(max(x.rank, exponent.rank))
+        return repeated_product(x, exponent.constant.item()).with_rank(max(x.rank, exponent.rank))
     # Outside 0 to 63 only the bases 0, 1 and -1 give a result that fits, and only parity matters to them.
     parity = exponent.op("fmod", 2).op("abs")
     left = ((exponent < 0) | (exponent > 63)).select(parity + 62, exponent).cast(DType.F32)

@@ -9,7 +9,6 @@ from ascforge.ir.isa.data import UNSIGNED
 from ascforge.ir.ops.rounding import round_half_away
 from ascforge.ir.target import Arch
 
-
 _TO_WHOLE: dict[str, Callable[[Array], Array]] = {
     "CAST_NONE": np.rint,
     "CAST_RINT": np.rint,

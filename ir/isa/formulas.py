@@ -42,7 +42,7 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 def tanh(x: Array, *, arch: Arch) -> Array:
     """It cancels near 0, where its error is up to 2**-23 however small `x` is."""
-    grown = np.exp(np.clip(x, -8.8, 8.8) * 2)
+    grown: Array = np.exp(np.clip(x, -8.8, 8.8) * 2)
     return (grown - 1) / (grown + 1)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ascforge.ir.dtypes import FLOATS, Array
 from ascforge.ir.ops.elementwise import ERF_SLOPE, declare, each_element
+from ascforge.ir.ops.refinements import sine_error
 from ascforge.ir.ops.schema import Amp, Saves
 from ascforge.ir.value import Value
 
@@ -22,7 +23,9 @@ _ERFC_SERIES = (
 """A least-squares fit in t = 2 / (2 + x) of erfc(x) * exp(x**2) / t, within 6e-8 for x from 0 to 10."""
 
 
-def _curve(name: str, numpy: Callable[..., Any], amp: Amp, formula: Curve, slope: Curve) -> None:
+def _curve(
+    name: str, numpy: Callable[..., Any], amp: Amp, formula: Curve, slope: Curve, **fields: Any
+) -> None:
     """`formula` and `slope`, its derivative, get f32, so a 16-bit result is rounded once."""
     declare(
         name,
@@ -32,6 +35,7 @@ def _curve(name: str, numpy: Callable[..., Any], amp: Amp, formula: Curve, slope
         expand=lambda x: formula(x.widen()).cast(x.dtype),
         gradient=lambda g, y, x: [(g.widen() * slope(x.widen())).cast(x.dtype)],
         saves=Saves.INPUTS,
+        **fields,
     )
 
 
@@ -82,8 +86,14 @@ def _tan_slope(x: Value) -> Value:
     return 1 / (x.op("cos") * x.op("cos"))
 
 
+def _tan_error(y: Array, x: Array) -> Any:
+    """Unbounded where the cosine's own error reaches 0."""
+    error = sine_error(y, x)
+    return error * (1 + np.abs(y)) / np.maximum(np.abs(np.cos(x)) - error, 0)
+
+
 _curve("erfc", each_element(math.erfc), Amp.PROMOTE, _erfc, lambda x: _bell(x) * -ERF_SLOPE)
-_curve("tan", np.tan, Amp.PROMOTE, lambda x: x.op("sin") / x.op("cos"), _tan_slope)
+_curve("tan", np.tan, Amp.PROMOTE, lambda x: x.op("sin") / x.op("cos"), _tan_slope, error=_tan_error)
 
 
 def _cosh(x: Value) -> Value:

@@ -53,24 +53,10 @@ def each_element(function: Callable[[float], float]) -> Callable[[Array], Array]
     return lambda x: np.fromiter(map(function, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
 
 
-def _small_power(x: Value, y: Value) -> Value | None:
-    if y.constant is None or y.type.size != 1 or y.rank > x.rank:
-        return None
-    return {1.0: lambda: x, 2.0: lambda: x * x}.get(float(y.constant.item()), lambda: None)()
-
-
 def _extremum_gradient(g: Value, a: Value, b: Value, loses: str) -> tuple[Value, Value]:
     """A tie shares the gradient evenly."""
     share = a.op("equal", b).select(g * 0.5, g)
     return a.op(loses, b).select(0, share), b.op(loses, a).select(0, share)
-
-
-def _power_gradient(g: Value, y: Value, x: Value, exponent: Value) -> tuple[Value, Value]:
-    """Where the power is flat, the general formulas would give 0 * inf."""
-    return (
-        exponent.op("equal", 0).select(0, g * (exponent * x.op("pow", exponent - 1))),
-        (x.op("equal", 0) & (exponent >= 0)).select(0, g * (y * x.op("log"))),
-    )
 
 
 def _prelu_gradient(g: Value, y: Value, x: Value, slope: Value) -> tuple[Value, Value]:
@@ -78,13 +64,15 @@ def _prelu_gradient(g: Value, y: Value, x: Value, slope: Value) -> tuple[Value, 
     return (x > 0).select(g, slope * g), (x > 0).select(0, x * g)
 
 
-declare("add", np.add, Amp.PROMOTE, call="Add", gradient=lambda g, y, a, b: (g, g))
-declare("sub", np.subtract, Amp.PROMOTE, call="Sub", gradient=lambda g, y, a, b: (g, -g))
+declare("add", np.add, Amp.PROMOTE, call="Add", commutes=True, wraps=True, gradient=lambda g, y, a, b: (g, g))
+declare("sub", np.subtract, Amp.PROMOTE, call="Sub", wraps=True, gradient=lambda g, y, a, b: (g, -g))
 declare(
     "mul",
     np.multiply,
     Amp.PROMOTE,
     call="Mul",
+    commutes=True,
+    wraps=True,
     gradient=lambda g, y, a, b: (g * b, g * a),
     saves=Saves.INPUTS,
 )
@@ -93,6 +81,7 @@ declare(
     _divide,
     Amp.PROMOTE,
     call="Div",
+    wraps=True,
     flushes=True,
     gradient=lambda g, y, a, b: (g / b, -(g / b * y)),
     saves=Saves.BOTH,
@@ -103,6 +92,7 @@ declare(
     Amp.PROMOTE,
     GRAPH_DTYPES,
     call="Max",
+    commutes=True,
     gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "less"),
     saves=Saves.INPUTS,
 )
@@ -112,24 +102,16 @@ declare(
     Amp.PROMOTE,
     GRAPH_DTYPES,
     call="Min",
+    commutes=True,
     gradient=lambda g, y, a, b: _extremum_gradient(g, a, b, "greater"),
     saves=Saves.INPUTS,
-)
-declare(
-    "pow",
-    np.power,
-    Amp.FORCE_FP32,
-    FLOATS,
-    call="Power",
-    simplify=_small_power,
-    gradient=_power_gradient,
-    saves=Saves.BOTH,
 )
 declare(
     "prelu",
     lambda x, w: np.where(x >= 0, x, w * x),
     Amp.KEEP_INPUT,
     call="Prelu",
+    wraps=True,
     gradient=_prelu_gradient,
     saves=Saves.INPUTS,
 )
@@ -142,11 +124,17 @@ declare(
     gradient=lambda g, y, x: [-g],
 )
 declare(
-    "abs", np.abs, Amp.PROMOTE, call="Abs", gradient=lambda g, y, x: [g * x.op("sign")], saves=Saves.INPUTS
+    "abs",
+    np.abs,
+    Amp.PROMOTE,
+    call="Abs",
+    wraps=True,
+    gradient=lambda g, y, x: [g * x.op("sign")],
+    saves=Saves.INPUTS,
 )
 
 
-def _smooth(
+def declare_smooth(
     name: str,
     numpy: Callable[..., Any],
     amp: Amp,
@@ -165,20 +153,18 @@ def _smooth(
 
 ERF_SLOPE = 2 / math.sqrt(math.pi)
 
-_smooth("exp", np.exp, Amp.FORCE_FP32, "Exp", Saves.OUTPUT, lambda g, y: g * y, flushes=True)
-_smooth("log", np.log, Amp.FORCE_FP32, "Ln", Saves.INPUTS, lambda g, x: g / x, flushes=True)
-_smooth("sqrt", np.sqrt, Amp.PROMOTE, "Sqrt", Saves.OUTPUT, lambda g, y: g / (y * 2), flushes=True)
-_smooth(
+declare_smooth("exp", np.exp, Amp.FORCE_FP32, "Exp", Saves.OUTPUT, lambda g, y: g * y, flushes=True)
+declare_smooth("log", np.log, Amp.FORCE_FP32, "Ln", Saves.INPUTS, lambda g, x: g / x, flushes=True)
+declare_smooth("sqrt", np.sqrt, Amp.PROMOTE, "Sqrt", Saves.OUTPUT, lambda g, y: g / (y * 2), flushes=True)
+declare_smooth(
     "erf",
     each_element(math.erf),
     Amp.PROMOTE,
     "Erf",
     Saves.INPUTS,
     lambda g, x: g * ((-(x * x)).op("exp") * ERF_SLOPE),
+    flushes=True,
 )
-_smooth("tanh", np.tanh, Amp.PROMOTE, "Tanh", Saves.OUTPUT, lambda g, y: g * (1 - y * y))
-_smooth("sin", np.sin, Amp.PROMOTE, "Sin", Saves.INPUTS, lambda g, x: g * x.op("cos"))
-_smooth("cos", np.cos, Amp.PROMOTE, "Cos", Saves.INPUTS, lambda g, x: g * -x.op("sin"))
 
 
 def _sign(x: Value) -> Value:

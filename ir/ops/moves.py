@@ -151,6 +151,7 @@ register(
         _gather,
         Amp.KEEP_INPUT,
         simplify=_simplify_gather,
+        indices=1,
         gradient=_gather_gradient,
         saves=Saves.INPUTS,
     )

@@ -6,6 +6,8 @@ from ascforge.ir.dtypes import FLOATS, Shape
 from ascforge.ir.ops.schema import Amp, Saves, common_dtype, composite
 from ascforge.ir.value import Value
 
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
 
 def _wide(x: Value) -> Value:
     common_dtype([x.type], FLOATS)
@@ -25,11 +27,31 @@ def sigmoid(x: Value) -> Value:
 @composite(Amp.FORCE_FP32)
 def gelu(x: Value, *, approximate: bool) -> Value:
     wide = _wide(x)
-    if approximate:
-        curve = ((wide + wide * wide * wide * 0.044715) * math.sqrt(2 / math.pi)).op("tanh")
-    else:
-        curve = (wide * math.sqrt(0.5)).op("erf")
-    return (wide * 0.5 * (curve + 1)).cast(x.dtype)
+    if approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u), which takes fewer steps and does not cancel
+        twice = (wide * wide * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE) * wide
+        return (wide * twice.op("sigmoid")).cast(x.dtype)
+    return (wide * 0.5 * ((wide * math.sqrt(0.5)).op("erf") + 1)).cast(x.dtype)
+
+
+@composite(Amp.FORCE_FP32)
+def elu(x: Value, *, alpha: float, width: float) -> Value:
+    """With `alpha` for its width it is CELU. At 0 the slope is the curve's, as in PyTorch."""
+    wide = _wide(x)
+    positive = wide > 0
+    left = positive.select(0, wide)
+    curve = (left if width == 1 else left / width).op("expm1")
+    return positive.select(wide, curve if alpha == 1 else curve * alpha).cast(x.dtype)
+
+
+def _hard_sigmoid_gradient(g: Value, y: Value, x: Value, *, alpha: float, beta: float) -> list[Value]:
+    """At both kinks it is 0, as in PyTorch."""
+    line = x.widen() * alpha + beta
+    return [((line > 0) & (line < 1)).select(g * alpha, 0)]
+
+
+@composite(Amp.PROMOTE, gradient=_hard_sigmoid_gradient)
+def hard_sigmoid(x: Value, *, alpha: float, beta: float) -> Value:
+    return (_wide(x) * alpha + beta).op("minimum", 1).op("maximum", 0).cast(x.dtype)
 
 
 def _softmax_gradient(g: Value, y: Value, x: Value, *, axes: Shape) -> list[Value]:
@@ -63,7 +85,18 @@ def log_softmax(x: Value, *, axes: Shape) -> Value:
     return (shifted - log_sum_exp_shifted(shifted, axes)).cast(x.dtype)
 
 
-@composite(Amp.FORCE_FP32)
+def _norm_gradient(g: Value, y: Value, x: Value, *, axes: Shape, order: float) -> list[Value]:
+    """It is 0 for an element that is 0, and so for a row of them, as in PyTorch."""
+    g, norm, wide = g.widen(), y.widen(), x.widen()
+    share = wide / norm.op("equal", 0).select(math.inf, norm)
+    if order == 1:
+        share = share.op("sign")
+    elif order != 2:
+        share = share.op("equal", 0).select(0, share.op("sign") * share.op("abs").op("pow", order - 1))
+    return [(g * share).cast(x.dtype)]
+
+
+@composite(Amp.FORCE_FP32, Saves.BOTH, gradient=_norm_gradient)
 def reduce_norm(x: Value, *, axes: Shape, order: float) -> Value:
     """The p-norm. In f16 the squares would overflow from 256 on."""
     wide = _wide(x)

@@ -8,6 +8,7 @@ import numpy as np
 
 from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.ops.elementwise import declare
+from ascforge.ir.ops.refinements import leading_bits
 from ascforge.ir.ops.schema import Amp, Saves
 from ascforge.ir.value import Value
 
@@ -69,11 +70,8 @@ def _positive_remainder(x: Value, y: Value, source: DType) -> Value:
 
 
 def _high_half(x: Value) -> Value:
-    """The leading 12 bits, by Veltkamp's split."""
     scale = (x > 2.0**100).select(x.full(2.0**-16), 1)
-    scaled = x * scale
-    spread = scaled * 4097
-    return (spread - (spread - scaled)) / scale
+    return leading_bits(x * scale, 12) / scale
 
 
 def _scale(x: Value, exponent: int) -> Value:

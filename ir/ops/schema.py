@@ -60,6 +60,18 @@ class OpSchema:
     """An exact, cheaper replacement for these operands, if there is one."""
     call: str | None = None
     """Elementwise: its AscendC call, compare mode or round mode. Reduce: the op that it folds with."""
+    refine: Callable[..., Value] | None = None
+    """Elementwise: the steps that a kernel takes around a `call` that is too crude by itself."""
+    error: Callable[..., Array] | None = None
+    """Given the true result before the operands, in float64: how far a kernel may be off, beyond rounding."""
+    bare_error: Callable[..., Array] | None = None
+    """The same without the steps of `refine`, as in build folders of format 1, if that is more."""
+    commutes: bool = False
+    """Whether its two operands may swap."""
+    wraps: bool = False
+    """Whether an integer result can leave its type's range, and so wrap."""
+    indices: int | None = None
+    """Which operand, if any, holds positions along the first operand's `axis`."""
     source_index: Callable[..., Index] | None = None
     """View: given an index of the result and the operand's shape, the index of the operand."""
     flushes: bool = False

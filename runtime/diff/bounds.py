@@ -91,6 +91,9 @@ def _elementwise(node: Node, value: Array, operands: list[Interval], rounding: R
     corners = () if all(operand.is_exact for operand in operands) else _corners(node, operands)
     tried = (_meaning(node, [_double(probe) for probe in corner]) for corner in corners)
     low, high, nan = hull(_double(value), itertools.chain(results, tried))
+    if error := ops.lookup(node.op).error:
+        slack = np.nan_to_num(error(centre, *(_double(x.value) for x in operands)), nan=0, posinf=np.inf)
+        low, high = np.fmin(low, low - slack), np.fmax(high, high + slack)
     # A result that the dtype holds exactly, such as that of ceil or maximum, has no rounding to allow for.
     return _rounded(value, low, high, nan, rounding, where=centre != _double(value))
 

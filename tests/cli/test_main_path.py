@@ -9,7 +9,11 @@ import pytest
 from cli_tools import cli, cli_json, refused
 
 DATA = Path(__file__).parent.parent / "data"
-CASES = json.loads((DATA / "cases" / "index.json").read_text())
+CASES = {
+    f"{folder}/{name}": case
+    for folder in ("cases", "faults")
+    for name, case in json.loads((DATA / folder / "index.json").read_text()).items()
+}
 FLOORS = {
     "bias_prelu_residual": 19_268_096,
     "batchnorm_prelu": 12_846_336,
@@ -40,7 +44,7 @@ NETWORKS = [
 @pytest.mark.parametrize("limits", [(), ("--cores", 1, "--ub-bytes", 16384)], ids=["whole chip", "cramped"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_gives_its_stored_result(case, limits):
-    model, data = DATA / "cases" / case / "model.onnx", DATA / "cases" / case / "test_data_set_0"
+    model, data = DATA / case / "model.onnx", DATA / case / "test_data_set_0"
     cli("run", model, "--inputs", data, "-o", "out.npz", *limits)
     names = [output.name for output in onnx.load(model, load_external_data=False).graph.output]
     tolerance = CASES[case]["tolerance"]

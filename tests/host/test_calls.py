@@ -8,6 +8,8 @@ import pytest
 from host_tools import PRELUDE, TARGETS, line_of, needs_compiler, run_source
 
 from ascforge.ir.errors import KernelError
+from ascforge.ir.isa.calls import CALLS
+from ascforge.ir.target import find_target
 from ascforge.runtime.host.sources import INCLUDE
 from ascforge.runtime.host.toolchain import find_compiler
 
@@ -144,7 +146,9 @@ RESERVED = (
     "TBuf<> rest; pipe.InitBuffer(rest, 180 * 1024); Select(y, u, x, x, SELMODE::VSEL_TENSOR_TENSOR_MODE, 8);"
 )
 FLUSHING = ["Sqrt(y, x, 64);", "Duplicate(t, 1.0f, 64); PipeBarrier<PIPE_V>(); Div(y, x, t, 64);"]
-CASES = [*VALUES, *FAULTS, *FLUSHING, SPIN, BUSY, EMPTY, UNEQUAL, RESERVED]
+FORMULAS = {f"{name}(y, x, u, 256);": name for name in ("Tanh", "Erf", "Sin", "Cos")}
+POWER = "Power(y, x, x[128], u, 128);"
+CASES = [*FORMULAS, POWER, *VALUES, *FAULTS, *FLUSHING, SPIN, BUSY, EMPTY, UNEQUAL, RESERVED]
 
 KERNEL = """
 extern "C" __global__ __vector__ void k(GM_ADDR which, __gm__ float* input, GM_ADDR output) {
@@ -189,6 +193,25 @@ def assert_fault(folder, case, kind, target="a2"):
 def test_values(tmp_path, case, target):
     x, expected = VALUES[case]
     np.testing.assert_array_equal(run(tmp_path, case, x, target)[: len(expected)], np.float32(expected))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("case", FORMULAS, ids=FORMULAS.values())
+def test_a_high_level_call_has_the_tile_runtimes_formula(tmp_path, case, target):
+    x = np.float32([*np.geomspace(1e-9, 2e7, 250) * (-1) ** RAMP[:250], 0, -0.0, 1e-40, 3.8, np.inf, np.nan])
+    with np.errstate(all="ignore"):
+        expected = CALLS[FORMULAS[case]].numpy(x, arch=find_target(target).arch)
+    # Only Tanh calls `exp`, whose last bit differs between libraries.
+    np.testing.assert_allclose(run(tmp_path, case, x, target), expected, 0, 2e-7 * case.startswith("Tanh"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_power_has_the_tile_runtimes_special_cases(tmp_path, target):
+    values = np.float32([0, -0.0, 1, -1, 3, -2, 0.5, -0.5, np.inf, -np.inf, np.nan])
+    x, y = (np.resize(grid, 128) for grid in np.meshgrid(values, values))
+    with np.errstate(all="ignore"):
+        expected = CALLS["Power"].numpy(x, y, arch=find_target(target).arch)
+    np.testing.assert_allclose(run(tmp_path, POWER, np.hstack([x, y]), target)[:128], expected, 1e-6)
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=range(len(FAULTS)))

@@ -150,7 +150,7 @@ def test_the_manual_lists_the_supported_ops():
 
 def test_supported_ops_are_real():
     listed = supported_ops()
-    assert (listed["Conv"], listed["Celu"]) == ("convolution", "function")
+    assert (listed["Conv"], listed["Shrink"]) == ("convolution", "function")
     assert [name for name in listed if not onnx.defs.has(name)] == []
 
 

@@ -272,7 +272,7 @@ def test_a2_gathers_at_most_255_repeats_in_a_call():
 def test_high_level_calls_spoil_their_scratch_and_need_enough_of_it():
     b = Bench()
     x, out, scratch = b.given(ramp(8)), b.wanted(F32, 8), b.buffer("scratch", U8, 256)
-    assert_array_equal(b.compute(HighLevel(out, (x,), "Tanh", scratch, 8)), np.tanh(ramp(8)))
+    np.testing.assert_allclose(b.compute(HighLevel(out, (x,), "Tanh", scratch, 8)), np.tanh(ramp(8)), 1e-6)
     with pytest.raises(KernelError, match="capacity: scratch has 256 bytes of the 768"):
         b.compute(HighLevel(out, (x,), "Erf", scratch, 8))
     with pytest.raises(KernelError, match="overlap"):

@@ -13,7 +13,8 @@ POINTS = np.concatenate([SIZES, -SIZES, np.float32([0, np.inf, np.nan])])
 CURVES = {
     **{name: getattr(np, name) for name in ("exp2", "expm1", "log1p", "log2", "log10", "sinh", "cosh")},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("sinh", "cosh", "tanh")},
-    "tan": np.tan,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf),
     "erfc": np.vectorize(math.erfc),
     "softplus": lambda x: np.logaddexp(x, 0),
     "mish": lambda x: x * np.tanh(np.logaddexp(x, 0)),
@@ -79,3 +80,23 @@ def test_gradients_at_ties_go_where_pytorch_sends_them():
     x = np.float32([0, 1, 1, 1, 0.5, -2])
     assert af.grad(lambda x: af.clip(x, 0, 1).sum())(x).tolist() == [1, 1, 1, 1, 1, 0]
     assert af.grad(lambda x: af.topk(x, 2)[0].sum())(x).tolist() == [0, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "expected"),
+    [
+        ("Selu", [0, 1], [1.7580993, 1.050701]),
+        ("Elu<alpha=0.5>", [0, 1], [0.5, 1]),
+        ("Celu<alpha=-0.5>", [0, -0.5], [1, math.e]),
+        ("HardSigmoid<alpha=0.25>", [-2, 0, 2], [0, 0.25, 0]),
+        ("HardSwish", [-3, 0, 3], [0, 0.5, 1]),
+        *((op, [0, 0], [0, 0]) for op in ("ReduceL1", "ReduceL2", "GlobalLpPool<p=3>")),
+        ("LpPool<kernel_shape=[2], strides=[2]>", [0, 0, 3, 4], [0, 0, 0.6, 0.8]),
+    ],
+)
+def test_an_imported_kink_has_pytorchs_gradient(op, x, expected):
+    graph = f"g (float[1,1,{len(x)}] x) => (float[?,?,?] y) {{ y = {op}(x) }}"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {graph}')
+    inputs = {"x": np.float32([[x]])}
+    inputs["grad_y"] = np.ones_like(af.compile(model).run(inputs)["y"])
+    np.testing.assert_allclose(af.compile(model, grad=True).run(inputs)["grad_x"].ravel(), expected, 1e-6)

@@ -44,10 +44,11 @@ def as_value(builder: Builder, item: Item) -> Value:
 class NotConstantError(AscforgeError):
     """An operand that decides a shape depends on the data of these model inputs."""
 
-    def __init__(self, operand: str, value: Value) -> None:
+    def __init__(self, operand: str, value: Value, because: str = "") -> None:
         inputs = _model_inputs_of(value)
         super().__init__(
-            f"{operand!r} must be known at compile time but depends on the data of input "
+            f"{because and because + ', so '}{operand!r} must be known at compile time "
+            "but depends on the data of input "
             f"{', '.join(map(repr, inputs))}; export the model with that value as a constant"
         )
         self.inputs = tuple(inputs)

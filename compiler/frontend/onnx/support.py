@@ -13,7 +13,7 @@ from ascforge.compiler.frontend.onnx.schemas import domain_of
 from ascforge.ir.errors import AscforgeError
 
 INLINED = frozenset(
-    """AffineGrid Attention BlackmanWindow CausalConvWithState Celu CenterCropPad DynamicQuantizeLinear GeGLU
+    """AffineGrid Attention BlackmanWindow CausalConvWithState CenterCropPad DynamicQuantizeLinear GeGLU
     GroupedMatMul HammingWindow HannWindow LinearAttention NegativeLogLikelihoodLoss
     RotaryEmbedding Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU Swish ThresholdedRelu""".split()  # noqa: SIM905
 )

@@ -1,6 +1,7 @@
 """Elementwise ops: the schema's own call where the chip has it, and an exact substitute where not."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -16,22 +17,48 @@ from ascforge.compiler.lowering.vector.builder import (
 from ascforge.compiler.lowering.vector.convert import cast, convert, to_f32, wrap
 from ascforge.compiler.lowering.vector.logic import combine_bits, compare, select, to_bits
 from ascforge.ir import ops
-from ascforge.ir.dtypes import DType
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Scalar
 from ascforge.ir.isa.calls import CALLS
 from ascforge.ir.isa.scalar import ScalarLoop
 from ascforge.ir.isa.vector import Elementwise, HighLevel
 from ascforge.ir.target import Arch
+from ascforge.ir.value import Value
 
-_COMMUTATIVE = ("add", "mul", "maximum", "minimum")
-_CAN_OVERFLOW = ("add", "sub", "mul", "div", "abs", "prelu")
 _SIGN_BIT = -(2**31)
 
 
 def apply(builder: VectorBuilder, node: Node, operands: list[Operand]) -> UbValue:
     if not any(isinstance(operand, UbValue) for operand in operands):
         operands = [_in_buffer(builder, operands[0]), *operands[1:]]
+    refine = ops.lookup(node.op).refine
+    return _apply_steps(builder, refine, operands) if refine else _apply_call(builder, node, operands)
+
+
+def _apply_steps(builder: VectorBuilder, compose: Callable[..., Value], operands: list[Operand]) -> UbValue:
+    """Selects a composition of ops that each have a call."""
+    steps = Builder()
+    given = [
+        steps.const(x.value, x.dtype)
+        if isinstance(x, Scalar)
+        else steps.input(str(i), TensorType(x.dtype, ()))
+        for i, x in enumerate(operands)
+    ]
+    result = compose(*given)
+    values = {value.node: operand for value, operand in zip(given, operands, strict=True)}
+    for node in steps.finish({"result": result}).nodes:
+        if node.constant is not None:
+            values[node] = Scalar(node.constant.item(), node.dtype)
+        elif node.inputs:
+            values[node] = _apply_call(builder, node, [values[operand] for operand in node.inputs])
+    found = values[result.node]
+    assert isinstance(found, UbValue)
+    return found
+
+
+def _apply_call(builder: VectorBuilder, node: Node, operands: list[Operand]) -> UbValue:
     first, call = operands[0], ops.lookup(node.op).call
     if node.op == "cast":
         assert isinstance(first, UbValue)
@@ -44,7 +71,7 @@ def apply(builder: VectorBuilder, node: Node, operands: list[Operand]) -> UbValu
     if node.dtype.is_float and _needs_f32(builder, call, node.dtype):
         return cast(builder, compute(builder, node.op, [to_f32(builder, x) for x in operands]), node.dtype)
     result = compute(builder, node.op, operands)
-    return wrap(builder, result, node.dtype) if node.op in _CAN_OVERFLOW else result
+    return wrap(builder, result, node.dtype) if ops.lookup(node.op).wraps else result
 
 
 def _in_buffer(builder: VectorBuilder, value: Operand) -> UbValue:
@@ -112,7 +139,7 @@ def _binary(
     builder: VectorBuilder, op: str, call: str, left: Operand, right: Operand, role: str = ""
 ) -> UbValue:
     dtype, layout = left.dtype, joint_layout(left, right)
-    if isinstance(left, Scalar) and op in _COMMUTATIVE:
+    if isinstance(left, Scalar) and ops.lookup(op).commutes:
         left, right = right, left
     if not CALLS[call].types.allow(dtype, builder.arch):
         sources = tuple(

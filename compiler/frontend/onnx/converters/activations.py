@@ -39,14 +39,17 @@ def leaky_relu(call: Call) -> Value:
     return in_f32(call.operand(), lambda x: x.op("prelu", call.attr("alpha")))
 
 
-@converts("Elu", "Selu")
+@converts("Elu", "Celu")
 def elu(call: Call) -> Value:
-    def curve(x: Value) -> Value:
-        result = (x < 0).select((x.op("minimum", 0).op("exp") - 1) * call.attr("alpha"), x)
-        gamma: float = call.attr("gamma", 1)
-        return result if gamma == 1 else result * gamma
+    alpha = call.attr("alpha")
+    return call.operand().op("elu", alpha=alpha, width=alpha if call.node.op_type == "Celu" else 1)
 
-    return in_f32(call.operand(), curve)
+
+@converts("Selu")
+def selu(call: Call) -> Value:
+    return in_f32(
+        call.operand(), lambda x: x.op("elu", alpha=call.attr("alpha"), width=1) * call.attr("gamma")
+    )
 
 
 @converts("Gelu")
@@ -54,18 +57,14 @@ def gelu(call: Call) -> Value:
     return call.operand().op("gelu", approximate=call.choice("approximate", "none", "tanh") == "tanh")
 
 
-def hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
-    return (x * alpha + beta).op("minimum", 1).op("maximum", 0)
-
-
 @converts("HardSigmoid")
-def hard_sigmoid_(call: Call) -> Value:
-    return in_f32(call.operand(), lambda x: hard_sigmoid(x, call.attr("alpha"), call.attr("beta")))
+def hard_sigmoid(call: Call) -> Value:
+    return call.operand().op("hard_sigmoid", alpha=call.attr("alpha"), beta=call.attr("beta"))
 
 
 @converts("HardSwish")
 def hard_swish(call: Call) -> Value:
-    return in_f32(call.operand(), lambda x: x * hard_sigmoid(x, 1 / 6, 0.5))
+    return in_f32(call.operand(), lambda x: x * x.op("hard_sigmoid", alpha=1 / 6, beta=0.5))
 
 
 def _softmax_axes(call: Call) -> Shape:

@@ -25,13 +25,24 @@ def branch(call: Call) -> list[Item]:
     condition = call.operand().reshape(()).cast(DType.BOOL)
     if condition.constant is not None:
         return call.run(call.attr("then_branch" if condition.constant else "else_branch"), [])
-    first, second = (
-        [as_value(call.builder, x) for x in call.run(call.attr(name), [])]
-        for name in ("then_branch", "else_branch")
-    )
+    first, second = (_try_branch(call, name) for name in ("then_branch", "else_branch"))
+    if isinstance(first, AscforgeError) and isinstance(second, AscforgeError):
+        raise first
+    if isinstance(first, AscforgeError) or isinstance(second, AscforgeError):
+        failure = first if isinstance(first, AscforgeError) else second
+        raise NotConstantError("cond", condition, f"one branch cannot be compiled ({failure})")
     if [value.type for value in first] != [value.type for value in second]:
-        raise NotConstantError("cond", condition)
+        raise NotConstantError("cond", condition, "the branches differ in their results' types")
     return [condition.select(a, b) for a, b in zip(first, second, strict=True)]
+
+
+def _try_branch(call: Call, name: str) -> list[Value] | AscforgeError:
+    try:
+        return [as_value(call.builder, x) for x in call.run(call.attr(name), [])]
+    except NotConstantError:
+        raise
+    except AscforgeError as error:
+        return error
 
 
 @converts("Loop")

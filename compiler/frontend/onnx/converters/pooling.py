@@ -94,7 +94,9 @@ def _tap_counts(window: Window, extents: Shape, counts: Shape, include_pad: bool
 def lp_pool(call: Call) -> Value:
     def norm(x: Value) -> Value:
         powers = x.op("abs").op("pow", call.attr("p"))
-        return powers.op("sum_pool", **_geometry(call, x)[1]).op("pow", 1 / call.attr("p"))
+        total = powers.op("sum_pool", **_geometry(call, x)[1])
+        # `relu` changes no value here, but gives a window of zeros the gradient 0, as in PyTorch.
+        return total.op("relu").op("pow", 1 / call.attr("p"))
 
     return in_f32(call.operand(), norm)
 
