@@ -49,7 +49,7 @@ def _wide_nodes(graph: Graph) -> set[Node]:
     """
     wide: set[Node] = set()
     for node in graph.nodes:
-        floats = [x for x in node.inputs if x.dtype.is_float and x.constant is None]
+        floats = [x for x in node.inputs if x.dtype.is_float and not x.is_constant]
         follows = bool(floats) and wide.issuperset(floats) and not _sums_products(node)
         if follows or node.origin.wide or _counts(node) or _is_summed_square(graph, node):
             wide.add(node)
@@ -95,7 +95,7 @@ def _check_dtype(dtype: DType) -> None:
 def _working_dtype(op: str, operands: Sequence[Value], attrs: Mapping[str, Any], dtype: DType) -> DType:
     policy, floats = ops.lookup(op).amp, [x for x in operands if x.dtype.is_float]
     if policy is Amp.KEEP_INPUT:
-        dtype = next((x for x in floats if x.constant is None or x.type.size > 1), floats[0]).dtype
+        dtype = next((x for x in floats if not x.is_constant or x.type.size > 1), floats[0]).dtype
     if policy is Amp.FORCE_FP32 or dtype is DType.F32:
         return DType.F32
     return dtype if _MAGNITUDES[dtype].suit(op, [x.node for x in operands], attrs) else DType.F32

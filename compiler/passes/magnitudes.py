@@ -15,7 +15,8 @@ import numpy as np
 
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import Array, DType, TensorType
+from ascforge.ir.constants import Constant, blocks
+from ascforge.ir.dtypes import DType, TensorType, widen
 from ascforge.ir.graph import Node
 from ascforge.ir.ops import Kind
 
@@ -57,8 +58,8 @@ class Magnitudes:
             node = pending[-1]
             if node in self._known:
                 pending.pop()
-            elif node.constant is not None and node.dtype.is_float:
-                self._known[node] = self._of_constant(node.constant)
+            elif node.is_constant and node.dtype.is_float:
+                self._known[node] = self._of_constant(node.data)
             elif not node.dtype.is_float or node.op not in ops.REGISTRY:
                 self._known[node] = Magnitude()
             elif unknown := [operand for operand in node.inputs if operand not in self._known]:
@@ -67,10 +68,10 @@ class Magnitudes:
                 self._known[node] = self._of_op(node.op, node.inputs, node.attrs)
         return self._known[result]
 
-    def _of_constant(self, array: Array) -> Magnitude:
+    def _of_constant(self, constant: Constant) -> Magnitude:
         """A weight's small elements do not count, since its large ones decide the sums that it is part of."""
-        finite = np.isfinite(array)
-        peak = float(max(abs(end.reduce(array, None, initial=0, where=finite)) for end in (np.fmin, np.fmax)))
+        sizes = (np.abs(widen(block)) for block in blocks(constant))
+        peak = max(float(size.max(initial=0, where=size < np.inf)) for size in sizes)
         return Magnitude(peak, offset=peak if peak < self._least else 0)
 
     def _of_op(self, op: str, operands: Sequence[Node], attrs: Mapping[str, Any]) -> Magnitude:
@@ -93,7 +94,7 @@ class Magnitudes:
         peak = max(self._sizes(meaning, operands, lambda x: x.peak), default=_ORDINARY)
         if peak < self._least:  # a quotient is largest where its divisor is not
             peak = max([peak, *self._sizes(meaning, operands, lambda x: min(x.peak, _ORDINARY))])
-        data = [self._of(x).peak for x in operands if x.dtype.is_float and x.constant is None]
+        data = [self._of(x).peak for x in operands if x.dtype.is_float and not x.is_constant]
         if len(data) > 1 and self._holds(peak):  # or a deep network's estimates would drift without bound
             peak = min(max(peak, min(_ORDINARY, *data)), max(_ORDINARY, *data))
         offsets = self._sizes(meaning, operands, lambda x: x.offset)
@@ -107,9 +108,9 @@ class Magnitudes:
         def samples(node: Node) -> Sequence[Any]:
             if not node.dtype.is_float:
                 return list(np.array([0, 1], node.dtype.numpy))
-            if node.constant is not None and node.type.size == 1:
-                return [float(node.constant.item())]
-            end = size(self._of(node)) if node.constant is None else self._of(node).peak
+            if node.splat is not None:
+                return [float(node.splat)]
+            end = self._of(node).peak if node.is_constant else size(self._of(node))
             return [-float(end), float(end)]
 
         columns = map(np.array, zip(*itertools.product(*map(samples, operands)), strict=True))

@@ -42,8 +42,9 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 def tanh(x: Array, *, arch: Arch) -> Array:
     """It cancels near 0, where its error is up to 2**-23 however small `x` is."""
-    grown: Array = np.exp(np.clip(x, -8.8, 8.8) * 2)
-    return (grown - 1) / (grown + 1)
+    grown = np.exp(np.clip(x, -8.8, 8.8) * 2)
+    result: Array = (grown - 1) / (grown + 1)
+    return result
 
 
 def erf(x: Array, *, arch: Arch) -> Array:
