@@ -7,7 +7,7 @@ from typing import Any
 
 from ascforge.codegen.report.listing import Listing
 from ascforge.ir.program import LoweredProgram
-from ascforge.ir.timing import KernelTime, Span, time_program
+from ascforge.ir.timing import KernelTime, PipeSpan, time_program
 from ascforge.ir.timing.constants import LAUNCH_US
 
 DRAWN_SPANS = 1200
@@ -30,7 +30,7 @@ def describe_timeline(time: KernelTime, listing: Listing) -> dict[str, Any]:
     }
 
 
-def _complete_part(spans: Sequence[Span], room: int) -> Sequence[Span]:
+def _complete_part(spans: Sequence[PipeSpan], room: int) -> Sequence[PipeSpan]:
     """Once a section has run out of room, what the others do later would look as if it ran alone."""
     units = [span.pipe.rpartition(" ")[0] for span in spans]
     last = dict(zip(units, spans, strict=True))
@@ -38,7 +38,7 @@ def _complete_part(spans: Sequence[Span], room: int) -> Sequence[Span]:
     return [span for span in spans if span.start_us < min(ends)] if ends else spans
 
 
-def _find_steps(spans: Sequence[Span], listing: Listing) -> Iterator[int]:
+def _find_steps(spans: Sequence[PipeSpan], listing: Listing) -> Iterator[int]:
     """A pipe works in order, so of steps that read alike a span is the next after the one before it."""
     mix = len({step.unit for step in listing.steps}) > 1
     alike = defaultdict(list)

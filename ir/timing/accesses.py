@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import VerifyError
-from ascforge.ir.expr import CORE, OPERATORS, Binary, Expr, Var, variables
+from ascforge.ir.expr import CORE, Binary, Expr, Var, evaluate, variables
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.cache import SetL2CacheHint
 from ascforge.ir.isa.copies import DataCopy, DataCopyPad, Transfer
@@ -20,8 +20,6 @@ from ascforge.ir.target import Memory
 
 _SAMPLED_TRIPS = (128, 32, 8)
 """How many trips of the outermost loop, the next one and any deeper one are looked at for tails."""
-_ARRAY_OPERATORS: dict[str, Any] = {**OPERATORS, "min": np.minimum, "max": np.maximum}
-_ARRAY_OPERATORS |= {"<": lambda a, b: 1 * (a < b), "==": lambda a, b: 1 * (a == b)}
 
 
 class Rows(NamedTuple):
@@ -40,7 +38,7 @@ class Level(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class GlobalCopy:
     instruction: Transfer
     tensor: str
     stores: bool
@@ -70,10 +68,10 @@ def rows_of(copy: Transfer) -> Rows:
     raise VerifyError(f"the rows of {type(copy).__name__} are not known")
 
 
-def find_accesses(section: Section) -> list[Access]:
+def find_accesses(section: Section) -> list[GlobalCopy]:
     bypassed: set[str] = set()
 
-    def visit(block: Block, known: dict[str, Expr], nest: tuple[Level, ...]) -> Iterator[Access]:
+    def visit(block: Block, known: dict[str, Expr], nest: tuple[Level, ...]) -> Iterator[GlobalCopy]:
         for statement in block:
             if isinstance(statement, Let):
                 known[statement.var.name] = inline(statement.value, known)
@@ -91,7 +89,7 @@ def find_accesses(section: Section) -> list[Access]:
                 nbytes = inline(rows.number * rows.length, known)
                 moved = _total(nbytes, nest, section.cores)
                 bypasses = window.name in bypassed and not stores
-                yield Access(statement, window.name, stores, bypasses, offset, nbytes, nest, moved)
+                yield GlobalCopy(statement, window.name, stores, bypasses, offset, nbytes, nest, moved)
 
     return list(visit(section.body, {CORE.name: CORE}, ()))
 
@@ -101,13 +99,6 @@ def inline(expr: Expr, known: Mapping[str, Expr]) -> Expr:
     if isinstance(expr, Binary):
         return Binary(expr.op, inline(expr.left, known), inline(expr.right, known))
     return known.get(expr.name, 0) if isinstance(expr, Var) else expr
-
-
-def evaluate_all(expr: Expr, env: Mapping[str, Any]) -> Any:
-    """Like `evaluate`, over arrays that broadcast."""
-    if isinstance(expr, Binary):
-        return _ARRAY_OPERATORS[expr.op](evaluate_all(expr.left, env), evaluate_all(expr.right, env))
-    return env[expr.name] if isinstance(expr, Var) else expr
 
 
 def divisor(expr: Expr) -> int:
@@ -128,11 +119,11 @@ def _total(nbytes: Expr, nest: tuple[Level, ...], cores: int) -> Array:
     env: dict[str, Array] = {CORE.name: np.arange(cores)}
     counts = []
     for level in nest:
-        counts.append(np.maximum(evaluate_all(level.trips, env), 0))
+        counts.append(np.maximum(evaluate(level.trips, env), 0))
         if level.name in needed:
             most = _SAMPLED_TRIPS[min(len(env), len(_SAMPLED_TRIPS)) - 1]
             env[level.name] = np.arange(min(counts[-1].max(), most)).reshape(-1, *[1] * len(env))
-    total = evaluate_all(nbytes, env) * np.ones(cores)
+    total = evaluate(nbytes, env) * np.ones(cores)
     for level, count in zip(reversed(nest), reversed(counts), strict=True):
         if level.name in needed:
             trips = env[level.name]

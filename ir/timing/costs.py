@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ascforge.ir.errors import VerifyError
-from ascforge.ir.expr import CORE, Expr, ceil_div, round_up
+from ascforge.ir.expr import Expr, ceil_div, evaluate, round_up
 from ascforge.ir.isa.arrange import Brcb, Copy, CreateVecIndex, Duplicate, Gather, WholeReduce
 from ascforge.ir.isa.base import Instruction, Window
 from ascforge.ir.isa.cache import SetL2CacheHint
@@ -19,28 +19,28 @@ from ascforge.ir.isa.vector import Cast, Compare, Elementwise, HighLevel, Select
 from ascforge.ir.kernel import Buffer
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Arch, Memory
 from ascforge.ir.timing import constants
-from ascforge.ir.timing.accesses import Access, divisor, evaluate_all, inline, rows_of
+from ascforge.ir.timing.accesses import GlobalCopy, divisor, inline, rows_of
 from ascforge.ir.timing.banks import Stream, repeat_cycles
 from ascforge.ir.timing.constants import Chip, VectorCost
 
 
-class Price(NamedTuple):
+class Cost(NamedTuple):
     sizes: tuple[Expr, ...]
     cycles: Callable[..., tuple[float, float]]
     """From the sizes' values: how long the pipe is held, and how much later the result lands."""
 
 
 @dataclass(frozen=True)
-class Tariff:
-    """Prices the instructions of one section."""
+class CostTable:
+    """Costs the instructions of one section."""
 
     arch: Arch
     chip: Chip
     buffers: Mapping[str, Buffer]
-    shared: Mapping[int, tuple[Access, float]]
+    shared: Mapping[int, tuple[GlobalCopy, float]]
     """By `id` of a global copy: the cycles that each of its bytes takes while the other cores copy too."""
 
-    def price(self, instruction: Instruction) -> Price:
+    def cost(self, instruction: Instruction) -> Cost:
         """Leaves out a vector call's fixed part, which depends on the calls before it."""
         if found := self.shared.get(id(instruction)):
             return self._global_copy(*found)
@@ -65,7 +65,7 @@ class Tariff:
         name = call.name if isinstance(call, Elementwise | HighLevel) else type(call).__name__
         return self.chip.vector.get(name, self.chip.simple_call)
 
-    def _global_copy(self, access: Access, shared: float) -> Price:
+    def _global_copy(self, access: GlobalCopy, shared: float) -> Cost:
         chip, copy = self.chip, access.instruction
         own = 1 / (chip.store_rate if access.stores else chip.load_rate)
         latency = chip.store_latency if access.stores else chip.load_latency
@@ -88,18 +88,18 @@ class Tariff:
             held = nbytes * own + queued + per_row * bursts
             return max(held, bursts * constants.LEAST_ROW, chip.least_copy), max(latency - queued, 0)
 
-        return Price(rows_of(copy), cycles)
+        return Cost(rows_of(copy), cycles)
 
-    def _to_ub(self, copy: FixpipeToUb) -> Price:
+    def _to_ub(self, copy: FixpipeToUb) -> Cost:
         """Its latency is assumed to be that of a store to global memory."""
         chip, per_element = self.chip, copy.src.dtype.size / constants.L0C_RATE
 
         def cycles(m: int, n: int) -> tuple[float, float]:
             return max(m * (n * per_element + chip.row_cycles), chip.least_copy), chip.store_latency
 
-        return Price((copy.m, copy.n), cycles)
+        return Cost((copy.m, copy.n), cycles)
 
-    def _local_copy(self, copy: Transfer) -> Price:
+    def _local_copy(self, copy: Transfer) -> Cost:
         rates = {Memory.L0B: self.chip.l0b_rate, Memory.BT: constants.BIAS_RATE}
         rate, size = rates.get(copy.dst.memory, constants.L0A_RATE), copy.src.dtype.size
         match copy:
@@ -115,7 +115,7 @@ class Tariff:
                 raise _unknown(copy)
         return _linear(nbytes, 1 / rate, constants.L0_LOAD_FIXED)
 
-    def _mmad(self, mmad: Mmad) -> Price:
+    def _mmad(self, mmad: Mmad) -> Cost:
         block = block_elements(mmad.a.dtype)
         depth = self.chip.f32_depth if mmad.a.dtype.size == 4 else block
 
@@ -123,9 +123,9 @@ class Tariff:
             fractals = ceil_div(m, FRACTAL_ROWS) * ceil_div(n, FRACTAL_ROWS)
             return constants.MMAD_FIXED + max(fractals * round_up(k, block) / depth, 0), 0
 
-        return Price((mmad.m, mmad.n, mmad.k), cycles)
+        return Cost((mmad.m, mmad.n, mmad.k), cycles)
 
-    def _vector(self, call: VectorInstruction) -> Price:
+    def _vector(self, call: VectorInstruction) -> Cost:
         slope = self.vector_cost(call).slope
         match call:
             case Elementwise(extent=Repeats() as repeats) | Copy(repeats=repeats):
@@ -141,16 +141,16 @@ class Tariff:
                 raise _unknown(call)
         lanes = REPEAT_BYTES // max(operand.dtype.size for operand in (call.dst, *call.sources))
         partial = constants.PARTIAL_REPEAT if len(call.reads) == 2 else 0
-        return Price((count,), lambda n: (max(ceil_div(n, lanes), 0) * slope + partial * (n % lanes > 0), 0))
+        return Cost((count,), lambda n: (max(ceil_div(n, lanes), 0) * slope + partial * (n % lanes > 0), 0))
 
-    def _strided(self, call: VectorInstruction, repeats: Repeats, slope: float) -> Price:
+    def _strided(self, call: VectorInstruction, repeats: Repeats, slope: float) -> Cost:
         strides = tuple(zip(repeats.block_strides, repeats.repeat_strides, strict=True))
 
         def cycles(mask: int, times: int) -> tuple[float, float]:
             blocks = max(ceil_div(mask * call.dst.dtype.size, BLOCK_BYTES), 1)
             return max(times, 0) * max(slope, self._bank_cycles(call, strides, blocks)), 0
 
-        return Price((repeats.mask, repeats.times), cycles)
+        return Cost((repeats.mask, repeats.times), cycles)
 
     def _bank_cycles(
         self, call: VectorInstruction, strides: tuple[tuple[int, int], ...], blocks: int
@@ -171,13 +171,11 @@ class Tariff:
 
 
 def _first_offset(window: Window) -> int:
-    offset = window.offset
-    elements: int = offset if isinstance(offset, int) else evaluate_all(inline(offset, {CORE.name: 0}), {})
-    return elements * window.dtype.size
+    return evaluate(inline(window.offset, {}), {}) * window.dtype.size
 
 
-def _linear(size: Expr, slope: float, fixed: float = 0) -> Price:
-    return Price((size,), lambda n: (fixed + max(n, 0) * slope, 0))
+def _linear(size: Expr, slope: float, fixed: float = 0) -> Cost:
+    return Cost((size,), lambda n: (fixed + max(n, 0) * slope, 0))
 
 
 def _run_bytes(length: int, alignment: int, chip: Chip) -> float:

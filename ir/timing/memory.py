@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ascforge.ir.expr import CORE, variables
 from ascforge.ir.program import GlobalTensor
-from ascforge.ir.timing.accesses import Access
+from ascforge.ir.timing.accesses import GlobalCopy
 from ascforge.ir.timing.constants import Chip
 from ascforge.ir.timing.reuse import miss_ratios
 
@@ -18,7 +18,7 @@ _SMALL = 1 / 32
 
 @dataclass(frozen=True)
 class Sharing:
-    us_per_byte: Mapping[Access, float]
+    us_per_byte: Mapping[GlobalCopy, float]
     """For how long each byte of a copy holds the memory system."""
     floor_us: float
     """No schedule of these copies is faster."""
@@ -26,7 +26,7 @@ class Sharing:
 
 
 def share_memory(
-    accesses: Sequence[Access], tensors: Mapping[str, GlobalTensor], resident: frozenset[str], chip: Chip
+    accesses: Sequence[GlobalCopy], tensors: Mapping[str, GlobalTensor], resident: frozenset[str], chip: Chip
 ) -> Sharing:
     """Stores stop in L2. They cost HBM time only if the kernel's own traffic pushes them out again."""
     moved = {access: float(access.moved.sum()) for access in accesses}
@@ -62,6 +62,6 @@ def share_memory(
     return Sharing(costs, max(hbm_us, sum(moved.values()) / chip.l2_rate), fetched + written_back)
 
 
-def _crowding(access: Access, chip: Chip) -> float:
+def _crowding(access: GlobalCopy, chip: Chip) -> float:
     together = access.bypasses and len(access.moved) > 1 and CORE.name not in variables(access.offset)
     return chip.same_address_cost if together else 1

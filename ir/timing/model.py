@@ -10,14 +10,14 @@ from ascforge.ir.isa.cache import SetL2CacheHint
 from ascforge.ir.kernel import Kernel, Section, instructions
 from ascforge.ir.program import GlobalTensor, LoweredProgram
 from ascforge.ir.target import Target
-from ascforge.ir.timing.accesses import Access, find_accesses
+from ascforge.ir.timing.accesses import GlobalCopy, find_accesses
 from ascforge.ir.timing.constants import HAND_OVER, LAUNCH_US, Chip, chip_of
-from ascforge.ir.timing.costs import Tariff
+from ascforge.ir.timing.costs import CostTable
 from ascforge.ir.timing.limit import limit_us
 from ascforge.ir.timing.memory import Sharing, share_memory
 from ascforge.ir.timing.outline import Outline
-from ascforge.ir.timing.timeline import PIPES, Span, Timeline, play_together
-from ascforge.ir.timing.trace import COUPLED_STRIDE, Tracer
+from ascforge.ir.timing.timeline import PIPES, PipeSpan, Timeline, play_together
+from ascforge.ir.timing.unroll import COUPLED_STRIDE, Unroller
 
 _FEWEST_COUPLED_TRIPS = 8
 _MEMORY_BOUND = 0.85
@@ -34,7 +34,7 @@ class KernelTime:
     limit_us: float
     hbm_bytes: int
     """What is fetched from HBM or written back to it while the kernel runs."""
-    spans: tuple[Span, ...] = ()
+    spans: tuple[PipeSpan, ...] = ()
 
     @property
     def share(self) -> float:
@@ -43,7 +43,7 @@ class KernelTime:
 
 
 @dataclass(frozen=True)
-class _Core:
+class _TimedCore:
     """The core that stands for a section."""
 
     number: int
@@ -109,7 +109,7 @@ def _bypassed(kernel: Kernel) -> set[str]:
     return {instruction.tensor.name for instruction in found if isinstance(instruction, SetL2CacheHint)}
 
 
-def _busiest_cores(sections: Sequence[Section], accesses: Sequence[Sequence[Access]]) -> list[int]:
+def _busiest_cores(sections: Sequence[Section], accesses: Sequence[Sequence[GlobalCopy]]) -> list[int]:
     """Those that copy most. In a mix kernel the vector core is one of the cube core's own two."""
     loads = [
         sum((access.moved for access in found), np.zeros(section.cores))
@@ -122,24 +122,26 @@ def _busiest_cores(sections: Sequence[Section], accesses: Sequence[Sequence[Acce
 def _prepare(
     section: Section,
     number: int,
-    accesses: Sequence[Access],
+    accesses: Sequence[GlobalCopy],
     sharing: Sharing,
     chip: Chip,
     target: Target,
     *,
     named: bool,
-) -> _Core:
+) -> _TimedCore:
     """A core gets the part of the shared bandwidth that it has of its section's bytes."""
     own = sum(float(access.moved[number]) for access in accesses)
     rivals = sum(float(access.moved.sum()) for access in accesses) / own if own else 1
     shared = {id(a.instruction): (a, sharing.us_per_byte[a] * rivals * target.clock_mhz) for a in accesses}
-    outline = Outline(section.body, Tariff(target.arch, chip, section.buffers, shared))
+    outline = Outline(section.body, CostTable(target.arch, chip, section.buffers, shared))
     period = math.lcm(*(buffer.slots for buffer in section.buffers.values()))
     prefix = f"{section.unit.value} " if named else ""
-    return _Core(number, outline, period, [prefix + pipe.value for pipe in PIPES])
+    return _TimedCore(number, outline, period, [prefix + pipe.value for pipe in PIPES])
 
 
-def _play_whole(cores: Sequence[_Core], target: Target, room: int) -> tuple[list[float], tuple[Span, ...]]:
+def _play_whole(
+    cores: Sequence[_TimedCore], target: Target, room: int
+) -> tuple[list[float], tuple[PipeSpan, ...]]:
     """The end and each lane's busy time. Coupled loops are played at two lengths and extrapolated."""
     times, dropped, spans = _play(cores, target, room, _FEWEST_COUPLED_TRIPS + COUPLED_STRIDE)
     if dropped:
@@ -149,10 +151,10 @@ def _play_whole(cores: Sequence[_Core], target: Target, room: int) -> tuple[list
 
 
 def _play(
-    cores: Sequence[_Core], target: Target, room: int, coupled_trips: int
-) -> tuple[list[float], int, tuple[Span, ...]]:
-    tracers = [Tracer(core.number, core.period, coupled_trips) for core in cores]
-    traces = [tracer.trace(core.outline.parts) for tracer, core in zip(tracers, cores, strict=True)]
+    cores: Sequence[_TimedCore], target: Target, room: int, coupled_trips: int
+) -> tuple[list[float], int, tuple[PipeSpan, ...]]:
+    unrollers = [Unroller(core.number, core.period, coupled_trips) for core in cores]
+    traces = [unroller.unroll(core.outline.parts) for unroller, core in zip(unrollers, cores, strict=True)]
     timelines = [Timeline(core.outline.flags, core.lanes, target.clock_mhz, room) for core in cores]
     if len(cores) == 1:
         timelines[0].play(traces[0])
@@ -160,7 +162,7 @@ def _play(
         play_together(timelines, traces, HAND_OVER)
     cycles = [max(line.end for line in timelines), *(busy for line in timelines for busy in line.busy)]
     spans = tuple(span for line in timelines for span in line.spans)
-    return [c / target.clock_mhz for c in cycles], max(tracer.dropped for tracer in tracers), spans
+    return [c / target.clock_mhz for c in cycles], max(unroller.dropped for unroller in unrollers), spans
 
 
 def _bound(busy_us: Mapping[str, float], sharing: Sharing) -> str:

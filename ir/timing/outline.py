@@ -1,4 +1,4 @@
-"""A section cut down to what bears on its time: priced steps, and the values that they depend on."""
+"""A section cut down to what bears on its time: costed steps, and the values that they depend on."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,8 +12,8 @@ from ascforge.ir.isa.vector import VectorInstruction
 from ascforge.ir.kernel import Block, Comment, If, Let, Loop, instructions
 from ascforge.ir.target import Pipe
 from ascforge.ir.timing.constants import CALL_ISSUE, FLAG_ISSUE, SCALAR_STATEMENT
-from ascforge.ir.timing.costs import Tariff
-from ascforge.ir.timing.timeline import FIRST_FLAG, PIPES, Kind, Step, Trace
+from ascforge.ir.timing.costs import CostTable
+from ascforge.ir.timing.timeline import FIRST_FLAG, PIPES, PipeStep, StepKind, Steps
 
 _IDS = 8
 
@@ -22,17 +22,17 @@ _FLAG, _COST, _CYCLE = range(3)
 
 
 @dataclass
-class Varying:
+class VaryingStep:
     """A step that depends on the trip."""
 
     arguments: tuple[Expr, ...]
-    make: Callable[..., Step]
+    make: Callable[..., PipeStep]
     decides: int
-    made: dict[tuple[int, ...], Step] = field(default_factory=dict)
+    made: dict[tuple[int, ...], PipeStep] = field(default_factory=dict)
 
 
 @dataclass
-class Scope:
+class Region:
     head: Loop | If
     body: list["Part"]
     couples: bool
@@ -40,15 +40,15 @@ class Scope:
     cyclic: bool = False
     """Whether dearer and cheaper trips take turns, as the tails of a row of tiles do."""
     needs: tuple[str, ...] = ()
-    made: dict[tuple[int, ...], Trace] = field(default_factory=dict)
+    made: dict[tuple[int, ...], Steps] = field(default_factory=dict)
 
 
-Part: TypeAlias = Step | Varying | Let | Scope
+Part: TypeAlias = PipeStep | VaryingStep | Let | Region
 
 
 class Outline:
-    def __init__(self, body: Block, tariff: Tariff) -> None:
-        self.tariff = tariff
+    def __init__(self, body: Block, costs: CostTable) -> None:
+        self.costs = costs
         self.events: dict[Event, int] = {}
         self.op = ""
         self.issue = 0
@@ -76,54 +76,54 @@ class Outline:
         return parts
 
     def _scope(self, head: Loop | If) -> list[Part]:
-        entry, crossings = Step(Kind.WORK, 0, self._issued(SCALAR_STATEMENT)), self.crossings
+        entry, crossings = PipeStep(StepKind.WORK, 0, self._issued(SCALAR_STATEMENT)), self.crossings
         if isinstance(head, Loop):
             self.issue, self.run = SCALAR_STATEMENT, None
             if first := _first_of_independent_calls(head):
-                fixed = self.tariff.vector_cost(first).fixed
+                fixed = self.costs.vector_cost(first).fixed
                 entry, self.run = entry._replace(pipe=PIPES.index(Pipe.V), cycles=fixed), (set(), set())
         body = self._block(head.body)
-        return [entry, Scope(head, body, self.crossings > crossings)]
+        return [entry, Region(head, body, self.crossings > crossings)]
 
     def _issued(self, cycles: int) -> int:
         total, self.issue = self.issue + cycles, 0
         return total
 
-    def _instruction(self, instruction: Instruction) -> Step | Varying:
+    def _instruction(self, instruction: Instruction) -> PipeStep | VaryingStep:
         pipe = instruction.pipe
         if pipe is Pipe.ALL:
             self.run = None
-            return Step(Kind.BARRIER_ALL, 0, self._issued(FLAG_ISSUE))
+            return PipeStep(StepKind.BARRIER_ALL, 0, self._issued(FLAG_ISSUE))
         if not isinstance(instruction, Flag | PipeBarrier | CrossCoreSetFlag | CrossCoreWaitFlag):
             return self._work(instruction)
         if pipe is Pipe.V:
             self.run = None
         lane, issue = PIPES.index(pipe), self._issued(FLAG_ISSUE)
         if isinstance(instruction, PipeBarrier):
-            return Step(Kind.BARRIER, lane, issue)
+            return PipeStep(StepKind.BARRIER, lane, issue)
         if isinstance(instruction, Flag):
-            kind = Kind.SET if isinstance(instruction, SetFlag) else Kind.WAIT
+            kind = StepKind.SET if isinstance(instruction, SetFlag) else StepKind.WAIT
             base = FIRST_FLAG + _IDS * self.events.setdefault(instruction.event, len(self.events))
             return _step(
-                (instruction.index,), lambda i: Step(kind, lane, issue, 0, 0, base + i % _IDS), _FLAG
+                (instruction.index,), lambda i: PipeStep(kind, lane, issue, 0, 0, base + i % _IDS), _FLAG
             )
         self.crossings += 1
-        kind = Kind.SIGNAL if isinstance(instruction, CrossCoreSetFlag) else Kind.AWAIT
-        return _step((instruction.id,), lambda flag: Step(kind, lane, issue, flag=flag), _FLAG)
+        kind = StepKind.SIGNAL if isinstance(instruction, CrossCoreSetFlag) else StepKind.AWAIT
+        return _step((instruction.id,), lambda flag: PipeStep(kind, lane, issue, flag=flag), _FLAG)
 
-    def _work(self, instruction: Instruction) -> Step | Varying:
-        price, source = self.tariff.price(instruction), (instruction, self.op)
+    def _work(self, instruction: Instruction) -> PipeStep | VaryingStep:
+        cost, source = self.costs.cost(instruction), (instruction, self.op)
         lane, issue = PIPES.index(instruction.pipe), self._issued(CALL_ISSUE)
         fixed = self._fixed_part(instruction) if isinstance(instruction, VectorInstruction) else 0
         follows = 0
         if isinstance(instruction, Mmad | Fixpipe) and instruction.unit_flag != 0:
             follows = PIPES.index(Pipe.FIX if isinstance(instruction, Mmad) else Pipe.M)
 
-        def make(*sizes: int) -> Step:
-            cycles, latency = price.cycles(*sizes)
-            return Step(Kind.WORK, lane, issue, fixed + cycles, latency, follows, source)
+        def make(*sizes: int) -> PipeStep:
+            cycles, latency = cost.cycles(*sizes)
+            return PipeStep(StepKind.WORK, lane, issue, fixed + cycles, latency, follows, source)
 
-        return _step(price.sizes, make, _COST)
+        return _step(cost.sizes, make, _COST)
 
     def _fixed_part(self, call: VectorInstruction) -> float:
         """Nothing, for a call that can follow the ones before it straight into the pipe."""
@@ -133,7 +133,7 @@ class Outline:
             self.run[1].add(written)
             return 0
         self.run = reads, {written}
-        return self.tariff.vector_cost(call).fixed
+        return self.costs.vector_cost(call).fixed
 
 
 def _first_of_independent_calls(loop: Loop) -> VectorInstruction | None:
@@ -146,10 +146,10 @@ def _first_of_independent_calls(loop: Loop) -> VectorInstruction | None:
     return calls[0] if calls else None
 
 
-def _step(arguments: tuple[Expr, ...], make: Callable[..., Step], decides: int) -> Step | Varying:
+def _step(arguments: tuple[Expr, ...], make: Callable[..., PipeStep], decides: int) -> PipeStep | VaryingStep:
     if all(isinstance(argument, int) for argument in arguments):
         return make(*arguments)
-    return Varying(arguments, make, decides)
+    return VaryingStep(arguments, make, decides)
 
 
 def _prune(parts: list[Part]) -> tuple[list[Part], dict[str, int]]:
@@ -161,10 +161,10 @@ def _prune(parts: list[Part]) -> tuple[list[Part], dict[str, int]]:
             if part.var.name not in needs:
                 continue
             _note(part.value, needs.pop(part.var.name), needs)
-        elif isinstance(part, Varying):
+        elif isinstance(part, VaryingStep):
             for argument in part.arguments:
                 _note(argument, part.decides, needs)
-        elif isinstance(part, Scope):
+        elif isinstance(part, Region):
             part.body, inner = _prune(part.body)
             if isinstance(part.head, Loop):
                 part.cyclic = inner.pop(part.head.var.name, _FLAG) == _CYCLE

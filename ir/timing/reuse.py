@@ -12,15 +12,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ascforge.ir.dtypes import Array
-from ascforge.ir.expr import CORE, Binary, Expr, variables
-from ascforge.ir.timing.accesses import Access, evaluate_all
+from ascforge.ir.expr import CORE, Binary, Expr, evaluate, variables
+from ascforge.ir.timing.accesses import GlobalCopy
 
 _MOST_TOUCHES = 8192
 """Of one copy. Only the start of a longer kernel is replayed."""
 _PANELS_IN_CACHE = 16
 
 
-class _Touch(NamedTuple):
+class _PanelUse(NamedTuple):
     when: float
     """As a share of the kernel's run."""
     tensor: str
@@ -28,7 +28,7 @@ class _Touch(NamedTuple):
     nbytes: float
 
 
-def miss_ratios(accesses: Sequence[Access], capacity: int) -> dict[str, float]:
+def miss_ratios(accesses: Sequence[GlobalCopy], capacity: int) -> dict[str, float]:
     """For each tensor, the share of its copied bytes that L2 does not hold."""
     traced = [_touches(access, capacity) for access in accesses if access.moved.any()]
     horizon = min(reach for _, reach in traced)
@@ -48,11 +48,11 @@ def miss_ratios(accesses: Sequence[Access], capacity: int) -> dict[str, float]:
     return {tensor: missed[tensor] / total for tensor, total in touched.items() if total}
 
 
-def _touches(access: Access, capacity: int) -> tuple[list[_Touch], float]:
+def _touches(access: GlobalCopy, capacity: int) -> tuple[list[_PanelUse], float]:
     """The copy's panels, and the share of the run that they cover."""
     loops = [level for level in access.nest if level.name]
     busiest = {CORE.name: int(access.moved.argmax())} | {level.name: 0 for level in loops}
-    counts = [max(int(evaluate_all(level.trips, busiest)), 1) for level in loops]
+    counts = [max(int(evaluate(level.trips, busiest)), 1) for level in loops]
     panel = float(access.moved.max()) / math.prod(counts)
     while len(loops) > 1 and _advances(access.offset, loops[-1].name):
         if panel * counts[-1] > capacity / _PANELS_IN_CACHE:
@@ -65,12 +65,12 @@ def _touches(access: Access, capacity: int) -> tuple[list[_Touch], float]:
     runs = np.ones((len(number), cores), np.bool_)
     for depth, level in enumerate(loops):
         env[level.name] = number // math.prod(counts[depth + 1 :]) % counts[depth]
-        runs &= env[level.name] < evaluate_all(level.trips, env)
+        runs &= env[level.name] < evaluate(level.trips, env)
     times, offsets = (
         np.broadcast_to(values, runs.shape)[runs].tolist()
-        for values in (number / trips, evaluate_all(access.offset, env))
+        for values in (number / trips, evaluate(access.offset, env))
     )
-    touches = [_Touch(when, access.tensor, at, panel) for when, at in zip(times, offsets, strict=True)]
+    touches = [_PanelUse(when, access.tensor, at, panel) for when, at in zip(times, offsets, strict=True)]
     return touches, len(number) / trips
 
 

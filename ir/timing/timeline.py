@@ -18,7 +18,7 @@ _MOST_PLAYS = 4
 _STEADY = 0.01
 
 
-class Kind(enum.Enum):
+class StepKind(enum.Enum):
     WORK = enum.auto()
     SET = enum.auto()
     WAIT = enum.auto()
@@ -29,8 +29,8 @@ class Kind(enum.Enum):
     """These two cross between a cube core and its vector cores."""
 
 
-class Step(NamedTuple):
-    kind: Kind
+class PipeStep(NamedTuple):
+    kind: StepKind
     pipe: int
     issue: float
     """Scalar cycles since the step before."""
@@ -44,15 +44,15 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Repeat:
-    body: "Trace"
+    body: "Steps"
     times: int
 
 
-Trace: TypeAlias = Sequence[Step | Repeat]
+Steps: TypeAlias = Sequence[PipeStep | Repeat]
 
 
 @dataclass(frozen=True)
-class Span:
+class PipeSpan:
     """A stretch of work on one pipe. Times count from the end of the launch."""
 
     pipe: str
@@ -69,7 +69,7 @@ class Timeline:
         self.state = [0.0] * (FIRST_FLAG + flags)
         self.lanes, self.clock_mhz, self.room = lanes, clock_mhz, room
         self.signals: defaultdict[int, deque[float]] = defaultdict(deque)
-        self.spans: list[Span] = []
+        self.spans: list[PipeSpan] = []
         self.interlocked = [0.0] * len(PIPES)
         """The cycles of each pipe's last call with a unit flag."""
 
@@ -81,8 +81,8 @@ class Timeline:
     def busy(self) -> list[float]:
         return self.state[_BUSY:FIRST_FLAG]
 
-    def play(self, trace: Iterable[Step | Repeat]) -> None:
-        state, work, wait, set_flag = self.state, Kind.WORK, Kind.WAIT, Kind.SET
+    def play(self, trace: Iterable[PipeStep | Repeat]) -> None:
+        state, work, wait, set_flag = self.state, StepKind.WORK, StepKind.WAIT, StepKind.SET
         for step in trace:
             if isinstance(step, Repeat):
                 self._repeat(step)
@@ -105,11 +105,11 @@ class Timeline:
                 state[pipe] = now if now > state[flag] else state[flag]
             elif kind is set_flag:
                 state[flag] = now if now > state[_LANDED + pipe] else state[_LANDED + pipe]
-            elif kind is Kind.BARRIER:
+            elif kind is StepKind.BARRIER:
                 state[pipe] = max(now, state[_LANDED + pipe])
-            elif kind is Kind.BARRIER_ALL:
+            elif kind is StepKind.BARRIER_ALL:
                 state[0] = self.end
-            elif kind is Kind.SIGNAL:
+            elif kind is StepKind.SIGNAL:
                 self.signals[flag].append(max(now, state[_LANDED + pipe]))
 
     def _repeat(self, repeat: Repeat) -> None:
@@ -133,10 +133,12 @@ class Timeline:
     def _record(self, pipe: int, start: float, end: float, text: str, op: str) -> None:
         if self.room and end > start:
             self.room -= 1
-            self.spans.append(Span(self.lanes[pipe], start / self.clock_mhz, end / self.clock_mhz, text, op))
+            self.spans.append(
+                PipeSpan(self.lanes[pipe], start / self.clock_mhz, end / self.clock_mhz, text, op)
+            )
 
 
-def play_together(timelines: Sequence[Timeline], traces: Sequence[Trace], hand_over: float) -> None:
+def play_together(timelines: Sequence[Timeline], traces: Sequence[Steps], hand_over: float) -> None:
     """Each core runs until it needs a signal that the other has not sent. No `Repeat` holds an await."""
     queues = [deque(trace) for trace in traces]
     while any(queues):
@@ -148,11 +150,11 @@ def play_together(timelines: Sequence[Timeline], traces: Sequence[Trace], hand_o
             next(queue for queue in queues if queue).popleft()
 
 
-def _advance(timeline: Timeline, queue: deque[Step | Repeat], other: Timeline, hand_over: float) -> bool:
-    length, ready = len(queue), list[Step | Repeat]()
+def _advance(timeline: Timeline, queue: deque[PipeStep | Repeat], other: Timeline, hand_over: float) -> bool:
+    length, ready = len(queue), list[PipeStep | Repeat]()
     while queue:
         step = queue[0]
-        if isinstance(step, Step) and step.kind is Kind.AWAIT:
+        if isinstance(step, PipeStep) and step.kind is StepKind.AWAIT:
             if not other.signals[step.flag]:
                 break
             timeline.play(ready)

@@ -15,7 +15,7 @@ from ascforge.codegen.report import format_trace
 from ascforge.codegen.report.listing import list_kernel
 from ascforge.codegen.report.pages import describe_report
 from ascforge.codegen.report.timeline import _complete_part
-from ascforge.ir.timing import Span, time_program
+from ascforge.ir.timing import PipeSpan, time_program
 from ascforge.runtime.diff.random_inputs import draw_inputs
 from ascforge.runtime.sim import run_sim
 
@@ -108,8 +108,8 @@ def test_every_span_is_a_step_of_its_pipe_or_a_run_of_trips(layers, report):
 
 
 def test_a_timeline_ends_where_one_section_runs_out_of_room():
-    spans = [Span("cube M", t, t + 1, "", "") for t in range(3)]
-    spans += [Span("vector V", t, t + 1, "", "") for t in (1, 9)]
+    spans = [PipeSpan("cube M", t, t + 1, "", "") for t in range(3)]
+    spans += [PipeSpan("vector V", t, t + 1, "", "") for t in (1, 9)]
     assert _complete_part(spans, 3) == spans[:4]
     assert _complete_part(spans, 4) == spans
 

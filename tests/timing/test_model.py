@@ -23,7 +23,7 @@ from ascforge.ir.timing import model, time_kernel, time_program
 from ascforge.ir.timing.accesses import find_accesses
 from ascforge.ir.timing.banks import Stream, repeat_cycles
 from ascforge.ir.timing.constants import LAUNCH_US, chip_of
-from ascforge.ir.timing.trace import Tracer
+from ascforge.ir.timing.unroll import Unroller
 from ascforge.ir.traffic import moved_bytes
 from ascforge.runtime.diff.check import diff
 from ascforge.runtime.sim import run_sim
@@ -81,7 +81,7 @@ def test_extrapolation_agrees_with_walking_every_trip(program, monkeypatch):
     def every_trip(self, scope, loop):
         return self._trips(scope, loop, range(evaluate(loop.count, self.env)))
 
-    monkeypatch.setattr(Tracer, "_rolled", every_trip)
+    monkeypatch.setattr(Unroller, "_rolled", every_trip)
     monkeypatch.setattr(model, "_FEWEST_COUPLED_TRIPS", 10**9)
     assert quick == pytest.approx([time.estimated_us for time in time_program(program)], rel=0.03)
 
