@@ -108,6 +108,7 @@ PARTS = {
         _part("Ascend910B2", Arch.A2, 24, 1800),
         _part("Ascend910B3", Arch.A2, 20, 1800),
         _part("Ascend910B4", Arch.A2, 20, 1500),
+        _part("Ascend910B4-1", Arch.A2, 20, 1650),
         _part("Ascend910C4", Arch.A2, 24, 1850),
         _part("Ascend950PR_9579", Arch.A950, 28, 1650),
         _part("Ascend950PR_9589", Arch.A950, 32, 1650),

@@ -12,7 +12,7 @@ from ascforge.ir.timing.constants import CHIPS, Chip
 from .rows import Row, rebuild
 
 _OWN = ("hbm_rate", "l2_rate", "load_latency", "row_cycles", "bypass_row_cycles", "straddle_bytes")
-_SHARED = ("write_back_cost", "same_address_cost")
+_SHARED = ("write_back_cost",)
 FREE = (*((name, (arch,)) for arch in Arch for name in _OWN), *((name, tuple(Arch)) for name in _SHARED))
 """Each constant, with the architectures that share it."""
 
@@ -42,7 +42,7 @@ def fit(rows: Sequence[Row]) -> dict[Arch, Chip]:
 
 
 def _scaled(scales: Array) -> dict[Arch, Chip]:
-    chips = dict(CHIPS)
+    chips = {Arch.A2: CHIPS["Ascend910B1"], Arch.A950: CHIPS["Ascend950PR_9589"]}
     for (name, archs), factor in zip(FREE, np.exp(scales).tolist(), strict=True):
         for arch in archs:
             chips[arch] = replace(chips[arch], **{name: getattr(chips[arch], name) * factor})

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ascforge.ir.target import find_target
-from ascforge.ir.timing.constants import LAUNCH_US, Chip
+from ascforge.ir.timing.constants import Chip
 
 from . import copies, cube, vector
 from .rebuilt import Rebuilt
@@ -41,7 +41,8 @@ class Row:
     """Whether the time was taken inside the kernel, and so leaves out the launch."""
 
     def modelled_us(self, rebuilt: Rebuilt, chip: Chip | None = None) -> float:
-        return rebuilt.time(chip).estimated_us - (LAUNCH_US if self.in_kernel else 0)
+        time = rebuilt.time(chip)
+        return time.estimated_us - (time.launch_us if self.in_kernel else 0)
 
 
 _SUPPLYING = ("add-a2-case1", "copy-ub-a2a3-s1", "copy-ub-950-s1")

@@ -17,7 +17,6 @@ from ascforge.codegen.summary import summarise
 from ascforge.codegen.templating import render
 from ascforge.ir.program import LoweredProgram
 from ascforge.ir.timing import time_program
-from ascforge.ir.timing.constants import LAUNCH_US
 
 
 def format_report(program: LoweredProgram, notes: Sequence[str] = ()) -> bytes:
@@ -42,6 +41,7 @@ def describe_report(program: LoweredProgram) -> dict[str, Any]:
             for source in sources.get(origin, ())
             if places.get(source, place) < place
         )
+        entry["launch_us"] = round(time.launch_us, 3)
         entry["listing"] = listing.to_json()
         entry["lifetimes"] = describe_lifetimes(listing)
         entry["tiles"] = describe_tiles(kernel, program.target)
@@ -51,7 +51,6 @@ def describe_report(program: LoweredProgram) -> dict[str, Any]:
         **summary,
         "edges": kernel_edges(program),
         "roofs": describe_roofs(program.target),
-        "launch_us": LAUNCH_US,
     }
 
 

@@ -8,7 +8,6 @@ from typing import Any
 from ascforge.codegen.report.listing import Listing
 from ascforge.ir.program import LoweredProgram
 from ascforge.ir.timing import KernelTime, PipeSpan, time_program
-from ascforge.ir.timing.constants import LAUNCH_US
 
 DRAWN_SPANS = 1200
 """For each section of a kernel. They bound the size of the page and of the trace."""
@@ -65,11 +64,17 @@ def format_trace(program: LoweredProgram) -> bytes:
     for kernel, time in zip(program.kernels, time_program(program, spans=TRACED_SPANS), strict=True):
         ops = ", ".join(origin.op for origin in kernel.origins)
         add("kernels", kernel.name, start, start + time.estimated_us, {"ops": ops, "bound": time.bound})
-        add("launch", "launch", start, start + LAUNCH_US, {"kernel": kernel.name})
+        add("launch", "launch", start, start + time.launch_us, {"kernel": kernel.name})
         for span in _complete_part(time.spans, TRACED_SPANS):
             track = span.pipe if len(kernel.sections) > 1 else f"{kernel.unit} {span.pipe}"
             details = {"kernel": kernel.name, "op": span.op}
-            add(track, span.text, start + LAUNCH_US + span.start_us, start + LAUNCH_US + span.end_us, details)
+            add(
+                track,
+                span.text,
+                start + time.launch_us + span.start_us,
+                start + time.launch_us + span.end_us,
+                details,
+            )
         start += time.estimated_us
     title = f"{program.model.name} for {program.target.name}, modelled"
     names = [_name("process_name", 0, title), *(_name("thread_name", n, name) for name, n in tracks.items())]

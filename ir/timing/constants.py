@@ -12,12 +12,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ascforge.ir.target import Arch, Target
+from ascforge.ir.target import PARTS, Arch, Target, Unit
 
 MIB = 2**20
 
 LAUNCH_US = 5.0
-"""Assumed, and the same as in the limit. Published task and core times differ by 0.5 to 12 us."""
+"""A round figure for the planners' quick estimates. The model itself uses `launch_us`."""
+
+CONTENTION = 0.6
+"""Profile of 910B1: how much of another core's HBM time a load waits for, before HBM is saturated."""
+
+BYPASS_SPARES = 0.5
+BYPASS_MOST_SPARED = 128 * MIB
+"""Read off add-a2-case6 and add-950-case5, which bypass L2 with 256 MiB and store 128 MiB at no cost."""
 
 # Scalar cycles to issue one statement. Read off add-a2-case2 and matmul-basic-a2-s1.
 CALL_ISSUE = 6
@@ -50,14 +57,21 @@ class VectorCost(NamedTuple):
 class Chip:
     """Shared rates are in bytes a microsecond, a core's own in bytes a cycle, and the rest in cycles."""
 
+    launch_base_us: float
+    core_start_us: float
+    """A launch takes the first, and the second for each core that it starts."""
     hbm_rate: float
     l2_rate: float
     l2_bytes: int
     write_back_cost: float
     """How many bytes HBM could have read in the time that it takes to accept one."""
-    same_address_cost: float
-    """How much slower HBM is when all cores ask it for the same bytes at once."""
+    same_address_rate: float
+    """What HBM delivers when all cores ask it for the same bytes at once, past L2."""
+    merges_requests: bool
+    """Whether such bytes count once, however many cores ask."""
+    miss_rates: Mapping[Unit, float]
     load_rate: float
+    """What a lone core loads from HBM, and from L2."""
     store_rate: float
     load_latency: float
     store_latency: float
@@ -102,11 +116,15 @@ def _vector_costs(slow: float, fixed: float) -> dict[str, VectorCost]:
 
 
 _A2 = Chip(
+    launch_base_us=1.0,  # fitted
+    core_start_us=0.11,  # fitted
     hbm_rate=1.48e6,  # fitted
     l2_rate=5.36e6,  # fitted
     l2_bytes=192 * MIB,  # profile
     write_back_cost=1.66,  # fitted
-    same_address_cost=2.19,  # fitted, on 950: no odd row shows it on A2
+    same_address_rate=0.62e6,  # read off copy-l1-a2a3-s6
+    merges_requests=False,
+    miss_rates={Unit.VECTOR: 55, Unit.CUBE: 78},  # profile of 910B1; pto-isa
     load_rate=110,  # profile
     store_rate=64,  # profile
     load_latency=267,  # fitted
@@ -124,11 +142,15 @@ _A2 = Chip(
 )
 
 _950 = Chip(
+    launch_base_us=1.2,  # read off empty-simt-950-1
+    core_start_us=0.015,  # read off empty-simt-950-64
     hbm_rate=1.63e6,  # fitted
     l2_rate=5.62e6,  # fitted
     l2_bytes=128 * MIB,  # profile
     write_back_cost=_A2.write_back_cost,
-    same_address_cost=_A2.same_address_cost,
+    same_address_rate=0.023e6,  # read off copy-l1-950-s6
+    merges_requests=True,
+    miss_rates=dict.fromkeys(Unit, 100),  # assumed to be the rate from L2
     load_rate=100,  # profile
     store_rate=128,  # profile
     load_latency=596,  # fitted
@@ -145,18 +167,23 @@ _950 = Chip(
     simple_call=VectorCost(1, 31),  # read off add-950-case1
 )
 
-CHIPS = {Arch.A2: _A2, Arch.A950: _950}
 
-HBM_SCALES = {
-    "Ascend910B4": 0.5,  # pto-isa
-    "Ascend950PR_9579": 1.43 / 1.64,  # profile, like the rest: TB/s against the measured part's
-    "Ascend950DT_9572": 3.7 / 1.64,
-    "Ascend950DT_9582": 3.2 / 1.64,
-    "Ascend950DT_9581": 4.2 / 1.64,
+def _like_950(hbm_tb_per_s: float) -> Chip:
+    """From the part's profile, against the 1.64 TB/s in that of the part that was measured."""
+    return replace(_950, hbm_rate=_950.hbm_rate * hbm_tb_per_s / 1.64)
+
+
+CHIPS = {part: _A2 if target.arch is Arch.A2 else _950 for part, target in PARTS.items()} | {
+    "Ascend910B2": replace(_A2, hbm_rate=1.48e6, core_start_us=0.045),  # fitted
+    "Ascend910B4": replace(_A2, hbm_rate=_A2.hbm_rate / 2),  # pto-isa
+    "Ascend910B4-1": replace(_A2, hbm_rate=1.2e6, l2_bytes=96 * MIB),  # fitted
+    "Ascend950PR_9579": _like_950(1.43),
+    "Ascend950DT_9572": _like_950(3.7),
+    "Ascend950DT_9582": _like_950(3.2),
+    "Ascend950DT_9581": _like_950(4.2),
 }
+"""By part. One without figures of its own has those of the measured part of its architecture."""
 
 
 def chip_of(target: Target) -> Chip:
-    chip = CHIPS[target.arch]
-    scale = HBM_SCALES.get(target.part)
-    return replace(chip, hbm_rate=chip.hbm_rate * scale) if scale else chip
+    return CHIPS[target.part]

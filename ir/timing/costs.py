@@ -37,12 +37,12 @@ class CostTable:
     arch: Arch
     chip: Chip
     buffers: Mapping[str, Buffer]
-    shared: Mapping[int, tuple[GlobalCopy, float]]
-    """By `id` of a global copy: the cycles that each of its bytes takes while the other cores copy too."""
+    global_copies: Mapping[int, tuple[GlobalCopy, float, float]]
+    """By `id` of the instruction: the cycles that a byte takes on a lone core, and while the others copy."""
 
     def cost(self, instruction: Instruction) -> Cost:
         """Leaves out a vector call's fixed part, which depends on the calls before it."""
-        if found := self.shared.get(id(instruction)):
+        if found := self.global_copies.get(id(instruction)):
             return self._global_copy(*found)
         match instruction:
             case VectorInstruction():
@@ -65,9 +65,8 @@ class CostTable:
         name = call.name if isinstance(call, Elementwise | HighLevel) else type(call).__name__
         return self.chip.vector.get(name, self.chip.simple_call)
 
-    def _global_copy(self, access: GlobalCopy, shared: float) -> Cost:
+    def _global_copy(self, access: GlobalCopy, own: float, shared: float) -> Cost:
         chip, copy = self.chip, access.instruction
-        own = 1 / (chip.store_rate if access.stores else chip.load_rate)
         latency = chip.store_latency if access.stores else chip.load_latency
         if isinstance(copy, Fixpipe):
             own = max(own, copy.src.dtype.size / copy.dst.dtype.size / constants.L0C_RATE)

@@ -1,30 +1,32 @@
-"""The yardstick for a kernel's time. It is fixed: nothing in it is fitted or depends on the schedule."""
+"""The yardstick for a kernel's time: what no tiling, buffering or block count can beat in the model."""
 
-from collections.abc import Mapping
+import math
 
 from ascforge.ir.graph import Node
 from ascforge.ir.kernel import Kernel
-from ascforge.ir.program import GlobalTensor
-from ascforge.ir.target import PARTS, Arch, Target
-from ascforge.ir.timing.constants import CHIPS, HBM_SCALES
-from ascforge.ir.traffic import footprint_bytes
-
-_LAUNCH_US = 5.0
-_BYTES_PER_US = {Arch.A2: 1.53e6, Arch.A950: 1.63e6}
+from ascforge.ir.target import PARTS, Target
+from ascforge.ir.timing.constants import Chip
+from ascforge.ir.timing.memory import MemoryTraffic
+from ascforge.ir.timing.rates import CORES_PER_BLOCK, launch_us
 
 
-def limit_us(kernel: Kernel, tensors: Mapping[str, GlobalTensor], target: Target) -> float:
-    """The launch, plus the larger of cube arithmetic over peak and footprint over bandwidth.
+def limit_us(kernel: Kernel, traffic: MemoryTraffic, target: Target, chip: Chip) -> float:
+    """The launch, plus the longest of cube arithmetic, the cores' copying and the shared memories' time.
 
-    Peak is that of the whole part. 950DT has faster memory than its architecture's figure.
+    More blocks share the first two and take longer to launch, so it takes the best count on the whole part.
     """
-    cycles = sum(_cube_cycles(node, target.arch) for node in kernel.reference.nodes)
-    arithmetic = cycles / (PARTS[target.part].cube_cores * target.clock_mhz)
-    rate = _BYTES_PER_US[target.arch] * max(HBM_SCALES.get(target.part, 1.0), 1.0)
-    return _LAUNCH_US + max(arithmetic, footprint_bytes(kernel, tensors) / rate)
+    part, cores = PARTS[target.part], CORES_PER_BLOCK[kernel.unit]
+    arithmetic = sum(_cube_cycles(node, chip) for node in kernel.reference.nodes)
+    copying = traffic.distinct / (cores * (chip.load_rate + chip.store_rate))
+    one_block = max(arithmetic, copying) / target.clock_mhz
+    shared = max(traffic.compulsory_us, traffic.distinct / chip.l2_rate)
+    most = part.vector_cores if kernel.unit == "vector" else part.cube_cores
+    balanced = math.sqrt(one_block / (cores * chip.core_start_us))
+    blocks = max(min(balanced, one_block / shared if shared else most, most), 1)
+    return launch_us(target, kernel.unit, blocks, chip) + max(one_block / blocks, shared)
 
 
-def _cube_cycles(node: Node, arch: Arch) -> float:
+def _cube_cycles(node: Node, chip: Chip) -> float:
     if node.op == "cube_matmul":
         terms = node.inputs[0].shape[-1]
     elif node.op == "cube_conv":
@@ -32,5 +34,5 @@ def _cube_cycles(node: Node, arch: Arch) -> float:
         terms = image.shape[3] // node.attrs["groups"] * filters.shape[2] * filters.shape[3]
     else:
         return 0
-    depth = CHIPS[arch].f32_depth if node.inputs[0].dtype.size == 4 else 16
-    return node.type.size * terms / (16 * 16 * depth)
+    size = node.inputs[0].dtype.size
+    return node.type.size * terms / (16 * 16 * (chip.f32_depth if size == 4 else 32 // size))

@@ -1,14 +1,13 @@
-"""What the cores share: which bytes come from HBM and which from L2, and what each then costs."""
+"""What the cores share: which of a kernel's bytes come from HBM or go back to it, and how long that takes."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ascforge.ir.expr import CORE, variables
-from ascforge.ir.program import GlobalTensor
 from ascforge.ir.timing.accesses import GlobalCopy
-from ascforge.ir.timing.constants import Chip
-from ascforge.ir.timing.reuse import miss_ratios
+from ascforge.ir.timing.constants import BYPASS_MOST_SPARED, BYPASS_SPARES, Chip
+from ascforge.ir.timing.l2 import L2Contents, miss_ratios
 
 _REREAD = 1.5
 """A tensor that is copied less often than this has only halos to find in L2, and those are recent."""
@@ -17,51 +16,70 @@ _SMALL = 1 / 32
 
 
 @dataclass(frozen=True)
-class Sharing:
-    us_per_byte: Mapping[GlobalCopy, float]
-    """For how long each byte of a copy holds the memory system."""
+class MemoryTraffic:
+    missed: Mapping[GlobalCopy, float]
+    """The share of each load's bytes that comes from HBM."""
+    fetched: float
+    written_back: float
+    """The bytes from HBM, and to it. The latter include results of earlier kernels."""
     floor_us: float
-    """No schedule of these copies is faster."""
-    hbm_bytes: float
+    """No order of these copies is faster."""
+    distinct: float
+    compulsory_us: float
+    """The bytes that the kernel touches, and HBM's time for those that no schedule could spare it."""
+
+    @property
+    def hbm_bytes(self) -> float:
+        return self.fetched + self.written_back
+
+    def slowdown(self, load: GlobalCopy, chip: Chip) -> float:
+        """Of HBM, as this load sees it. Each byte that it fetches waits for at most one to make room."""
+        cores = len(load.moved)
+        if load.bypasses and cores > 1 and CORE.name not in variables(load.offset):
+            return max(chip.hbm_rate / (chip.same_address_rate * (cores if chip.merges_requests else 1)), 1)
+        return 1 + chip.write_back_cost * min(self.written_back / max(self.fetched, 1), 1)
 
 
-def share_memory(
-    accesses: Sequence[GlobalCopy], tensors: Mapping[str, GlobalTensor], resident: frozenset[str], chip: Chip
-) -> Sharing:
-    """Stores stop in L2. They cost HBM time only if the kernel's own traffic pushes them out again."""
-    moved = {access: float(access.moved.sum()) for access in accesses}
+def route_copies(
+    copies: Sequence[GlobalCopy], inputs: Collection[str], l2: L2Contents, chip: Chip
+) -> MemoryTraffic:
+    """Stores stop in L2, and cost HBM time when they are pushed out. Brings `l2` up to the kernel's end."""
+    moved = {copy: float(copy.moved.sum()) for copy in copies}
     loaded, stored = defaultdict[str, float](float), defaultdict[str, float](float)
-    for access, nbytes in moved.items():
-        if nbytes and not access.bypasses:
-            (stored if access.stores else loaded)[access.tensor] += nbytes
-    distinct = {
-        name: min(tensors[name].type.nbytes, max(loaded.get(name, 0), stored.get(name, 0)))
-        for name in (*loaded, *stored)
+    for copy, nbytes in moved.items():
+        if nbytes:
+            (stored if copy.stores else loaded)[copy.tensor] += nbytes
+    read = {
+        name: min(nbytes, l2.tensors[name].type.nbytes) for name, nbytes in loaded.items() if name in inputs
     }
-    evicted = max(1 - chip.l2_bytes / max(sum(distinct.values()), 1), 0)
-    misses = {
-        name: 0 if name in stored else distinct[name] / nbytes * (evicted if name in resident else 1)
-        for name, nbytes in loaded.items()
-    }
-    large = (name for name in loaded if name not in stored and distinct[name] > _SMALL * chip.l2_bytes)
-    reread = [name for name in large if loaded[name] > _REREAD * distinct[name]]
+    written = {name: min(nbytes, l2.tensors[name].type.nbytes) for name, nbytes in stored.items()}
+    used = {name: max(read.get(name, 0), written.get(name, 0)) for name in (*read, *written)}
+    distinct, results = sum(used.values()), sum(written.values())
+    overflow = max(distinct - chip.l2_bytes, 0)
+    evicted = overflow / max(distinct, 1)
+
+    misses = {name: read[name] / loaded[name] * (1 - l2.share_of(name) * (1 - evicted)) for name in read}
+    large = (name for name in read if read[name] > _SMALL * chip.l2_bytes)
+    reread = [name for name in large if loaded[name] > _REREAD * read[name]]
     if evicted and reread:
-        ratios = miss_ratios([access for access in accesses if not access.bypasses], chip.l2_bytes)
+        ratios = miss_ratios(copies, chip.l2_bytes)
         misses |= {name: max(misses[name], ratios.get(name, 0)) for name in reread}
+    missed = {copy: 1 if copy.bypasses else misses.get(copy.tensor, 0) for copy in copies if not copy.stores}
+    fetched = sum(moved[copy] * share for copy, share in missed.items())
 
-    missed = {a: 0 if a.stores else 1 if a.bypasses else misses.get(a.tensor, 0) for a in accesses}
-    fetched = sum(moved[access] * missed[access] for access in accesses)
-    written_back = evicted * sum(distinct[name] for name in stored)
-    hbm_us = (fetched + chip.write_back_cost * written_back) / chip.hbm_rate
-    # Write-backs happen as loads make room, so it is the loads that wait for them.
-    miss_cost = hbm_us / fetched if fetched else 0
-    costs = {
-        access: share * miss_cost * _crowding(access, chip) + (1 - share) / chip.l2_rate
-        for access, share in missed.items()
-    }
-    return Sharing(costs, max(hbm_us, sum(moved.values()) / chip.l2_rate), fetched + written_back)
+    bypassed = sum(read.get(name, 0) for name in {copy.tensor for copy in copies if copy.bypasses})
+    spared = min(results, overflow, BYPASS_SPARES * bypassed, BYPASS_MOST_SPARED, chip.l2_bytes)
+    unkept = max(results - chip.l2_bytes, 0)
+    pushed_out = max(evicted * (results - spared), unkept)
+    cold = sum(nbytes * (1 - l2.share_of(name)) for name, nbytes in read.items())
+    flushed = l2.admit(used, {name: nbytes * (1 - pushed_out / results) for name, nbytes in written.items()})
 
+    def hbm_us(reads: float, writes: float) -> float:
+        return (reads + chip.write_back_cost * writes) / chip.hbm_rate
 
-def _crowding(access: GlobalCopy, chip: Chip) -> float:
-    together = access.bypasses and len(access.moved) > 1 and CORE.name not in variables(access.offset)
-    return chip.same_address_cost if together else 1
+    # A store that stays in L2 still holds up the loads that come through it.
+    streaming = hbm_us(fetched, pushed_out + flushed) + max(results - spared - pushed_out, 0) / chip.l2_rate
+    floor_us = max(streaming, sum(moved.values()) / chip.l2_rate)
+    return MemoryTraffic(
+        missed, fetched, pushed_out + flushed, floor_us, distinct, hbm_us(cold, unkept + flushed)
+    )

@@ -6,16 +6,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ascforge.ir.isa.cache import SetL2CacheHint
-from ascforge.ir.kernel import Kernel, Section, instructions
+from ascforge.ir.kernel import Kernel, Section
 from ascforge.ir.program import GlobalTensor, LoweredProgram
 from ascforge.ir.target import Target
 from ascforge.ir.timing.accesses import GlobalCopy, find_accesses
-from ascforge.ir.timing.constants import HAND_OVER, LAUNCH_US, Chip, chip_of
+from ascforge.ir.timing.constants import HAND_OVER, Chip, chip_of
 from ascforge.ir.timing.costs import CostTable
+from ascforge.ir.timing.l2 import L2Contents
 from ascforge.ir.timing.limit import limit_us
-from ascforge.ir.timing.memory import Sharing, share_memory
+from ascforge.ir.timing.memory import MemoryTraffic, route_copies
 from ascforge.ir.timing.outline import Outline
+from ascforge.ir.timing.rates import core_load_rate, launch_us
 from ascforge.ir.timing.timeline import PIPES, PipeSpan, Timeline, play_together
 from ascforge.ir.timing.unroll import COUPLED_STRIDE, Unroller
 
@@ -27,6 +28,8 @@ _MEMORY_BOUND = 0.85
 @dataclass(frozen=True)
 class KernelTime:
     estimated_us: float
+    launch_us: float
+    """The part of the estimate that passes before the cores start work."""
     bound: str
     """A key of `busy_us`, "memory" for the shared HBM and L2, or "launch"."""
     busy_us: Mapping[str, float]
@@ -38,7 +41,7 @@ class KernelTime:
 
     @property
     def share(self) -> float:
-        """Of the limit. It passes 1 where L2 spares HBM a part of the footprint."""
+        """Of the limit, and so at most 1."""
         return self.limit_us / self.estimated_us
 
 
@@ -66,47 +69,37 @@ def time_kernel(
     Up to `spans` spans are kept for each section. `chip` replaces the target's constants.
     """
     chip = chip or chip_of(target)
+    return _time(kernel, target, chip, L2Contents(chip.l2_bytes, tensors, resident), spans)
+
+
+def time_program(program: LoweredProgram, *, spans: int = 0) -> list[KernelTime]:
+    """L2 starts empty. Each kernel finds what earlier ones left there, and pays for what it pushes out."""
+    chip = chip_of(program.target)
+    l2 = L2Contents(chip.l2_bytes, program.tensors)
+    return [_time(kernel, program.target, chip, l2, spans) for kernel in program.kernels]
+
+
+def _time(kernel: Kernel, target: Target, chip: Chip, l2: L2Contents, spans: int) -> KernelTime:
     accesses = [find_accesses(section) for section in kernel.sections]
-    sharing = share_memory([access for found in accesses for access in found], tensors, resident, chip)
+    traffic = route_copies([access for found in accesses for access in found], kernel.reads, l2, chip)
     numbers = _busiest_cores(kernel.sections, accesses)
     cores = [
-        _prepare(section, number, found, sharing, chip, target, named=len(kernel.sections) > 1)
+        _prepare(section, number, found, traffic, chip, target, named=len(kernel.sections) > 1)
         for section, number, found in zip(kernel.sections, numbers, accesses, strict=True)
     ]
     (core_us, *busy), kept = _play_whole(cores, target, spans)
     lanes = [lane for core in cores for lane in core.lanes]
     busy_us = {lane: time for lane, time in zip(lanes, busy, strict=True) if time > 0}
-    run_us = max(core_us, sharing.floor_us)
+    start_us, run_us = launch_us(target, kernel.unit, kernel.blocks, chip), max(core_us, traffic.floor_us)
     return KernelTime(
-        estimated_us=LAUNCH_US + run_us,
-        bound="launch" if run_us < LAUNCH_US else _bound(busy_us, sharing),
+        estimated_us=start_us + run_us,
+        launch_us=start_us,
+        bound="launch" if run_us < start_us else _bound(busy_us, traffic),
         busy_us=busy_us,
-        limit_us=limit_us(kernel, tensors, target),
-        hbm_bytes=round(sharing.hbm_bytes),
+        limit_us=limit_us(kernel, traffic, target, chip),
+        hbm_bytes=round(traffic.hbm_bytes),
         spans=kept,
     )
-
-
-def time_program(program: LoweredProgram, *, spans: int = 0) -> list[KernelTime]:
-    """L2 starts empty, and then holds the most recently used tensors that fit it whole."""
-    capacity = chip_of(program.target).l2_bytes
-    cached: dict[str, int] = {}
-    times = []
-    for kernel in program.kernels:
-        times.append(time_kernel(kernel, program.tensors, program.target, frozenset(cached), spans=spans))
-        bypassed = _bypassed(kernel)
-        for name in kernel.params:
-            if name not in bypassed:
-                cached.pop(name, None)
-                cached[name] = program.tensors[name].type.nbytes
-        while sum(cached.values()) > capacity:
-            del cached[next(iter(cached))]
-    return times
-
-
-def _bypassed(kernel: Kernel) -> set[str]:
-    found = (instruction for section in kernel.sections for instruction in instructions(section.body))
-    return {instruction.tensor.name for instruction in found if isinstance(instruction, SetL2CacheHint)}
 
 
 def _busiest_cores(sections: Sequence[Section], accesses: Sequence[Sequence[GlobalCopy]]) -> list[int]:
@@ -123,7 +116,7 @@ def _prepare(
     section: Section,
     number: int,
     accesses: Sequence[GlobalCopy],
-    sharing: Sharing,
+    traffic: MemoryTraffic,
     chip: Chip,
     target: Target,
     *,
@@ -132,8 +125,17 @@ def _prepare(
     """A core gets the part of the shared bandwidth that it has of its section's bytes."""
     own = sum(float(access.moved[number]) for access in accesses)
     rivals = sum(float(access.moved.sum()) for access in accesses) / own if own else 1
-    shared = {id(a.instruction): (a, sharing.us_per_byte[a] * rivals * target.clock_mhz) for a in accesses}
-    outline = Outline(section.body, CostTable(target.arch, chip, section.buffers, shared))
+    copies = {}
+    for access in accesses:
+        if access.stores:
+            alone = chip.store_rate * target.clock_mhz
+            shared = min(alone, chip.l2_rate / rivals)
+        else:
+            missed, slowdown = traffic.missed[access], traffic.slowdown(access, chip)
+            alone = core_load_rate(target, section.unit, 1, missed, chip)
+            shared = core_load_rate(target, section.unit, rivals, missed, chip, slowdown)
+        copies[id(access.instruction)] = access, target.clock_mhz / alone, target.clock_mhz / shared
+    outline = Outline(section.body, CostTable(target.arch, chip, section.buffers, copies))
     period = math.lcm(*(buffer.slots for buffer in section.buffers.values()))
     prefix = f"{section.unit.value} " if named else ""
     return _TimedCore(number, outline, period, [prefix + pipe.value for pipe in PIPES])
@@ -165,6 +167,6 @@ def _play(
     return [c / target.clock_mhz for c in cycles], max(unroller.dropped for unroller in unrollers), spans
 
 
-def _bound(busy_us: Mapping[str, float], sharing: Sharing) -> str:
+def _bound(busy_us: Mapping[str, float], traffic: MemoryTraffic) -> str:
     lane = max(busy_us, key=busy_us.__getitem__)
-    return "memory" if sharing.floor_us >= _MEMORY_BOUND * busy_us[lane] else lane
+    return "memory" if traffic.floor_us >= _MEMORY_BOUND * busy_us[lane] else lane

@@ -19,7 +19,6 @@ sys.path.append(str(ROOT / "benchmarks"))
 from calibration import copies, cube, fit, load_rows, rebuild, vector  # noqa: E402
 from calibration.report import compare, format_table, median_and_worst  # noqa: E402
 
-KNOWN_MISS = "copy-ub-950-s7"
 A2, A950 = find_target("a2"), find_target("950pr")
 
 
@@ -38,9 +37,8 @@ def test_the_median_error_on_held_out_rows(held_out):
     assert median_and_worst(held_out)[0] <= 0.15
 
 
-def test_one_held_out_row_misses_35_percent(held_out):
-    """docs/timing.md gives the cause."""
-    assert [result.row.id for result in held_out if abs(result.error) > 0.35] == [KNOWN_MISS]
+def test_the_worst_error_on_held_out_rows(held_out):
+    assert median_and_worst(held_out)[1] <= 0.35
 
 
 @pytest.mark.parametrize("use", ["check", "fit", "supply"])

@@ -22,7 +22,7 @@ from ascforge.ir.target import Arch, Memory, Pipe, Unit, find_target
 from ascforge.ir.timing import model, time_kernel, time_program
 from ascforge.ir.timing.accesses import find_accesses
 from ascforge.ir.timing.banks import Stream, repeat_cycles
-from ascforge.ir.timing.constants import LAUNCH_US, chip_of
+from ascforge.ir.timing.constants import chip_of
 from ascforge.ir.timing.unroll import Unroller
 from ascforge.ir.traffic import moved_bytes
 from ascforge.runtime.diff.check import diff
@@ -43,7 +43,8 @@ def timed(bench, *bodies, cores=1, **options):
 
 
 def cycles(bench, *bodies, **options):
-    return (timed(bench, *bodies, **options).estimated_us - LAUNCH_US) * bench.target.clock_mhz
+    time = timed(bench, *bodies, **options)
+    return (time.estimated_us - time.launch_us) * bench.target.clock_mhz
 
 
 def softmax(x):
@@ -104,13 +105,13 @@ def test_spans_are_bounded_and_take_turns_on_each_pipe(program):
             ends[span.pipe] = span.end_us
 
 
-@pytest.mark.parametrize(("target", "rate"), [("a2", 1.53e6), ("a3", 1.53e6), ("950pr", 1.63e6)])
-def test_the_limit_of_a_vector_kernel_is_its_footprint(target, rate):
+@pytest.mark.parametrize("target", ["a2", "a3", "950pr"])
+def test_the_limit_of_a_vector_kernel_is_what_it_must_fetch(target):
     x = TensorType(F16, (8192, 8192))
     (time,) = time_program(compiled(lambda x, y: x + y, target, x=x, y=x).program)
-    assert time.limit_us == pytest.approx(5 + 3 * x.nbytes / rate)
+    assert 1 < time.limit_us - 2 * x.nbytes / chip_of(find_target(target)).hbm_rate <= time.launch_us
     assert time.bound == "memory"
-    assert time.share == time.limit_us / time.estimated_us
+    assert time.share == time.limit_us / time.estimated_us <= 1
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_the_limit_of_a_vector_kernel_is_its_footprint(target, rate):
 def test_the_limit_of_a_matmul_is_its_arithmetic(target, dtype, peak):
     x = TensorType(dtype, (2048, 2048))
     (time,) = time_program(compiled(lambda a, b: a.op("matmul", b), target, a=x, b=x).program)
-    assert time.limit_us == pytest.approx(5 + 2048**3 / peak)
+    assert time.limit_us == pytest.approx(time.launch_us + 2048**3 / peak)
     assert time.estimated_us > time.limit_us
 
 
@@ -182,7 +183,7 @@ def test_the_busiest_core_is_the_one_that_is_timed():
     bench = Bench()
     load = copy(bench.buffer("x", F32, 8192), bench.tensor("g", F32, 8192, Role.INPUT), 8192)
     lone = cycles(bench, [Loop(STEP, 9, (load,))])
-    assert cycles(bench, [Loop(STEP, CORE * 8 + 1, (load,))], cores=2) == pytest.approx(lone)
+    assert cycles(bench, [Loop(STEP, CORE * 8 + 1, (load,))], cores=2) == pytest.approx(lone, rel=0.02)
 
 
 def test_short_and_unaligned_rows_cost_more():
@@ -210,8 +211,8 @@ def test_a_ring_lets_the_two_sections_overlap(trips):
     serial, overlapped = ring(1), ring(2)
     both = serial.busy_us["cube MTE2"] + serial.busy_us["vector V"]
     assert overlapped.bound == "vector V"
-    assert overlapped.busy_us["vector V"] < overlapped.estimated_us - LAUNCH_US < 0.75 * both
-    assert serial.estimated_us - LAUNCH_US > both
+    assert overlapped.busy_us["vector V"] < overlapped.estimated_us - overlapped.launch_us < 0.75 * both
+    assert serial.estimated_us - serial.launch_us > both
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ function drawLaunches(width) {
   const thickness = pitch > 3 ? 0.8 * pitch : pitch;
   const every = Math.ceil(44 / pitch);
   const bar = (kernel, number) => {
-    const [x, launched, end] = [left + number * pitch, y(DATA.launch_us), y(kernel.estimated_us)];
+    const [x, launched, end] = [left + number * pitch, y(kernel.launch_us), y(kernel.estimated_us)];
     return [
       svg(`g.pickable.${kernel.unit}`, { tip: kernelTip(kernel), onclick: () => (location.hash = kernel.name) },
         rect("mark.further", x, launched, thickness, floor - launched), rect("mark", x, end, thickness, launched - end)),
@@ -55,14 +55,14 @@ function launchesPanel() {
     const times = DATA.kernels.filter((kernel) => kernel.unit === unit).map((kernel) => kernel.estimated_us);
     return times.length ? [legend(unit, `${times.length} ${unit}: ${micros(sum(times))}`)] : [];
   });
-  const pale = `A bar's foot is the ${DATA.launch_us} µs that each launch is assumed to cost.`;
+  const pale = "A bar's foot is its launch, which takes longer the more cores it starts.";
   return panel("launches", "Where the time goes", "modelled µs for each kernel, in launch order",
     [chart("Time of each kernel", drawLaunches), caption(units, pale)]);
 }
 
 function overview() {
   const { kernels } = DATA;
-  const launching = kernels.length && `${percent((kernels.length * DATA.launch_us) / DATA.estimated_us)} in launches`;
+  const launching = kernels.length && `${percent(sum(kernels.map((kernel) => kernel.launch_us)) / DATA.estimated_us)} in launches`;
   return html("div", {},
     html("h2", {}, DATA.model),
     figures([

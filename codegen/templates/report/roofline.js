@@ -3,7 +3,7 @@
 /** A gather touches far less than its footprint, which holds the whole table. */
 const intensity = (kernel) => kernel.operations.count / Math.min(kernel.footprint_bytes, kernel.moved_bytes);
 const rate = (kernel, us = kernel.estimated_us) => (1e6 * kernel.operations.count) / us;
-const unlaunchedRate = (kernel) => rate(kernel, Math.max(kernel.estimated_us - DATA.launch_us, 0.001));
+const unlaunchedRate = (kernel) => rate(kernel, Math.max(kernel.estimated_us - kernel.launch_us, 0.001));
 
 function logAxis(values, start, end) {
   const [least, most] = [Math.min(...values) / 2, Math.max(...values) * 2];

@@ -51,7 +51,7 @@ function onDrag(box, done) {
 }
 
 function timelineCaption(kernel, drawnUs) {
-  const runUs = kernel.estimated_us - DATA.launch_us;
+  const runUs = kernel.estimated_us - kernel.launch_us;
   const rest = runUs > 1.05 * drawnUs + 0.3 &&
     `It shows ${micros(drawnUs)} of the ${micros(runUs)} after the launch; the rest is ` +
     `${kernel.bound === "memory" ? "time that the shared memory needs, or " : ""}trips that are not drawn. `;
@@ -74,7 +74,7 @@ function timelinePanel(kernel, selection) {
     ];
     const rows = lanes.map((lane, index) => {
       const top = 16 + index * LANE_HEIGHT;
-      const busy = percent(lane.busy_us / (kernel.estimated_us - DATA.launch_us));
+      const busy = percent(lane.busy_us / (kernel.estimated_us - kernel.launch_us));
       const tip = `${lane.name}: ${PIPES[pipeOf(lane.name)][1]}\nbusy for ${micros(lane.busy_us)}`;
       return [
         rect("track", left, top, right - left, LANE_HEIGHT - 5, { tip }),

@@ -1,23 +1,81 @@
-"""How much of what a kernel reads again is still in L2, when its tensors do not all fit.
+"""What L2 holds: from one kernel to the next, and within a kernel whose tensors do not all fit.
 
-The cores are taken to run in step and the cache to drop what was used longest ago. The unit is a
-panel: all that one copy fetches while its inner loops walk steadily forward.
+Both take the cache to drop what was used longest ago.
 """
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ascforge.ir.dtypes import Array
 from ascforge.ir.expr import CORE, Binary, Expr, evaluate, variables
+from ascforge.ir.program import GlobalTensor, Role
 from ascforge.ir.timing.accesses import GlobalCopy
 
 _MOST_TOUCHES = 8192
 """Of one copy. Only the start of a longer kernel is replayed."""
 _PANELS_IN_CACHE = 16
+
+
+class _Held(NamedTuple):
+    nbytes: float
+    dirty: float
+
+
+class L2Contents:
+    """The bytes of each tensor that earlier kernels left in L2, oldest first. `resident` ones start whole."""
+
+    def __init__(
+        self, capacity: int, tensors: Mapping[str, GlobalTensor], resident: Iterable[str] = ()
+    ) -> None:
+        self.capacity, self.tensors = capacity, tensors
+        self._held = {name: _Held(tensors[name].type.nbytes, 0) for name in resident}
+
+    def share_of(self, name: str) -> float:
+        return min(self._held[name].nbytes / self.tensors[name].type.nbytes, 1) if name in self._held else 0
+
+    def admit(self, used: Mapping[str, float], dirty: Mapping[str, float]) -> float:
+        """Makes room for the bytes that a kernel uses, of which it leaves `dirty` to be written back.
+
+        Returns the dirty bytes of earlier kernels that this pushes out.
+        """
+        for name in dirty:
+            self._overwrite(name, used[name])
+        kept = min(self.capacity / max(sum(used.values()), 1), 1)
+        own, flushed = {}, 0.0
+        for name, nbytes in used.items():
+            before = self._held.pop(name, _Held(0, 0))
+            flushed += before.dirty * (1 - kept)
+            left = before.dirty * kept + dirty.get(name, 0)
+            own[name] = _Held(max(max(nbytes, before.nbytes) * kept, left), left)
+        excess = sum(held.nbytes for held in (*own.values(), *self._held.values())) - self.capacity
+        while excess > 0 and self._held:
+            oldest, held = next(iter(self._held.items()))
+            flushed += self._drop(oldest, excess)
+            excess -= held.nbytes
+        self._held |= own
+        return flushed
+
+    def _overwrite(self, name: str, nbytes: float) -> None:
+        """Workspace tensors share addresses, and bytes that are overwritten in L2 are never written back."""
+        new = self.tensors[name]
+        for other in [held for held in self._held if held != name and new.role is Role.WORKSPACE]:
+            old = self.tensors[other]
+            overlap = min(old.offset + old.type.nbytes, new.offset + nbytes) - max(old.offset, new.offset)
+            if old.role is Role.WORKSPACE and overlap > 0:
+                self._drop(other, overlap)
+
+    def _drop(self, name: str, nbytes: float) -> float:
+        """Returns how many of the dropped bytes were dirty."""
+        held = self._held[name]
+        if nbytes >= held.nbytes:
+            return self._held.pop(name).dirty
+        dirty = held.dirty * nbytes / held.nbytes
+        self._held[name] = _Held(held.nbytes - nbytes, held.dirty - dirty)
+        return dirty
 
 
 class _PanelUse(NamedTuple):
@@ -29,7 +87,11 @@ class _PanelUse(NamedTuple):
 
 
 def miss_ratios(accesses: Sequence[GlobalCopy], capacity: int) -> dict[str, float]:
-    """For each tensor, the share of its copied bytes that L2 does not hold."""
+    """For each tensor, the share of its copied bytes that L2 does not hold.
+
+    The cores are taken to run in step. The unit is a panel: all that one copy fetches while its inner
+    loops walk steadily forward.
+    """
     traced = [_touches(access, capacity) for access in accesses if access.moved.any()]
     horizon = min(reach for _, reach in traced)
     cache: OrderedDict[tuple[str, int], float] = OrderedDict()
