@@ -35,6 +35,7 @@ def assert_matches(
     grad: bool = False,
     weights: ArraySource | None = None,
     seed: int = UNSET,
+    state: Mapping[str, str] | None = None,
 ) -> None:
     """Does what `ascforge diff` does, and raises `AssertionError` with its report if a check fails.
 
@@ -54,6 +55,7 @@ def assert_matches(
         grad=grad,
         weights=weights,
         seed=seed,
+        state=state,
     )
     kinds = (input_sets,) if isinstance(input_sets, str) else tuple(input_sets)
     folder = None if build is None else Path(build)

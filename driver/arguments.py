@@ -79,6 +79,7 @@ _COMPILE_OPTIONS = (
     click.option("--amp", metavar="f16|bf16", help="Mixed precision."),
     click.option("--grad", is_flag=True, help="Compile the backward pass too."),
     click.option("--weights", type=PATH, help="Parameters by name: .safetensors or .npz."),
+    click.option("--state", multiple=True, metavar="OUT=IN", help="An output that is the next run's input."),
     click.option("--seed", type=click.IntRange(min=0), metavar="N", help="For what is drawn."),
 )
 _RUN_OPTIONS = (
@@ -98,6 +99,7 @@ def compile_options(command: Command) -> Command:
         names = ("target", "cores", "ub_bytes", "amp", "grad", "weights", "seed")
         given = {name: value for name in names if (value := arguments.pop(name)) is not None}
         given |= {"fuse": False} if no_fuse else {}
+        given["state"] = _pairs("--state", arguments.pop("state"))
         options = Options.parse(_pairs("--shape", shapes), _pairs("--dim", dims), **given)
         options.chip()
         return command(options=options, **arguments)
@@ -157,7 +159,7 @@ def _pairs(option: str, texts: Sequence[str]) -> dict[str, str]:
     for text in texts:
         name, _, value = (part.strip() for part in text.rpartition("="))
         if not name:
-            example = "x=1x3x64x64" if option == "--shape" else "N=8"
+            example = {"--shape": "x=1x3x64x64", "--dim": "N=8", "--state": "present=past"}[option]
             lack = "no name in front" if "=" in text or not value[:1].isalpha() else "no = in it"
             raise AscforgeError(f"{option} {text} has {lack}; write it as {option} {example}")
         if several := re.match(r"[^=]+=[\d\[(].*?[,; ]+(?=[^\W\d]\w*$)", name):

@@ -24,6 +24,7 @@ def compile(
     grad: bool = False,
     weights: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     seed: int = UNSET,
+    state: Mapping[str, str] | None = None,
 ) -> Program:
     """Compiles a model into AscendC kernels.
 
@@ -33,6 +34,7 @@ def compile(
     "bf16", and `grad` adds the backward pass. Parameters that `weights` lacks are drawn from `seed`.
     An option that is left out is the `jit` function's, or else: target a2, the whole chip, fusion on,
     no mixed precision, seed 0.
+    `state` names, for an output, the input that it becomes in the next run.
     """
     options = Options.parse(
         shapes,
@@ -45,6 +47,9 @@ def compile(
         grad=grad,
         weights=weights,
         seed=seed,
+        state=state,
     )
     loaded = load_model(model, options, example_inputs=example_inputs)
-    return Program(lower(loaded.graph, loaded.options).program, loaded.options, loaded.second_opinion)
+    return Program(
+        lower(loaded.graph, loaded.options).program, loaded.options, loaded.second_opinion, loaded.state
+    )

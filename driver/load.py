@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,11 @@ _OTHER_FORMATS = (".pt", ".pth", ".ckpt", ".safetensors", ".npz", ".npy", ".tfli
 def load_model(
     model: Any, options: Options, hints: Hints | None = None, example_inputs: Sequence[Any] | None = None
 ) -> Model:
-    hints = hints or Hints()
+    loaded = _load(model, options, hints or Hints(), example_inputs)
+    return replace(loaded, state=loaded.state.with_pairs(options.state, loaded.graph))
+
+
+def _load(model: Any, options: Options, hints: Hints, example_inputs: Sequence[Any] | None) -> Model:
     if isinstance(model, str | os.PathLike):
         with _contained():
             return _load_file(*_split_function(os.fspath(model)), options, hints)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx
 
+from ascforge.compiler.frontend.free_axes import format_axes
 from ascforge.compiler.frontend.onnx import (
     NotConstantError,
     declared_inputs,
@@ -13,11 +14,10 @@ from ascforge.compiler.frontend.onnx import (
     load_model,
 )
 from ascforge.compiler.frontend.onnx.loading import Source
-from ascforge.driver.inputs import by_name, check_names
 from ascforge.driver.model import Hints, Model, with_backward
 from ascforge.driver.options import Options
 from ascforge.ir.constants import Constant
-from ascforge.ir.dtypes import Array, Shape
+from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph
 from ascforge.runtime.array_files import Arrays
@@ -29,12 +29,10 @@ def load_onnx(source: Path | onnx.ModelProto, options: Options, hints: Hints) ->
     weights = options.read_weights()
     declared = declared_inputs(model)
     inputs = {
-        name: f"{dtype}[{','.join('?' if axis is None else str(axis) for axis in axes)}]"
-        for name, (dtype, axes) in declared.items()
-        if name not in weights
+        name: f"{dtype}{format_axes(axes)}" for name, (dtype, axes) in declared.items() if name not in weights
     }
     options = hints.own_options(options, inputs, {axis for _, axes in declared.values() for axis in axes})
-    data = _named_data(hints.data, inputs)
+    data = hints.named_data(inputs, options.state.values())
     shapes = {**hints.input_shapes(inputs, data), **options.shapes}
     constants, notes = dict(weights), []
     while True:
@@ -48,16 +46,7 @@ def load_onnx(source: Path | onnx.ModelProto, options: Options, hints: Hints) ->
             constants |= fixed
             notes += [f"a shape depends on {name!r}, so its given value is compiled in" for name in fixed]
     rest = Arrays(data, hints.data.where) if hints.data else None
-    return Model(graph, options, rest, tuple(notes), None if options.grad else model, constants)
-
-
-def _named_data(data: Arrays | None, inputs: Mapping[str, str]) -> dict[str, Array]:
-    """A missing input is named here, before the importer can ask for its shape."""
-    if data is None:
-        return {}
-    given = by_name(data, list(inputs))
-    check_names(given, inputs, "input", data.where, spare=given)
-    return given
+    return Model(graph, options, rest, tuple(notes), None if options.grad else lambda: model, constants)
 
 
 def _import(

@@ -4,7 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from ascforge.driver.inputs import check_names
 from ascforge.driver.options import Options
+from ascforge.driver.state import State, named_without
 from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import Array, Shape
 from ascforge.ir.graph import Graph
@@ -32,10 +34,11 @@ class Model:
     data: Arrays | None = None
     """The given inputs, less any that became constants."""
     notes: tuple[str, ...] = ()
-    onnx: "OnnxModel | None" = None
+    onnx: "Callable[[], OnnxModel] | None" = None
     constants: Mapping[str, Constant] = field(default_factory=dict)
     """What onnxruntime can run in its place, and the values given to its inputs and initializers."""
     second_opinion: SecondOpinion | None = None
+    state: State = field(default_factory=State)
 
 
 @dataclass
@@ -70,6 +73,15 @@ class Hints:
         self.declared.axes = [axis for axis in axes if isinstance(axis, str)]
         self.declared.known = True
         return self.declared.narrow(options)
+
+    def named_data(self, inputs: Mapping[str, str], state: Collection[str]) -> dict[str, Array]:
+        """A missing input that is not `state` is named here, before an importer can ask for its shape."""
+        if self.data is None:
+            return {}
+        given = named_without(self.data, inputs, state)
+        needed = {name: text for name, text in inputs.items() if name not in state}
+        check_names(given, needed, "input", self.data.where, spare=given)
+        return given
 
     def input_shapes(self, inputs: Collection[str], arrays: Mapping[str, Constant]) -> dict[str, Shape]:
         shapes = {**self.shapes, **{name: array.shape for name, array in arrays.items()}}

@@ -42,6 +42,8 @@ class Options:
     seed: int = 0
     unset: frozenset[str] = field(default=frozenset(), compare=False)
     """The fields that hold their defaults because the user said nothing."""
+    state: Mapping[str, str] = field(default_factory=dict)
+    """For an output, the input that it becomes in the next run."""
 
     @staticmethod
     def parse(
@@ -56,9 +58,10 @@ class Options:
         grad: bool = False,
         weights: ArraySource | None = None,
         seed: int = UNSET,
+        state: Mapping[str, str] | None = None,
     ) -> "Options":
         """From options as users write them."""
-        for name, value in (("shapes", shapes), ("dims", dims)):
+        for name, value in (("shapes", shapes), ("dims", dims), ("state", state)):
             if not isinstance(value, Mapping | None):
                 raise AscforgeError(f"{name} cannot be {value!r}; pass a dict by name")
         if not isinstance(target, str | None):
@@ -79,6 +82,7 @@ class Options:
             weights=weights,
             seed=_whole_number("seed", seed),
             unset=unset,
+            state={str(output): str(name) for output, name in (state or {}).items()},
         )
 
     def over(self, defaults: "Options") -> "Options":

@@ -11,6 +11,7 @@ from ascforge.driver.backends import check_memory, choose_backend, launch_all
 from ascforge.driver.inputs import as_arrays, fit_inputs
 from ascforge.driver.model import SecondOpinion
 from ascforge.driver.options import DEFAULT_TARGET, Options
+from ascforge.driver.state import State, with_state
 from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.graph import Graph
 from ascforge.ir.program import LoweredProgram
@@ -31,10 +32,22 @@ class Program:
         lowered: LoweredProgram,
         options: Options | None = None,
         second_opinion: SecondOpinion | None = None,
+        state: State | None = None,
     ) -> None:
         self._lowered = lowered
         self._second_opinion = second_opinion
         self._options = options or Options()
+        self._state = state or State()
+        self.reset()
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of what each state input is if the next run leaves it out."""
+        return {name: array.copy() for name, array in self._held.items()}
+
+    def reset(self) -> None:
+        """Puts the state back to what it was before the first run."""
+        self._held = self._state.at_start(self._lowered.model)
 
     @cached_property
     def kernels(self) -> "tuple[KernelInfo, ...]":
@@ -44,16 +57,24 @@ class Program:
         return describe_kernels(self._lowered)
 
     def run(self, inputs: Mapping[str, Any], backend: str = "sim") -> dict[str, Array]:
-        """The outputs, under the model's names and in its order. `backend` is sim, host or reference."""
+        """The outputs, under the model's names and in its order. `backend` is sim, host or reference.
+
+        A state input that is left out has the value that the last run gave it.
+        """
         model, backend = self._lowered.model, choose_backend(backend)
         check_memory(model)
         notes: list[str] = []
-        arrays = fit_inputs(model, Arrays(as_arrays(inputs, "inputs")), notes)
+        arrays = fit_inputs(
+            model, with_state(Arrays(as_arrays(inputs, "inputs")), model.inputs, self._held), notes
+        )
         for note in notes:
             warnings.warn(note, stacklevel=2)
         if backend == "reference":
-            return run_graph(model, arrays)
-        return collect_outputs(self._lowered, launch_all(self._lowered, arrays, backend))
+            outputs = run_graph(model, arrays)
+        else:
+            outputs = collect_outputs(self._lowered, launch_all(self._lowered, arrays, backend))
+        self._held = self._state.after(outputs)
+        return {name: array for name, array in outputs.items() if name not in self._state.unreturned}
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Writes a build folder. Files that were edited by hand are overwritten only with `force`."""

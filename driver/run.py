@@ -13,6 +13,7 @@ from ascforge.driver.options import Options
 from ascforge.driver.program import Program, lower
 from ascforge.driver.saved_build import SavedBuild, read_build
 from ascforge.driver.saved_program import SavedProgram, saved_program
+from ascforge.driver.state import with_state
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError, VerifyError
 from ascforge.ir.program import LoweredProgram
@@ -28,6 +29,11 @@ class Runner:
     """None on the reference backend, which needs no kernels."""
     backend: str
     build: Path | None = None
+
+    def given_inputs(self, notes: list[str]) -> dict[str, Array]:
+        """The user's data. State that it leaves out is as before a first run."""
+        graph, data = self.model.graph, self.model.data or Arrays({})
+        return fit_inputs(graph, with_state(data, graph.inputs, self.model.state.at_start(graph)), notes)
 
     def launches(self, inputs: Mapping[str, Array], progress: Progress = silent) -> Iterator[Launch]:
         assert self.program is not None
@@ -63,7 +69,9 @@ def prepare(
         lowered = model._lowered
         check_memory(lowered.model)
         program = None if backend == "reference" else lowered
-        compiled = Model(lowered.model, options, data, second_opinion=model._second_opinion)
+        compiled = Model(
+            lowered.model, options, data, second_opinion=model._second_opinion, state=model._state
+        )
         return _checked(Runner(compiled, program, backend, build), saved)
     options = saved.merge(options) if saved else options
     options.chip()
@@ -104,7 +112,10 @@ def run_model(
     """The outputs, and notes on how the inputs were taken."""
     runner = prepare(model, options, read_arrays(inputs) if inputs else None, backend, build)
     graph, notes = runner.model.graph, list(runner.model.notes)
-    if graph.inputs and not inputs:
-        wanted = ", ".join(f"{name!r} {node.type}" for name, node in graph.inputs.items())
+    needed = {
+        name: node for name, node in graph.inputs.items() if name not in runner.model.state.inputs.values()
+    }
+    if needed and not inputs:
+        wanted = ", ".join(f"{name!r} {node.type}" for name, node in needed.items())
         raise AscforgeError(f"the model needs {wanted}; give a file of arrays with --inputs", model)
-    return runner.outputs(fit_inputs(graph, runner.model.data or Arrays({}), notes), progress), notes
+    return runner.outputs(runner.given_inputs(notes), progress), notes

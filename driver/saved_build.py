@@ -72,7 +72,9 @@ class SavedBuild:
         if given.target is not None and find_target(given.target).part != self.options.chip().part:
             complaint = f"was compiled for {self.options.target}, not {given.target}; leave --target out"
             raise self.refusal(complaint)
-        return replace(self.options, shapes=given.shapes, dims=given.dims, weights=given.weights)
+        return replace(
+            self.options, shapes=given.shapes, dims=given.dims, weights=given.weights, state=given.state
+        )
 
     def is_edited(self, path: str) -> bool:
         file = self.folder / path

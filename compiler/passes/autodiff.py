@@ -1,6 +1,6 @@
 """Reverse-mode differentiation: one sweep from the outputs, using each op's own gradient rule."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ascforge.compiler.passes.branches import find_guards, operand_guards
 from ascforge.ir import ops
@@ -23,7 +23,7 @@ def differentiate(graph: Graph) -> Graph:
     """
     sources = {name: node for name, node in graph.inputs.items() if node.dtype.is_float}
     results = {name: node for name, node in graph.outputs.items() if node.dtype.is_float}
-    _check_differentiable(graph, sources, results)
+    check_differentiable(graph, sources, results)
     builder = Builder(graph.name)
     new: dict[Node, Value] = {}
     for node in graph.nodes:
@@ -39,7 +39,7 @@ def differentiate(graph: Graph) -> Graph:
     return builder.finish(outputs)
 
 
-def _check_differentiable(graph: Graph, sources: dict[str, Node], results: dict[str, Node]) -> None:
+def check_differentiable(graph: Graph, sources: Collection[str], results: Collection[str]) -> None:
     if not sources or not results:
         lacking = "output" if sources else "input"
         raise AscforgeError(

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from ascforge.codegen.outcome import Outcome, Status, counted
 from ascforge.driver.backends import Progress, silent
-from ascforge.driver.inputs import ArraySource, fit_expected, fit_inputs, open_arrays
+from ascforge.driver.inputs import ArraySource, fit_expected, open_arrays
 from ascforge.driver.model import Declared, Model
 from ascforge.driver.options import Options
 from ascforge.driver.run import Runner, prepare
+from ascforge.driver.state import with_state
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.runtime.diff.check import CheckedRun, check_import, check_kernels, without_kernels
@@ -22,6 +23,7 @@ from ascforge.runtime.diff.outputs import Criteria, Tolerance
 from ascforge.runtime.diff.parameters import neutral_parameter_notes
 from ascforge.runtime.diff.random_inputs import KINDS, draw_inputs
 from ascforge.runtime.diff.report import DiffReport
+from ascforge.runtime.reference import run_graph
 
 WITNESSES = ("reference", "onnxruntime")
 
@@ -80,6 +82,7 @@ class DiffJob:
             ("--target", options.target),
             *(("--shape", f"{k}={'x'.join(map(str, shape)) or '[]'}") for k, shape in options.shapes.items()),
             *(("--dim", f"{name}={extent}") for name, extent in options.dims.items()),
+            *(("--state", f"{output}={name}") for output, name in options.state.items()),
             ("--cores", options.cores),
             ("--ub-bytes", options.ub_bytes),
             ("--amp", options.amp),
@@ -136,7 +139,7 @@ def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Out
         case = f"{kind} inputs, seed {job.options.seed}"
     else:
         inputs, case = (
-            fit_inputs(model.graph, model.data, notes),
+            runner.given_inputs(notes),
             Path(model.data.where or "given inputs").name,
         )
     report = _check(job, runner, inputs, None if model.data else kind, progress)
@@ -170,9 +173,8 @@ def _check(
                 "onnxruntime runs only the forward pass of an ONNX or torch model; use --against reference",
                 model.graph.name,
             )
-        witness = OnnxWitness(
-            model.graph, model.onnx.proto, model.onnx.path, model.onnx.is_text, model.constants
-        )
+        source = model.onnx()
+        witness = OnnxWitness(model.graph, source.proto, source.path, source.is_text, model.constants)
         theirs = witness.run(inputs)
         report = check_against(witness, run(), theirs)
     else:
@@ -188,7 +190,13 @@ def _expected(job: DiffJob, model: Model, inputs: Mapping[str, Array]) -> Mappin
         return None
     if job.inputs is None and inputs:
         raise AscforgeError("expected outputs belong to particular inputs; give those with --inputs")
-    return fit_expected(model.graph, open_arrays(job.expected, "output"))
+    graph, given = model.graph, open_arrays(job.expected, "output")
+    # What a module writes is not among its results. Where that is left out, the reference stands in.
+    written = [name for name in model.state.inputs if name not in model.options.state]
+    if 0 < len(graph.outputs) - len(written) <= len(given.named) < len(graph.outputs):
+        ours = run_graph(graph, inputs)
+        given = with_state(given, graph.outputs, {name: ours[name] for name in written})
+    return fit_expected(graph, given)
 
 
 def _agreement(job: DiffJob, runner: Runner, report: DiffReport) -> str:
