@@ -18,7 +18,7 @@ from ascforge.ir.errors import AscforgeError
 LARGE_FILE_BYTES = 4 * 2**20
 """A smaller file is read at once, so that a model with a file for each tensor does not keep them all open."""
 _BLOCK_ELEMENTS = 2**20
-_STRIP_COLUMNS = 64
+_STRIP_COLUMNS = 256
 
 Rows: TypeAlias = Callable[[slice], Array]
 """Gives a part of an array's first axis."""
@@ -96,12 +96,12 @@ def from_blocks(constant: Deferred) -> Array:
 
 
 def _dense(array: Array) -> Array:
-    """NumPy would transpose one whole row at a time, and miss the cache for every element."""
+    """A transpose misses the cache for every element, unless each strip is first copied as it lies."""
     if array.ndim != 2 or array.strides[1] <= array.itemsize:
         return np.ascontiguousarray(array)
     dense = np.empty(array.shape, array.dtype)
     for start in range(0, array.shape[1], _STRIP_COLUMNS):
-        dense[:, start : start + _STRIP_COLUMNS] = array[:, start : start + _STRIP_COLUMNS]
+        dense[:, start : start + _STRIP_COLUMNS] = array[:, start : start + _STRIP_COLUMNS].copy("K")
     return dense
 
 
