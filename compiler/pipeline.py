@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ascforge.compiler.attribution import attribute_ops
 from ascforge.compiler.fusion.fuse import fuse as fuse_plans
 from ascforge.compiler.lowering.assemble import assemble
 from ascforge.compiler.passes.autocast import autocast
@@ -66,7 +67,7 @@ def compile_graph(
     fused = fuse_plans(tiled, target, across_ops=fuse)
     verify_schedule(fused)
 
-    program = assemble(model, fused, target)
+    program = attribute_ops(assemble(model, fused, target))
     for kernel in program.kernels:
         verify_kernel(kernel, program.tensors, target)
     return Compilation(imported, tiled, fused, program)

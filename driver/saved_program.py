@@ -205,8 +205,11 @@ def _renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
 
 
 def _other_ops(program: SavedProgram, fresh: LoweredProgram | None) -> str | None:
-    """Views do not count, since it depends on the schedule whether a kernel lists them."""
-    theirs = {op for launch in program.launches for op in launch.ops}
+    """Views do not count, since it depends on the schedule whether a kernel lists them.
+
+    A chore, such as `Pad for Conv`, counts as its op.
+    """
+    theirs = {op.rpartition(" for ")[2] for launch in program.launches for op in launch.ops}
     origins = {node: node.origin.parts for node in program.model.nodes}
     if foreign := theirs - {origin.op for parts in origins.values() for origin in parts}:
         return (

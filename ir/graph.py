@@ -25,6 +25,12 @@ class Origin:
     """If other ops were folded into this one: all of them, in the model's order."""
     wide: bool = False
     """Whether its nodes all work in f32 under mixed precision, whatever their own policies."""
+    serves: "Origin | None" = None
+    """If this is no op of the model but a chore such as `Pad for Conv`: the op that it is done for."""
+
+    def __str__(self) -> str:
+        """As a comment in a kernel quotes it."""
+        return f"{self.op} ({self.where})"
 
     @property
     def parts(self) -> tuple["Origin", ...]:
