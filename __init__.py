@@ -157,7 +157,10 @@ DT_FP16 = DataType.DT_FP16
 DT_BF16 = DataType.DT_BF16
 DT_INT64 = DataType.DT_INT64
 DT_INT32 = DataType.DT_INT32
+DT_INT16 = DataType.DT_INT16
 DT_INT8 = DataType.DT_INT8
+DT_UINT32 = DataType.DT_UINT32
+DT_UINT16 = DataType.DT_UINT16
 DT_UINT8 = DataType.DT_UINT8
 DT_BOOL = DataType.DT_BOOL
 DYN = DYNAMIC
@@ -173,9 +176,12 @@ __all__ = [
     "DT_FP16",
     "DT_FP32",
     "DT_INT8",
+    "DT_INT16",
     "DT_INT32",
     "DT_INT64",
     "DT_UINT8",
+    "DT_UINT16",
+    "DT_UINT32",
     "DYN",
     "DYNAMIC",
     "STATIC",

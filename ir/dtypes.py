@@ -26,7 +26,6 @@ class DType(enum.Enum):
     I8 = ("i8", np.int8, "int8_t")
     U8 = ("u8", np.uint8, "uint8_t")
     BOOL = ("bool", np.bool_, "uint8_t")
-    # Only instructions use these, to move or combine bits.
     I16 = ("i16", np.int16, "int16_t")
     U16 = ("u16", np.uint16, "uint16_t")
     U32 = ("u32", np.uint32, "uint32_t")
@@ -38,6 +37,7 @@ class DType(enum.Enum):
         self.size = self.numpy.itemsize
         self.is_float = short in ("f32", "f16", "bf16")
         self.is_integer = self.numpy.kind in "iu"
+        self.is_unsigned = self.numpy.kind == "u"
 
     def __repr__(self) -> str:
         return self.short
@@ -67,7 +67,7 @@ class DType(enum.Enum):
 
 
 FLOATS = (DType.F32, DType.F16, DType.BF16)
-INTEGERS = (DType.I64, DType.I32, DType.I8, DType.U8)
+INTEGERS = (DType.I64, DType.I32, DType.I16, DType.I8, DType.U32, DType.U16, DType.U8)
 NUMBERS = FLOATS + INTEGERS
 GRAPH_DTYPES = (*NUMBERS, DType.BOOL)
 _BY_NUMPY = {dtype.numpy: dtype for dtype in GRAPH_DTYPES}

@@ -65,7 +65,7 @@ def gather_elements(data: Value, indices: Value, axis: int) -> Value:
 
 def integer_power(x: Value, exponent: Value) -> Value:
     """By repeated squaring. A negative power truncates to 0 unless the base is 1 or -1."""
-    exponent = exponent.cast(DType.I64) if exponent.dtype is DType.U8 else exponent
+    exponent = exponent.cast(DType.I64) if exponent.dtype.is_unsigned else exponent
     if exponent.constant is not None and exponent.type.size == 1 and 0 < exponent.constant.item() < 64:
         return repeated_product(x, exponent.constant.item()).with_rank(max(x.rank, exponent.rank))
     # Outside 0 to 63 only the bases 0, 1 and -1 give a result that fits, and only parity matters to them.

@@ -6,6 +6,7 @@ from ascforge.compiler.passes.convolutions import is_zero_border, lower_conv, ta
 from ascforge.compiler.passes.matmuls import lower_matmul, multiplies_on_cube
 from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
 from ascforge.compiler.passes.transposed import lower_conv_transpose
+from ascforge.compiler.passes.widen_integers import widen_integers
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import DType
@@ -30,7 +31,9 @@ def decompose(graph: Graph) -> Graph:
     """
     while any(map(_is_compound, graph.nodes)):
         graph = rewrite(graph, _expand)
-    return _lower_products(graph) if any(node.op in PRODUCTS for node in graph.nodes) else graph
+    if any(node.op in PRODUCTS for node in graph.nodes):
+        graph = _lower_products(graph)
+    return widen_integers(graph)
 
 
 def _is_compound(node: Node) -> bool:

@@ -20,6 +20,8 @@ SCALAR_OPS = {
     "div": "b == 0 ? 0 : b == -1 ? 0 - uint64_t(a) : uint64_t(a / b)",
     "maximum": "a > b ? a : b",
     "minimum": "a < b ? a : b",
+    "bitwise_left_shift": "uint64_t(b) < 64 ? uint64_t(a) << b : 0",
+    "bitwise_right_shift": "int64_t(a) >> (uint64_t(b) < 64 ? b : 63)",
     "equal": "a == b",
     "less": "a < b",
     "select": "a ? b : c",

@@ -1,6 +1,7 @@
 """The op registry. Importing a family's module declares its ops."""
 
 from ascforge.ir.ops import (
+    bitwise,
     cube,
     curves,
     elementwise,
@@ -22,6 +23,7 @@ __all__ = [
     "Kind",
     "OpSchema",
     "Saves",
+    "bitwise",
     "cube",
     "curves",
     "elementwise",

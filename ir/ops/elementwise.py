@@ -64,13 +64,31 @@ def _prelu_gradient(g: Value, y: Value, x: Value, slope: Value) -> tuple[Value, 
     return (x > 0).select(g, slope * g), (x > 0).select(0, x * g)
 
 
-declare("add", np.add, Amp.PROMOTE, call="Add", commutes=True, wraps=True, gradient=lambda g, y, a, b: (g, g))
-declare("sub", np.subtract, Amp.PROMOTE, call="Sub", wraps=True, gradient=lambda g, y, a, b: (g, -g))
+declare(
+    "add",
+    np.add,
+    Amp.PROMOTE,
+    call="Add",
+    signless=True,
+    commutes=True,
+    wraps=True,
+    gradient=lambda g, y, a, b: (g, g),
+)
+declare(
+    "sub",
+    np.subtract,
+    Amp.PROMOTE,
+    call="Sub",
+    signless=True,
+    wraps=True,
+    gradient=lambda g, y, a, b: (g, -g),
+)
 declare(
     "mul",
     np.multiply,
     Amp.PROMOTE,
     call="Mul",
+    signless=True,
     commutes=True,
     wraps=True,
     gradient=lambda g, y, a, b: (g * b, g * a),
@@ -168,18 +186,11 @@ declare_smooth(
 
 
 def _sign(x: Value) -> Value:
-    rest = x if x.dtype is DType.U8 else (x < 0).select(-1, x)
+    rest = x if x.dtype.is_unsigned else (x < 0).select(-1, x)
     return (x > 0).select(1, rest)
 
 
-def _invert(x: Value) -> Value:
-    if x.dtype is DType.BOOL:
-        return x.op("equal", False)
-    return (255 if x.dtype is DType.U8 else -1) - x
-
-
 declare("sign", lambda x: np.where(x == 0, x, np.sign(x)), Amp.KEEP_INPUT, expand=_sign)
-declare("invert", np.invert, Amp.KEEP_INPUT, [d for d in GRAPH_DTYPES if not d.is_float], expand=_invert)
 declare("logical_and", np.logical_and, Amp.KEEP_INPUT, [DType.BOOL], call="And")
 declare("logical_or", np.logical_or, Amp.KEEP_INPUT, [DType.BOOL], call="Or")
 
@@ -191,7 +202,9 @@ for _name, _numpy, _mode in (
     ("greater", np.greater, "GT"),
     ("greater_equal", np.greater_equal, "GE"),
 ):
-    declare(_name, _numpy, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, call=_mode)
+    declare(
+        _name, _numpy, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, call=_mode, signless=_mode in ("EQ", "NE")
+    )
 declare("isnan", np.isnan, Amp.KEEP_INPUT, GRAPH_DTYPES, DType.BOOL, expand=lambda x: x.op("not_equal", x))
 declare("isfinite", np.isfinite, Amp.KEEP_INPUT, FLOATS, DType.BOOL, expand=lambda x: x.op("abs") < math.inf)
 

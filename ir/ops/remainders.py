@@ -33,7 +33,7 @@ def _signs_differ(rest: Value, y: Value) -> Value:
 def _remainder(x: Value, y: Value) -> Value:
     """With the sign of `y`, as in Python."""
     rest = _fmod(x, y)
-    if x.dtype is DType.U8:
+    if x.dtype.is_unsigned:
         return rest
     result = _signs_differ(rest, y).select(rest + y, rest)
     if x.dtype.is_float:

@@ -70,6 +70,8 @@ class OpSchema:
     """Whether its two operands may swap."""
     wraps: bool = False
     """Whether an integer result can leave its type's range, and so wrap."""
+    signless: bool = False
+    """Whether it gives the same bits for signed and unsigned operands."""
     indices: int | None = None
     """Which operand, if any, holds positions along the first operand's `axis`."""
     source_index: Callable[..., Index] | None = None

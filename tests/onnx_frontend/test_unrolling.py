@@ -5,8 +5,10 @@ import pytest
 from graph_tools import normal, op_names
 from onnx_tools import assert_outputs, parse, run_imported
 
+import ascforge as af
 from ascforge import onnx_backend
 from ascforge.compiler.frontend.onnx import import_onnx
+from ascforge.ir.builder import Builder
 from ascforge.ir.errors import AscforgeError
 
 X = normal(2, 3, 4)
@@ -82,7 +84,7 @@ LOOP = 'y = Loop("", yes, x) <body = b (int64 i, bool c, a) => (bool d, h) { %s 
         (LOOP % "h = Identity(a)  d = Identity(c)", "over 4,096 steps"),
         (LOOP % "h = Det(a)  d = Identity(c)", "'Det': 1 node"),
         ("y = SequenceConstruct(x)", "output 'y': a sequence stands where only a tensor can"),
-        ("s = SequenceConstruct(x)  y = Celu(s)", "a sequence stands where only a tensor can"),
+        ("s = SequenceConstruct(x)  y = Shrink(s)", "a sequence stands where only a tensor can"),
         ("s = SequenceConstruct(x)  y = SequenceAt(s, one)", "position 1 is outside a sequence of 1"),
         ("y = SequenceAt(x, one)", "must be a sequence"),
     ],
@@ -90,3 +92,62 @@ LOOP = 'y = Loop("", yes, x) <body = b (int64 i, bool c, a) => (bool d, h) { %s 
 def test_refusals(body, message):
     with pytest.raises(AscforgeError, match=message):
         import_onnx(model_of(body))
+
+
+LONG_BODY = "h0 = Asin(ay) " + " ".join(f"h{i + 1} = Acos(h{i})" for i in range(8)) + " hy = Atan(h8)"
+
+
+def counted(name, source, body):
+    """The body makes `h` and the name from `a` and the name."""
+    head = f"b (int64 i{name}, bool c{name}, a{name}) => (bool d{name}, h{name})"
+    return f"{name} = Loop(n, yes, {source}) <body = {head} {{ d{name} = Identity(c{name}) {body} }}>"
+
+
+@pytest.mark.parametrize(
+    ("trips", "body", "message"),
+    [
+        (
+            4000,
+            counted("y", "x", counted("hy", "ay", "hhy = Neg(ahy)")),
+            "would take the graph over the limit",
+        ),
+        (4000, counted("y", "x", LONG_BODY), "3,998 more iterations"),
+        (10**9, counted("y", "x", "hy = Neg(ay)"), "over 4,096 steps"),
+    ],
+)
+def test_a_loop_over_a_limit_is_refused_before_it_is_unrolled(monkeypatch, trips, body, message):
+    built, op = [], Builder.op
+    monkeypatch.setattr(Builder, "op", lambda *args, **attrs: built.append(1) or op(*args, **attrs))
+    with pytest.raises(AscforgeError, match=message):
+        import_onnx(parse(f"g (float[2] x) => (y) <int64 n = {{{trips}}}, bool yes = {{1}}> {{ {body} }}"))
+    assert len(built) < 10_000
+
+
+def branches(taken, other):
+    return parse(f"""g (float[3] x, int64[2] at, bool c) => (float[?] y) <float[4, 3] w = {{{"1," * 11}1}}> {{
+        y = If(c) <then_branch = t () => (a) {{ {taken} }}, else_branch = e () => (b) {{ {other} }}> }}""")
+
+
+def test_a_branch_that_is_not_taken_reads_nothing_out_of_range():
+    model = branches("g = Gather(x, at) a = Softmax(g)", "b = Cast<to=1>(at)")
+    inputs = {"x": np.float32([1, 2, 3]), "at": np.int64([7, -900]), "c": np.array(False)}
+    program = af.compile(model)
+    assert program.run(inputs)["y"].tolist() == [7, -900]
+    with pytest.raises(AscforgeError, match="out of range"):
+        program.run(inputs | {"c": np.array(True)})
+
+
+def test_a_branch_that_is_not_taken_puts_no_nan_in_a_gradient():
+    program = af.compile(branches("r = Sqrt(x) l = Log(r) a = Softmax(l)", "b = Neg(x)"), grad=True)
+    inputs = {"x": np.float32([-1, 0, 4]), "at": np.int64([0, 0]), "c": np.array(False)}
+    assert program.run(inputs | {"grad_y": np.float32([1, 2, 3])})["grad_x"].tolist() == [-1, -2, -3]
+
+
+def test_a_branch_that_suits_other_shapes_needs_its_condition():
+    model = branches("a = MatMul(x, w)", "b = Neg(x)")
+    (y,) = onnx_backend.run_model(model, [np.float32([1, 2, 3]), np.int64([0, 0]), np.array(False)])
+    assert y.tolist() == [-1, -2, -3]
+    with pytest.raises(AscforgeError, match=r"one branch cannot be compiled .*MatMul.* input 'c'.*--weights"):
+        af.compile(model)
+    with pytest.raises(AscforgeError, match="cannot be multiplied"):
+        af.compile(model, weights={"c": np.array(True)})

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
@@ -54,6 +54,11 @@ class NotConstantError(AscforgeError):
         self.inputs = tuple(inputs)
 
 
+class RunSubgraph(Protocol):
+    def __call__(self, graph: onnx.GraphProto, inputs: Sequence[Item], trips_left: int = 0) -> list[Item]:
+        """Imports one of the node's subgraphs. A loop says how many trips are sure, with this one."""
+
+
 @dataclass(frozen=True)
 class Call:
     builder: Builder
@@ -62,8 +67,7 @@ class Call:
     opset: int
     inputs: Sequence[Item | None]
     model_path: Path | None
-    run: Callable[[onnx.GraphProto, Sequence[Item]], list[Item]]
-    """Imports one of the node's subgraphs on these inputs."""
+    run: RunSubgraph
 
     def item(self, index: int) -> Item:
         item = self.inputs[index] if index < len(self.inputs) else None

@@ -14,9 +14,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.folding import as_float64, same_nans
 from ascforge.ir.value import Value
 
-CONSTANT_ONLY = frozenset(
-    "BitShift BitwiseAnd BitwiseOr BitwiseXor Compress NonZero Unique".split()  # noqa: SIM905
-)
+CONSTANT_ONLY = frozenset(("Compress", "NonZero", "Unique"))
 """Ops without a converter that exporters leave in their arithmetic on shapes and tables."""
 
 _CHEAPER_FOLDED = frozenset(("Acos", "Asin", "Atan", "TopK"))
@@ -26,7 +24,7 @@ _ARITHMETIC = frozenset(
     """Abs Add Ceil Clip Concat Cos CumSum Div Equal Exp Expand Flatten Floor Gather Greater GreaterOrEqual
     Less LessOrEqual Log MatMul Max Min Mod Mul Neg Pow Reciprocal ReduceMax ReduceMean ReduceMin ReduceProd
     ReduceSum Reshape Round Sign Sin Slice Split Sqrt Squeeze Sub Sum Tanh Tile Transpose Trilu Unsqueeze
-    Where""".split()  # noqa: SIM905
+    Where BitShift BitwiseAnd BitwiseOr BitwiseXor""".split()  # noqa: SIM905
 )
 _MAX_SETTING_ELEMENTS = 64
 

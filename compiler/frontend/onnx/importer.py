@@ -20,12 +20,13 @@ from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opse
 from ascforge.compiler.frontend.onnx.support import WIDE, check_support
 from ascforge.compiler.frontend.onnx.tensors import TensorReader, is_graph_dtype
 from ascforge.compiler.frontend.onnx.weights import fitted, replaced_weights, trained_names
+from ascforge.compiler.passes.branches import guard_reads
 from ascforge.ir.builder import Builder
 from ascforge.ir.constants import Constant, Deferred
 from ascforge.ir.dtypes import DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Origin
-from ascforge.ir.limits import check_node_count
+from ascforge.ir.limits import check_node_count, check_unrolling
 from ascforge.ir.value import Value
 
 
@@ -76,6 +77,8 @@ class _Scope:
     """The nodes whose bodies enclose this one."""
     visible: bool = True
     """False inside the standard's definition of an op, whose nodes and names the user never wrote."""
+    repeats: int = 1
+    """How many more times, at the least, the enclosing loops will import these nodes."""
 
 
 class _Importer:
@@ -106,7 +109,8 @@ class _Importer:
             self._define_inputs(scope, shapes, dims, {n: x for n, x in constants.items() if n in inputs})
             results = self._run_graph(graph, nodes, scope, weights)
         names = [info.name for info in graph.output]
-        return self.builder.finish(dict(zip(names, map(self._output, names, results), strict=True)))
+        built = self.builder.finish(dict(zip(names, map(self._output, names, results), strict=True)))
+        return guard_reads(built) if any(node.origin.op == "If" for node in built.nodes) else built
 
     def _define_inputs(
         self,
@@ -227,12 +231,16 @@ class _Importer:
         results = dict(zip(wanted, self._run_nodes(nodes, scope, wanted), strict=True))
         return [results.get(formal, np.empty(0)) for formal in function.output]
 
-    def _run_subgraph(self, scope: _Scope, graph: onnx.GraphProto, inputs: Sequence[Item]) -> list[Item]:
+    def _run_subgraph(
+        self, scope: _Scope, graph: onnx.GraphProto, inputs: Sequence[Item], trips_left: int = 0
+    ) -> list[Item]:
         names = [info.name for info in graph.input]
         if len(names) != len(inputs):
             raise AscforgeError(f"its body takes {len(names)} input(s), not {len(inputs)}; export it again")
         scope = replace(scope, values=ChainMap(dict(zip(names, inputs, strict=True)), scope.values))
+        scope = replace(scope, repeats=scope.repeats * trips_left or 1)
         nodes = self._needed(graph, {*outer_reads(graph), *names})
+        check_unrolling(self.converted, len(nodes), scope.repeats)
         self._check_support(nodes, scope)
         return self._run_graph(graph, nodes, scope)
 

@@ -21,7 +21,10 @@ class DataType:
     DT_BF16 = DType.BF16
     DT_INT64 = DType.I64
     DT_INT32 = DType.I32
+    DT_INT16 = DType.I16
     DT_INT8 = DType.I8
+    DT_UINT32 = DType.U32
+    DT_UINT16 = DType.U16
     DT_UINT8 = DType.U8
     DT_BOOL = DType.BOOL
 

@@ -110,6 +110,10 @@ def compute(builder: VectorBuilder, op: str, operands: list[Operand]) -> UbValue
     assert call is not None
     if op == "prelu":
         return _prelu(builder, *operands)
+    if call in ("And", "Or"):
+        return _bitwise(builder, call, operands)
+    if call in ("ShiftLeft", "ShiftRight"):
+        return _shift(builder, op, call, *operands)
     if call not in CALLS:
         return _round(builder, call, expand(builder, operands[0], joint_layout(*operands)))
     if len(operands) == 2 and not CALLS[call].scratch:
@@ -142,12 +146,7 @@ def _binary(
     if isinstance(left, Scalar) and ops.lookup(op).commutes:
         left, right = right, left
     if not CALLS[call].types.allow(dtype, builder.arch):
-        sources = tuple(
-            x if isinstance(x, Scalar) else expand(builder, x, layout).window for x in (left, right)
-        )
-        result = builder.new(dtype, layout)
-        builder.emit(ScalarLoop(op, result.window, sources, builder.count(layout)))
-        return result
+        return _one_by_one(builder, op, left, right)
     if isinstance(left, UbValue) and isinstance(right, Scalar):
         name, scalar = _scalar_form(call, right)
         if name and CALLS[name].types.allow(dtype, builder.arch):
@@ -161,6 +160,34 @@ def _binary(
     if CALLS[call].types.allow(dtype, builder.arch, strided=True):
         return call_broadcasting(builder, call, left, right, role)
     return _counted(builder, call, [expand(builder, x, layout) for x in (left, right)], role)
+
+
+def _one_by_one(builder: VectorBuilder, op: str, *operands: Operand) -> UbValue:
+    layout = joint_layout(*operands)
+    sources = tuple(x if isinstance(x, Scalar) else expand(builder, x, layout).window for x in operands)
+    result = builder.new(operands[0].dtype, layout)
+    builder.emit(ScalarLoop(op, result.window, sources, builder.count(layout)))
+    return result
+
+
+def _bitwise(builder: VectorBuilder, call: str, operands: list[Operand]) -> UbValue:
+    """Sixteen bits at a time, which is all that A2 has."""
+    layout = joint_layout(*operands)
+    sources = tuple(expand(builder, x, layout).window.as_type(DType.U16) for x in operands)
+    result = builder.new(operands[0].dtype, layout)
+    count = builder.count(layout) * (result.dtype.size // 2)
+    builder.emit(Elementwise(result.window.as_type(DType.U16), sources, call, count))
+    return result
+
+
+def _shift(builder: VectorBuilder, op: str, call: str, x: Operand, amount: Operand) -> UbValue:
+    """The vector unit takes one amount for all lanes. Its signed left shift would keep the sign."""
+    known = amount.value if isinstance(amount, Scalar) else None
+    if x.dtype is not DType.I32 or not isinstance(known, int) or not 0 <= known < 32:
+        return _one_by_one(builder, op, x, amount)
+    assert isinstance(x, UbValue)
+    dtype = DType.U32 if call == "ShiftLeft" else DType.I32
+    return _counted(builder, call, [x.as_type(dtype), Scalar(known, dtype)]).as_type(DType.I32)
 
 
 def _scalar_form(call: str, scalar: Scalar) -> tuple[str | None, Scalar]:

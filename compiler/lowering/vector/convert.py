@@ -10,6 +10,7 @@ from ascforge.ir.isa.calls import cast_modes
 from ascforge.ir.isa.vector import Cast, Elementwise
 
 _BYTES = (DType.I8, DType.U8)
+_SHORTS = (DType.I16, DType.U16)
 
 
 def cast_window(
@@ -37,10 +38,20 @@ def to_f32(builder: VectorBuilder, value: Operand) -> Operand:
 
 
 def convert(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
-    """The graph's `cast`: floats truncate and saturate, and integers wrap."""
+    """The graph's `cast`: floats truncate and saturate, and integers wrap.
+
+    i16, u16 and u32 meet only i32 here.
+    """
     if dtype is DType.BOOL:
         tested = to_f32(builder, value) if value.dtype is DType.BF16 else value
         return compare(builder, "NE", tested, Scalar(0, tested.dtype))
+    if {value.dtype, dtype} == {DType.I32, DType.U32}:
+        return value.as_type(dtype)
+    if value.dtype in _SHORTS:  # A2 widens i16 only to floats
+        whole = cast(builder, cast(builder, value.as_type(DType.I16), DType.F32), DType.I32)
+        return whole if value.dtype is DType.I16 else _low_bits(builder, whole, DType.U16)
+    if dtype in _SHORTS:
+        return cast(builder, _low_bits(builder, value, DType.I16), DType.I16).as_type(dtype)
     if value.dtype.is_integer and dtype.is_integer:
         if value.dtype is DType.I64:
             value = _low_words(builder, value)
@@ -70,14 +81,18 @@ def _low_words(builder: VectorBuilder, value: UbValue) -> UbValue:
 
 def wrap(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
     """Brings an i32 that holds an 8-bit integer back into that type's range."""
-    if dtype not in _BYTES:
-        return value
+    return _low_bits(builder, value, dtype) if dtype in _BYTES else value
+
+
+def _low_bits(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
+    """The i32 that equals these bits of an i32, taken as a narrower type."""
+    spare = 32 - 8 * dtype.size
     result = builder.new(DType.I32, value.layout, dtype.short)
     count = builder.count(value.layout)
     top = result.window.as_type(DType.U32)
-    back = result.window if dtype is DType.I8 else top
+    back = top if dtype.is_unsigned else result.window
     builder.emit(
-        Elementwise(top, (value.window.as_type(DType.U32), Scalar(24, DType.U32)), "ShiftLeft", count),
-        Elementwise(back, (back, Scalar(24, back.dtype)), "ShiftRight", count),
+        Elementwise(top, (value.window.as_type(DType.U32), Scalar(spare, DType.U32)), "ShiftLeft", count),
+        Elementwise(back, (back, Scalar(spare, back.dtype)), "ShiftRight", count),
     )
     return result

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import onnx
+
 from ascforge.compiler.frontend.arrange import flip, pick, stack
 from ascforge.compiler.frontend.onnx.call import (
     Call,
@@ -11,9 +13,11 @@ from ascforge.compiler.frontend.onnx.call import (
     converts,
     resolve_axes,
 )
+from ascforge.compiler.frontend.onnx.ordering import needed_nodes, outer_reads, reads
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.limits import check_unrolling
 from ascforge.ir.value import Value
 
 _MAX_STEPS = 4096
@@ -51,19 +55,40 @@ def loop(call: Call) -> list[Item]:
     going = call.known(1).item() if call.has(1) else True
     state = [call.item(index) for index in range(2, len(call.inputs))]
     steps: list[list[Item]] = []
+    sure = 0 if limit is None or call.has(1) else limit
     while going and (limit is None or len(steps) < limit):
-        _check_steps(len(steps) + 1)
         counter = call.builder.const(len(steps), DType.I64)
-        condition, *results = call.run(body, [counter, call.builder.const(True), *state])
+        condition, *results = _trip(call, [counter, call.builder.const(True), *state], len(steps), sure)
         steps.append(results[len(state) :])
         state = results[: len(state)]
         if call.has(1):
             going = _goes_on(as_value(call.builder, condition))
+            if limit is not None and len(steps) == 1 and not _may_stop_early(body):
+                sure = limit
     if steps:
         return [*state, *(_stacked(call, column) for column in zip(*steps, strict=True))]
     types = [info.type.tensor_type for info in body.output[1 + len(state) :]]
     empty = [(graph_dtype(t.elem_type), (0, *(dim.dim_value for dim in t.shape.dim))) for t in types]
     return [*state, *(call.builder.const(0, dtype).broadcast(shape) for dtype, shape in empty)]
+
+
+def _may_stop_early(body: onnx.GraphProto) -> bool:
+    """Whether the condition depends on the counter or the state. If not, one trip settles it."""
+    given = {*outer_reads(body), *(value.name for value in (*body.initializer, *body.input))}
+    condition = [value.name for value in body.output[:1]]
+    read = {name for node in needed_nodes(body.node, given, condition) for name in reads(node)}
+    return not read.union(condition).isdisjoint(value.name for value in (*body.input[:1], *body.input[2:]))
+
+
+def _trip(call: Call, inputs: Sequence[Item], done: int, sure: int) -> list[Item]:
+    """One trip of a loop that takes at least `sure`."""
+    left = max(sure - done, 1)
+    _check_steps(done + left)
+    before = call.builder.node_count
+    results = call.run(call.attr("body"), inputs, left)
+    if done:  # the first trip also builds what all of them share
+        check_unrolling(call.builder.node_count, call.builder.node_count - before, left - 1)
+    return results
 
 
 def _goes_on(condition: Value) -> bool:
@@ -91,10 +116,9 @@ def scan(call: Call) -> list[Item]:
     lengths = sorted({x.shape[0] for x in sources})
     if len(lengths) > 1 or not lengths[0]:
         raise AscforgeError(f"the scanned axes have lengths {lengths}; give them one length above 0")
-    _check_steps(lengths[0])
     steps = []
     for step in range(lengths[0]):
-        results = call.run(call.attr("body"), [*state, *(pick(x, 0, step) for x in sources)])
+        results = _trip(call, [*state, *(pick(x, 0, step) for x in sources)], step, lengths[0])
         steps.append(results[len(state) :])
         state = results[: len(state)]
     stacks = [_stacked(call, column) for column in zip(*steps, strict=True)]

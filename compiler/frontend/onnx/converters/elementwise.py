@@ -20,6 +20,9 @@ _UNARY = {name: name.lower() for name in _SAME_NAME} | {"BitwiseNot": "invert", 
 _BINARY = {
     "Add": "add",
     "And": "logical_and",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
     "Div": "div",
     "Equal": "equal",
     "Greater": "greater",
@@ -68,6 +71,12 @@ def _aligned(call: Call, x: Value, y: Value) -> Value:
 def binary(call: Call) -> Value:
     x, y = call.operands()
     return x.op(_BINARY[call.node.op_type], _aligned(call, x, y))
+
+
+@converts("BitShift")
+def shift(call: Call) -> Value:
+    x, amount = call.operands()
+    return x.op(f"bitwise_{call.choice('direction', 'LEFT', 'RIGHT').lower()}_shift", amount)
 
 
 @converts("Max", "Min")
