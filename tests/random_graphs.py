@@ -6,14 +6,16 @@ import random
 import numpy as np
 
 from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import FLOATS, GRAPH_DTYPES, DType, TensorType
+from ascforge.ir.dtypes import FLOATS, DType, TensorType
 from ascforge.ir.graph import Origin
 
 EXTENTS = (1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 64, 65, 100, 129, 257)
 LONG_EXTENTS = (1000, 2049, 4096, 4097, 20011, 70001)
+DTYPES = (*FLOATS, DType.I64, DType.I32, DType.I8, DType.U8, DType.BOOL)
+"""Spelled out, so that a seed draws the same graph at every commit."""
 
 
-def random_graph(seed, *, dtypes=GRAPH_DTYPES, max_elements=80_000, max_steps=8):
+def random_graph(seed, *, dtypes=DTYPES, max_elements=80_000, max_steps=8):
     return _Generator(random.Random(seed), dtypes, max_elements).graph(max_steps)
 
 
