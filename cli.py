@@ -17,6 +17,7 @@ from ascforge.driver.arguments import (
     reported,
     run_options,
 )
+from ascforge.ir.names import DEFAULT_NAME
 from ascforge.runtime.diff.random_inputs import KINDS
 
 __all__ = ["main"]
@@ -39,6 +40,7 @@ def main() -> None:
 @main.command("compile")
 @click.argument("model")
 @click.option("-o", "--output", type=PATH, required=True, metavar="DIR", help="The build folder.")
+@click.option("--name", default=DEFAULT_NAME, metavar="PREFIX", help="Names the C API; model by default.")
 @click.option("--check", is_flag=True, help="Write nothing; exit 1 with a diff if DIR is stale.")
 @click.option("--force", is_flag=True, help="Overwrite files that were edited by hand.")
 @reported

@@ -59,13 +59,21 @@ def _holds(folder: Path, path: str, content: Content) -> bool:
 
 
 def _refuse_sources(folder: Path, paths: list[str], sources: Collection[Path]) -> None:
-    present = [source for source in sources if os.path.exists(source)]
+    read = {_identity(source) for source in sources} - {None}
     for file in (folder / path for path in paths):
-        if os.path.exists(file) and any(map(file.samefile, present)):
+        if _identity(file) in read:
             raise AscforgeError(
                 "the model is read from this file, and the build needs its name; compile into another folder",
                 str(file),
             )
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """The same for every name of a file, through links too."""
+    with suppress(OSError, ValueError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
 
 
 def _refuse_to_lose(folder: Path, paths: list[str], ours: set[tuple[str, str]], force: bool) -> None:

@@ -68,10 +68,12 @@ def describe_program(program: LoweredProgram) -> dict[str, Any]:
     }
 
 
-def format_manifest(program: LoweredProgram, options: Mapping[str, Any], files: Mapping[str, Content]) -> str:
+def format_manifest(
+    program: LoweredProgram, name: str, options: Mapping[str, Any], files: Mapping[str, Content]
+) -> str:
     """`files` are the folder's other files. Their digests tell ours from the user's, and from edits."""
     digests = {path: digest(path, content) for path, content in files.items()}
-    manifest = {**describe_program(program), "options": options, "files": digests}
+    manifest = {**describe_program(program), "name": name, "options": options, "files": digests}
     for entry, kernel in zip(manifest["kernels"], program.kernels, strict=True):
         entry["work"] = work_digest(kernel)
     return format_json(manifest) + "\n"

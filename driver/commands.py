@@ -9,8 +9,10 @@ from ascforge.codegen import terminal
 from ascforge.codegen.build_folder import save_folder, stale_files
 from ascforge.codegen.manifest import MANIFEST, format_json
 from ascforge.codegen.outcome import Status, counted, printable
+from ascforge.codegen.project import check_name
 from ascforge.driver.arguments import say
 from ascforge.driver.build import build_files
+from ascforge.driver.files_read import files_read
 from ascforge.driver.load import load_model
 from ascforge.driver.options import Options
 from ascforge.driver.output_paths import check_outputs
@@ -23,25 +25,30 @@ from ascforge.runtime.array_files import write_arrays
 
 
 def compile_command(
-    model: str, output: Path, check: bool, force: bool, options: Options, as_json: bool
+    model: str, output: Path, name: str, check: bool, force: bool, options: Options, as_json: bool
 ) -> Status:
     if check and force:
         raise AscforgeError("--check writes nothing, so there is nothing to --force; drop one")
+    check_name(name)
     with terminal.progress_bar():
-        loaded = load_model(model, options)
+        with files_read() as sources:
+            loaded = load_model(model, options)
         program = lower(loaded.graph, loaded.options).program
-        files = build_files(program, loaded.options.recorded())
+        files = build_files(program, loaded.options.recorded(), name)
     if check:
-        return _report_stale(output, stale_files(output, files), loaded.options, as_json)
-    save_folder(output, files, force=force)
+        return _report_stale(output, stale_files(output, files), loaded.options, name, as_json)
+    save_folder(output, files, force=force, sources=sources)
     for note in (*loaded.notes, *(f"{k.name}: {note}" for k in program.kernels for note in k.notes)):
         say("note", note)
-    done = f"Wrote {counted(len(program.kernels), 'kernel')} for {program.target.name} to {output}"
+    kernels = counted(len(program.sources), "kernel")
+    if len(program.kernels) > len(program.sources):
+        kernels += f" in {len(program.kernels)} launches"
+    done = f"Wrote {kernels} for {program.target.name} to {output}"
     click.echo(cast(bytes, files[MANIFEST]).decode().rstrip() if as_json else printable(done))
     return Status.PASSED
 
 
-def _report_stale(folder: Path, stale: dict[str, str], options: Options, as_json: bool) -> Status:
+def _report_stale(folder: Path, stale: dict[str, str], options: Options, name: str, as_json: bool) -> Status:
     if as_json:
         _print_json({"passed": not stale, "stale": stale})
     elif stale:
@@ -49,7 +56,7 @@ def _report_stale(folder: Path, stale: dict[str, str], options: Options, as_json
         say("stale", f"{counted(len(stale), 'file')} in {folder}; compile again without --check")
     else:
         click.echo(printable(f"{folder} is up to date"))
-    if stale and (others := other_options(folder, options)):
+    if stale and (others := other_options(folder, options, name)):
         say("note", f"{folder} was compiled with {'; '.join(others)}; to check it, give the same options")
     return Status.FAILED if stale else Status.PASSED
 
@@ -83,8 +90,9 @@ def run_command(model: str, output: Path, as_json: bool, **arguments: Any) -> No
     from ascforge.driver.run import run_model
 
     check_outputs([output], [model, arguments["inputs"], arguments["options"].weights], arrays=True)
-    with terminal.progress_bar() as progress:
+    with terminal.progress_bar() as progress, files_read() as sources:
         outputs, notes = run_model(model, progress=progress, **arguments)
+    check_outputs([output], sources, arrays=True)
     write_arrays(output, outputs)
     for note in notes:
         say("note", note)
@@ -107,7 +115,7 @@ def diff_command(
     found, outcomes = find_jobs(models, DiffJob(None, **arguments)), []
     sources = [path for job in found for path in (job.model, job.inputs, job.expected, job.options.weights)]
     check_outputs([junit, html], sources)
-    with terminal.progress_bar() as progress:
+    with terminal.progress_bar() as progress, files_read() as opened:
         for outcome in run_jobs(found, jobs, progress):
             outcomes.append(outcome)
             with progress.hidden():
@@ -116,6 +124,7 @@ def diff_command(
                 elif not as_json:
                     terminal.show_outcome(outcome)
     status = max(outcome.status for outcome in outcomes)
+    check_outputs([junit, html], opened)
     if junit:
         write_whole(junit, format_junit(outcomes))
     if html:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ascforge.driver.files_read import files_read
 from ascforge.driver.load import load_model
 from ascforge.driver.options import UNSET, Options
 from ascforge.driver.program import Program, lower
@@ -49,7 +50,12 @@ def compile(
         seed=seed,
         state=state,
     )
-    loaded = load_model(model, options, example_inputs=example_inputs)
+    with files_read() as sources:
+        loaded = load_model(model, options, example_inputs=example_inputs)
     return Program(
-        lower(loaded.graph, loaded.options).program, loaded.options, loaded.second_opinion, loaded.state
+        lower(loaded.graph, loaded.options).program,
+        loaded.options,
+        loaded.second_opinion,
+        loaded.state,
+        sources,
     )

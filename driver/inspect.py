@@ -6,6 +6,7 @@ from typing import Any
 from ascforge.codegen.emit import emit_kernel
 from ascforge.codegen.report import format_report, format_trace
 from ascforge.codegen.summary import find_kernel, summarise
+from ascforge.driver.files_read import files_read
 from ascforge.driver.load import load_model
 from ascforge.driver.options import Options
 from ascforge.driver.output_paths import check_outputs
@@ -25,7 +26,9 @@ def inspect_model(
 ) -> dict[str, Any]:
     """The summary of the whole program, or of one kernel with its source `text`. The files cover it all."""
     check_outputs([html, trace], [model, options.weights])
-    loaded = load_model(model, options)
+    with files_read() as sources:
+        loaded = load_model(model, options)
+    check_outputs([html, trace], sources)
     program = lower(loaded.graph, loaded.options).program
     number = None if kernel is None else find_kernel(program, kernel)
     if html:

@@ -18,6 +18,7 @@ from ascforge.compiler.frontend.tracer.tracing import Placeholder, Traced, defin
 from ascforge.compiler.frontend.tracer.training import with_gradient
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.compiler.passes.bind import bind_inputs
+from ascforge.driver.files_read import files_read
 from ascforge.driver.inputs import read_weights
 from ascforge.driver.options import Options
 from ascforge.driver.plain_loops import second_opinion
@@ -98,14 +99,16 @@ class Jitted(Function):
     def _compile(self, call: CallArguments) -> _Compiled:
         key = call.key
         if key not in self._compiled:
-            traced = self._trace(call)
-            weights = read_weights(self._weights)
+            with files_read() as sources:
+                traced = self._trace(call)
+                weights = read_weights(self._weights)
             with user_call(definition(self).op):
                 notes = (*traced.notes, *_weight_notes(weights, traced.parameters.nodes))
             values = traced.weights(weights, self._seed)
             graph = bind_inputs(traced.graph, values)
             options = Options.parse(**self._options)
-            program = Program(lower(graph, options).program, options, second_opinion(traced, values, options))
+            opinion = second_opinion(traced, values, options)
+            program = Program(lower(graph, options).program, options, opinion, sources=sources)
             self._compiled[key] = _Compiled(replace(traced, notes=notes), program)
         return self._compiled[key]
 

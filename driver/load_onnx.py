@@ -14,6 +14,7 @@ from ascforge.compiler.frontend.onnx import (
     load_model,
 )
 from ascforge.compiler.frontend.onnx.loading import Source
+from ascforge.driver.files_read import note_read
 from ascforge.driver.model import Hints, Model, with_backward
 from ascforge.driver.options import Options
 from ascforge.ir.constants import Constant
@@ -27,6 +28,10 @@ def load_onnx(source: Path | onnx.ModelProto, options: Options, hints: Hints) ->
     """A weight replaces the initializer of its name, or turns the input of its name into a constant."""
     model = load_model(source)
     weights = options.read_weights()
+    # The importer never opens the file of an initializer that is replaced or unused.
+    for entry in (entry for tensor in model.proto.graph.initializer for entry in tensor.external_data):
+        if model.path and entry.key == "location":
+            note_read(model.path.parent / entry.value)
     declared = declared_inputs(model)
     inputs = {
         name: f"{dtype}{format_axes(axes)}" for name, (dtype, axes) in declared.items() if name not in weights

@@ -1,7 +1,7 @@
 """Refuses a path for a result that would take the place of the user's own files."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,9 @@ _NEVER_A_RESULT = (".onnx", ".onnx_data", ".data", ".pt2", ".py", ".pb", ".bin",
 _ARRAY_FILES = (".npz", ".npy", ".safetensors")
 
 
-def check_outputs(outputs: Iterable[Path | None], sources: Sequence[object], *, arrays: bool = False) -> None:
+def check_outputs(
+    outputs: Iterable[Path | None], sources: Collection[object], *, arrays: bool = False
+) -> None:
     """A slip of the hand, such as `--junit *.onnx`, must not put a result in place of the user's work."""
     foreign = _NEVER_A_RESULT if arrays else _NEVER_A_RESULT + _ARRAY_FILES
     taken = set()
@@ -32,7 +34,7 @@ def check_outputs(outputs: Iterable[Path | None], sources: Sequence[object], *, 
 
 def _reads(source: Path, output: Path) -> bool:
     """A folder of arrays may hold a run's output_N.npy beside its inputs."""
-    with suppress(OSError):
+    with suppress(OSError, ValueError):
         if not source.is_dir():
             return output.samefile(source)
         is_input = output.suffix.lower() == ".npy" and not output.name.startswith("output_")

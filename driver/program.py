@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from ascforge.driver.options import DEFAULT_TARGET, Options
 from ascforge.driver.state import State, with_state
 from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.graph import Graph
+from ascforge.ir.names import DEFAULT_NAME
 from ascforge.ir.program import LoweredProgram
 from ascforge.runtime.array_files import Arrays
 from ascforge.runtime.launch import collect_outputs
@@ -33,7 +34,9 @@ class Program:
         options: Options | None = None,
         second_opinion: SecondOpinion | None = None,
         state: State | None = None,
+        sources: Collection[Path] = (),
     ) -> None:
+        self._sources = sources
         self._lowered = lowered
         self._second_opinion = second_opinion
         self._options = options or Options()
@@ -76,12 +79,13 @@ class Program:
         self._held = self._state.after(outputs)
         return {name: array for name, array in outputs.items() if name not in self._state.unreturned}
 
-    def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Writes a build folder. Files that were edited by hand are overwritten only with `force`."""
+    def save(self, folder: str | os.PathLike[str], *, force: bool = False, name: str = DEFAULT_NAME) -> None:
+        """Writes a build folder, whose C API starts with `name`. Only `force` overwrites a hand edit."""
         from ascforge.codegen.build_folder import save_folder
         from ascforge.driver.build import build_files
 
-        save_folder(Path(folder), build_files(self._lowered, self._options.recorded()), force=force)
+        files = build_files(self._lowered, self._options.recorded(), name)
+        save_folder(Path(folder), files, force=force, sources=self._sources)
 
     def __repr__(self) -> str:
         lowered, count = self._lowered, len(self._lowered.kernels)

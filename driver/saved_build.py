@@ -14,7 +14,7 @@ from ascforge.ir.dtypes import DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.files import explained, read_bytes
 from ascforge.ir.limits import check_size
-from ascforge.ir.names import Names
+from ascforge.ir.names import DEFAULT_NAME, Names
 from ascforge.ir.program import GlobalTensor, Role
 from ascforge.ir.target import Target, Unit, find_target
 
@@ -51,6 +51,7 @@ class SavedLaunch:
 @dataclass(frozen=True)
 class SavedBuild:
     folder: Path
+    name: str
     options: Options
     target: Target
     tensors: Mapping[str, GlobalTensor]
@@ -103,13 +104,16 @@ def read_build(folder: Path) -> SavedBuild:
         raise AscforgeError(f"this manifest is damaged ({error}); {AGAIN}", str(path)) from error
 
 
-def other_options(folder: Path, given: Options) -> list[str]:
+def other_options(folder: Path, given: Options, name: str) -> list[str]:
     """Each option that the folder was compiled with and `given` does not repeat."""
     try:
-        saved = read_build(folder).options
+        saved = read_build(folder)
     except AscforgeError:
         return []
-    before, now = ({"target": options.chip().name, **options.recorded()} for options in (saved, given))
+    before, now = (
+        {"name": prefix, "target": options.chip().name, **options.recorded()}
+        for prefix, options in ((saved.name, saved.options), (name, given))
+    )
     return [f"{key}={before[key]}, not {now[key]}" for key in before if before[key] != now[key]]
 
 
@@ -134,7 +138,7 @@ def _parse(folder: Path, manifest: Any) -> SavedBuild:
         if tensor.role in (Role.OUTPUT, Role.WORKSPACE) and tensor.type.size and tensor.name not in written:
             raise ValueError(f"no kernel writes {tensor.label!r}")
     digests = {**manifest["files"], WEIGHTS: manifest["files"][WEIGHTS]}
-    return SavedBuild(folder, options, target, tensors, launches, digests)
+    return SavedBuild(folder, str(manifest["name"]), options, target, tensors, launches, digests)
 
 
 def _tensors(manifest: Any) -> dict[str, GlobalTensor]:
@@ -214,7 +218,7 @@ def _from_version_1(manifest: Any) -> Any:
         read.update(argument["id"] for argument in arguments[:reads])
         written.update(argument["id"] for argument in arguments[reads:])
         kernels.append({**kernel, "arguments": arguments, "reads": reads, "work": None})
-    return {**manifest, "kernels": kernels}
+    return {**manifest, "name": DEFAULT_NAME, "kernels": kernels}
 
 
 def _certain_reads(arguments: Sequence[Any], written: set[str], read: set[str]) -> int:

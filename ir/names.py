@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+DEFAULT_NAME = "model"
+"""What the symbols of a build's C API start with."""
 _MAX_LENGTH = 28
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from cli_tools import SLOPE, cli, cli_json, contents, refused, save_block
 
@@ -69,6 +70,75 @@ def test_a_users_file_of_the_same_name_is_kept(name, text):
     assert contents(OUT) == {name: text.encode()}
 
 
+def save_with_external_data(location):
+    model = onnx.load("block.onnx")
+    onnx.save(model, "block.onnx", save_as_external_data=True, location=location, size_threshold=0)
+    return "block.onnx", "--dim", "N=2"
+
+
+def weights_option():
+    np.savez("weights.npz", slope=SLOPE)
+    Path("weights.npz").rename("weights.bin")
+    return "block.onnx", "--dim", "N=2", "--weights", "weights.bin"
+
+
+def overridden_external_data():
+    np.savez("other.npz", slope=SLOPE * 2)
+    return *save_with_external_data("weights.bin"), "--weights", "other.npz"
+
+
+def python_that_reads():
+    np.float32([3]).tofile("weights.bin")
+    Path("reads.py").write_text(
+        "import numpy, ascforge as af\nscale = float(numpy.fromfile('weights.bin', 'f4')[0])\n"
+        "def f(x: af.Tensor([8], af.DT_FP32)):\n    return x * scale\n"
+    )
+    return ("reads.py",)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: save_with_external_data("weights.bin"),
+        weights_option,
+        overridden_external_data,
+        python_that_reads,
+    ],
+)
+def test_not_even_force_replaces_a_file_that_the_model_is_read_from(make, workdir):
+    words = make()
+    before = contents(workdir)
+    assert "weights.bin: the model is read from this" in refused("compile", *words, "-o", ".", "--force")
+    assert contents(workdir) == before
+
+
+def test_nor_does_save_or_a_result(workdir):
+    words = save_with_external_data("weights.bin")
+    Path("link").symlink_to(workdir)
+    with pytest.raises(af.AscforgeError, match="the model is read from this"):
+        af.compile("block.onnx", dims={"N": 2}).save("link", force=True)
+    save_block("block.onnx")
+    save_with_external_data("tensors")
+    for command in (["run", "--inputs", "in.npz", "-o"], ["inspect", "--html"], ["diff", "--junit"]):
+        assert "reads that file" in cli(*command, "tensors", *words, status=2).stderr
+    assert Path("tensors").read_bytes() == Path("weights.bin").read_bytes() == SLOPE.tobytes()
+
+
+def test_a_build_takes_a_name(kernel):
+    assert "with name=model, not my_net;" in cli(*COMPILE, "--name", "my_net", "--check", status=1).stderr
+    assert cli_json(*COMPILE, "--name", "my_net")["name"] == "my_net"
+    (header,) = (OUT / "include").iterdir()
+    assert header.name == "my_net.h" and "int my_net_create(MyNet** model" in header.read_text()
+    af.compile("block.onnx", dims={"N": 2}).save("api", name="my_net")
+    assert contents(Path("api")) == contents(OUT)
+
+
+@pytest.mark.parametrize("name", ["", "2x", "my-net", "../x", "x\n", "\u00e9", "all", "Time"])
+def test_a_name_that_would_not_build_is_refused(name):
+    assert "name the build" in refused(*COMPILE, "--name", name)
+    assert not OUT.exists()
+
+
 def test_a_manifest_cannot_have_files_elsewhere_removed(kernel, workdir):
     manifest = json.loads((OUT / "manifest.json").read_text())
     (OUT / "link").symlink_to(workdir)
@@ -89,7 +159,7 @@ def test_a_failed_write_leaves_the_earlier_build_whole(kernel, monkeypatch, meth
         return real(*arguments)
 
     monkeypatch.setattr(Path, method, failing)
-    assert "no space left" in refused(*COMPILE, "--no-fuse")
+    assert "no space left on device; free some space" in refused(*COMPILE, "--no-fuse")
     assert contents(OUT) == before
 
 
@@ -257,7 +327,11 @@ def test_a_path_is_taken_as_it_was_meant(workdir, monkeypatch):
 
 def test_check_sees_new_weights_and_a_missing_folder(kernel):
     save_block("block.onnx", slope=SLOPE * 2)
-    assert list(cli_json(*COMPILE, "--check", status=1)["stale"]) == ["weights.bin", "manifest.json"]
+    assert list(cli_json(*COMPILE, "--check", status=1)["stale"]) == [
+        "weights.bin",
+        "src/model.cpp",
+        "manifest.json",
+    ]
     (line,) = cli(*COMPILE[:-1], "absent", "--check", status=1).stdout.splitlines()
     assert "no build" in line
     assert not Path("absent").exists()

@@ -1,13 +1,16 @@
-"""The generated project, built by CMake for this CPU with every warning and both sanitizers on."""
+"""Generated projects in an application, built by CMake for this CPU with all warnings and both sanitizers."""
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from host_tools import ascforge, needs_compiler
 from onnx import TensorProto, helper, numpy_helper
+
+import ascforge as af
 
 pytestmark = [needs_compiler, pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")]
 
@@ -16,6 +19,17 @@ IMAGE, COUNTS = 'x "quoted" */ \\\n#error ??/', "../${HOME};\u65e5\u672c1"
 OUTPUTS = ("class", "a.b", "a/b", "%s%n \U0001f600")
 RNG = np.random.default_rng(0)
 INPUTS = (RNG.standard_normal((1, 3, 9, 11), np.float32), np.int64([7, -8, 9]))
+LAYERS = {
+    "encoder": (0.5, RNG.standard_normal((32, 32), np.float32)),
+    "text_decoder": (-0.25, RNG.standard_normal((32, 32), np.float32)),
+}
+
+
+def layer(scale):
+    def function(x: af.Tensor([4, 32], af.DT_FP32), w: af.Tensor([32, 32], af.DT_FP32)):
+        return af.sin((x * scale) @ w * scale)
+
+    return function
 
 
 def hostile_model():
@@ -50,20 +64,23 @@ def call(*command):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("project") / "with space"
-    folder.mkdir()
+    shutil.copytree(Path(__file__).parent / "embedding", folder)
+    for name, (scale, weight) in LAYERS.items():
+        af.compile(layer(scale), weights={"w": weight}, fuse=False).save(folder / name, name=name)
     onnx.save(hostile_model(), folder / "model.onnx")
     assert ascforge("compile", folder / "model.onnx", "-o", folder / "build").exit_code == 0
     for command in (
         (
             "cmake",
             "-S",
-            folder / "build",
+            folder,
             "-B",
             folder / "out",
             "-DASCFORGE_HOST=ON",
+            f"-DCMAKE_C_FLAGS={FLAGS}",
             f"-DCMAKE_CXX_FLAGS={FLAGS}",
         ),
-        ("cmake", "--build", folder / "out", "--parallel", 2),
+        ("cmake", "--build", folder / "out", "--parallel", 2, "--target", "run_model", "serve", "released"),
     ):
         done = call(*command)
         assert done.returncode == 0, done.stdout + done.stderr
@@ -73,7 +90,7 @@ def folder(tmp_path_factory):
 def run_model(folder, scratch, inputs=INPUTS, weights="build/weights.bin"):
     for at, array in enumerate(inputs):
         np.save(scratch / f"input_{at}.npy", array)
-    return call(folder / "out/run_model", folder / weights, scratch, scratch / "outputs")
+    return call(folder / "out/build/run_model", folder / weights, scratch, scratch / "outputs")
 
 
 def diff_expected(folder, scratch):
@@ -110,6 +127,43 @@ def test_it_refuses_bad_files(folder, tmp_path, inputs, weights, words):
     done = run_model(folder, tmp_path, inputs, weights)
     assert (done.returncode, words in done.stderr) == (2, True), done.stderr
     assert not (tmp_path / "outputs").exists()
+
+
+def test_it_refuses_weights_of_the_right_size_in_another_order(folder, tmp_path):
+    (tmp_path / "other.bin").write_bytes(
+        np.roll(np.fromfile(folder / "build/weights.bin", "u4"), 1).tobytes()
+    )
+    done = run_model(folder, tmp_path, weights=tmp_path / "other.bin")
+    assert (done.returncode, "another build's" in done.stderr) == (2, True), done.stderr
+
+
+def test_a_program_written_against_the_release_runs_unchanged(folder, tmp_path):
+    given = b"".join(array.tobytes() for array in INPUTS)
+    command = [folder / "out/released", folder / "build/weights.bin"]
+    done = subprocess.run(command, input=given, capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"120 <f4 4 1\n46 <i8 1 3\n")
+    assert run_model(folder, tmp_path).returncode == 0
+    assert done.stdout == b"".join(np.load(path).tobytes() for path in sorted(tmp_path.glob("outputs/*")))
+
+
+def test_two_builds_in_one_library_decode_from_a_second_thread(folder):
+    def apply(name, x):
+        scale, weight = LAYERS[name]
+        return np.sin((x * scale) @ weight * scale)
+
+    x = np.random.default_rng(1).standard_normal((4, 32), np.float32)
+    command = [folder / "out/serve", *(folder / name / "weights.bin" for name in LAYERS)]
+    done = subprocess.run(command, input=x.tobytes(), capture_output=True, timeout=60)
+    assert done.returncode == 0, done.stderr.decode()
+    decoded, encoded = np.frombuffer(done.stdout, np.float32).reshape(2, 4, 32)
+    np.testing.assert_allclose(encoded, apply("encoder", x), atol=1e-5)
+    for _ in range(3):
+        x = apply("text_decoder", apply("encoder", x))
+    np.testing.assert_allclose(decoded, x, atol=1e-5)
+    weights, no_device, other_device, no_output = done.stderr.decode().splitlines()
+    assert "another build's" in weights and no_output == "the pointer for 'output' is NULL"
+    assert no_device.startswith("launching k0_mul failed with ACL error 107002; make the stream's device")
+    assert "107003" in other_device
 
 
 def test_its_header_is_c(folder):

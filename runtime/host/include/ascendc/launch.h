@@ -30,8 +30,15 @@ void entry(uint8_t* const* arguments) {
     apply(kernel, arguments, UpTo<kCount>());
 }
 
-// Runs the kernel to its end on memory from aclrtMalloc. A fault is printed and ends the program.
-void launch(const char* name, Entry kernel, Cores cores, uint8_t* const* arguments);
+// Runs the kernel to its end on the thread's device. A launch that is refused leaves its reason to
+// aclrtGetLastError. A fault is printed and ends the program.
+void launch(const char* name, Entry kernel, Cores cores, uint8_t* const* arguments, void* stream);
+
+// While one lives, this thread's launches need no device, and run on the memory that was added to it.
+struct BorrowedMemory {
+    void add(void* address, uint64_t bytes);
+    ~BorrowedMemory();
+};
 
 // Makes a kernel known to the runner behind `ascforge diff --backend host`.
 struct Registration {
