@@ -37,9 +37,11 @@ def check_memory(graph: Graph) -> None:
     largest = max((node.type.nbytes for node in graph.nodes if node not in ends), default=0)
     needed = sum(node.type.nbytes for node in ends) + largest
     if needed > MAX_RUN_BYTES:
+        node = max(graph.nodes, key=lambda node: node.type.nbytes)
         raise AscforgeError(
             f"a run needs {needed / 2**30:,.1f} GiB of tensors, over the limit of {MAX_RUN_BYTES >> 30} GiB; "
-            "check the model at a smaller batch",
+            f"the largest is {node.type}, from {node.origin.op} at {node.origin.where}, "
+            "so check the model at sizes that make it smaller",
             graph.name,
         )
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.files import describe_failure
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import LoweredProgram
 from ascforge.runtime.host.cache import Cache, digest
@@ -57,7 +58,7 @@ def _read(folder: Path, program: LoweredProgram, kernel: Kernel) -> _Source:
         text = path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise AscforgeError(
-            f"cannot read this ({error.strerror}); compile the model again", str(path)
+            f"cannot read this kernel: {describe_failure(error)}, or compile the model again", str(path)
         ) from None
     if b"\0" in text:
         raise AscforgeError("this is not UTF-8 text; save it as UTF-8", str(path))

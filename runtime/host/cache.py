@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,14 +26,21 @@ class Cache:
     folder: Path
 
     def get(self, name: str, make: Callable[[Path], object]) -> Path:
-        """`make` writes the file if it is missing. It gets its name only once it is whole."""
-        path = self.folder / name
+        """`make` writes the file unless it matches its seal. It gets its name only once it is whole."""
+        path, seal = self.folder / name, self.folder / f"{name}.seal"
         with suppress(OSError):
             os.utime(path)
-        if not path.exists() or not path.stat().st_size:
-            with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
-                make(Path(scratch, name))
-                Path(scratch, name).replace(path)
+            os.utime(seal)
+        with suppress(OSError):
+            if seal.read_bytes() == _seal(path):
+                return path
+        with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
+            made = Path(scratch, name)
+            make(made)
+            Path(scratch, seal.name).write_bytes(_seal(made))
+            for file in (path, seal):
+                shutil.rmtree(file, ignore_errors=True)  # only a folder would be in the way
+                Path(scratch, file.name).replace(file)
         return path
 
     def trim(self, max_bytes: int = MAX_BYTES) -> None:
@@ -44,6 +52,11 @@ class Cache:
                 kept += status.st_size
                 if kept > max_bytes and status.st_mtime < time.time() - _IN_USE_SECONDS:
                     path.unlink()
+
+
+def _seal(path: Path) -> bytes:
+    """A copy of the cache may have lost the right to run a program, as well as its bytes."""
+    return digest(path.read_bytes(), str(os.access(path, os.X_OK))).encode()
 
 
 def open_cache(fallback: Path) -> Cache:

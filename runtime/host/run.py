@@ -9,6 +9,7 @@ import numpy as np
 
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError, KernelError
+from ascforge.ir.files import describe_failure
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
 from ascforge.ir.target import Arch, Memory, Target
@@ -44,8 +45,8 @@ def run_host(program: LoweredProgram, build: Path, inputs: Mapping[str, Array]) 
                     yield _launch(program, kernel, child, memory, consumed, written)
                     written.update(kernel.writes)
     except OSError as error:
-        message = f"the host backend cannot go on ({error.strerror}); check the disk's space and permissions"
-        raise AscforgeError(message, error.filename and str(error.filename)) from error
+        message = f"the host backend cannot go on: {describe_failure(error)}"
+        raise AscforgeError(message, str(error.filename or tempfile.gettempdir())) from error
 
 
 def _usable_ub(target: Target) -> int:

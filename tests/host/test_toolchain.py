@@ -1,6 +1,8 @@
 """Finding the compiler, and the cache of what it built."""
 
 import os
+import shutil
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,7 @@ from host_tools import PRELUDE, ascforge, needs_compiler, run_source
 
 from ascforge.ir.errors import AscforgeError, KernelError
 from ascforge.runtime.host.cache import Cache, open_cache
+from ascforge.runtime.host.sources import INCLUDE
 from ascforge.runtime.host.toolchain import Compiler
 
 ONE = np.float32([1])
@@ -78,6 +81,53 @@ def test_a_failed_build_leaves_nothing_in_the_cache(tmp_path):
     with pytest.raises(AscforgeError):
         Cache(tmp_path).get("a.o", make)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_text("who"),
+        lambda path: path.write_text("while"),
+        lambda path: path.chmod(0o644),
+        lambda path: (path.unlink(), path.mkdir()),
+        lambda path: path.with_suffix(".runner.seal").unlink(),
+    ],
+    ids=["cut short", "changed", "mode", "folder", "no seal"],
+)
+def test_a_damaged_entry_is_built_again(tmp_path, damage):
+    made = []
+
+    def make(path):
+        made.append(path.write_text("whole"))
+        path.chmod(0o755)
+
+    cache = Cache(tmp_path)
+    cache.get("a.runner", make)
+    damage(cache.get("a.runner", make))
+    assert cache.get("a.runner", make).read_text() == "whole" and len(made) == 2
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang")
+@pytest.mark.parametrize("arch", [2201, 3510])
+def test_the_header_builds_with_clang(arch):
+    source = """
+        #include "kernel_operator.h"
+        template class AscendC::LocalMemAllocator<AscendC::Hardware::L0C>;
+        void f() {
+            AscendC::LocalMemAllocator<AscendC::Hardware::UB> ub;
+            ub.Alloc<float, 64>();
+            ub.Alloc<float>(64);
+        }"""
+    command = [
+        "clang++",
+        "-std=c++17",
+        f"-D__NPU_ARCH__={arch}",
+        f"-I{INCLUDE}",
+        "-fsyntax-only",
+        "-xc++",
+        "-",
+    ]
+    subprocess.run(command, input=source, text=True, check=True)
 
 
 def test_trimming_keeps_what_was_used_last(tmp_path):

@@ -173,9 +173,10 @@ public:
     }
 
 private:
-    static constexpr TPosition kPositions[] = {TPosition::GM, TPosition::VECCALC, TPosition::A1,
-                                               TPosition::A2, TPosition::B2,      TPosition::CO1,
-                                               TPosition::C2};
+    // Clang cannot index the array in a constant expression unless its length is stated.
+    static constexpr TPosition kPositions[7] = {TPosition::GM, TPosition::VECCALC, TPosition::A1,
+                                                TPosition::A2, TPosition::B2,      TPosition::CO1,
+                                                TPosition::C2};
     static constexpr TPosition kPosition = kPositions[static_cast<int>(hard)];
     uint32_t head_ = 0;
 };
