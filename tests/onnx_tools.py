@@ -14,7 +14,7 @@ def parse(graph, opset=18):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]> {graph}')
 
 
-def one_node(op_type, *operands, opset=18, outputs=1, fixed=(), **attrs):
+def one_node(op_type, *operands, opset=18, outputs=1, fixed=(), domain="", **attrs):
     """A model and its inputs. None leaves an operand out; lists and positions in `fixed` are constants."""
     names = ["" if x is None else f"x{i}" for i, x in enumerate(operands)]
     feed, weights = {}, []
@@ -25,7 +25,7 @@ def one_node(op_type, *operands, opset=18, outputs=1, fixed=(), **attrs):
             feed[names[i]] = np.asarray(x)
     results = [f"y{i}" for i in range(outputs)]
     graph = helper.make_graph(
-        [helper.make_node(op_type, names, results, name="it", **attrs)],
+        [helper.make_node(op_type, names, results, name="it", domain=domain, **attrs)],
         "one",
         [
             helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -34,7 +34,8 @@ def one_node(op_type, *operands, opset=18, outputs=1, fixed=(), **attrs):
         [onnx.ValueInfoProto(name=name) for name in results],
         weights,
     )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10), feed
+    opsets = [helper.make_opsetid(*entry) for entry in {domain: 1, "": opset}.items()]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed
 
 
 def run_imported(model, feed):

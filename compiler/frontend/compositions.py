@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-from ascforge.compiler.frontend.arrange import align, index_dtype, positions, repeat
+from ascforge.compiler.frontend.arrange import align, concat, index_dtype, positions, repeat
 from ascforge.ir.dtypes import DType, Shape, dense_strides
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import Widths, check_indices
@@ -101,6 +102,18 @@ def matmul(a: Value, b: Value) -> Value:
     return result.reshape(batch + [rows] * (a.rank > 1) + [columns] * (b.rank > 1))
 
 
+def quantize(x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
+    """round(x / scale) + zero, saturated. Ties go to the even neighbour."""
+    steps = (x / scale).widen().op("round")
+    return (steps + zero.cast(DType.F32) if zero else steps).cast(dtype)
+
+
+def dequantize(codes: Value, scale: Value, zero: Value | None = None) -> Value:
+    """(codes - zero) * scale, in f32. The scale and the zero point broadcast."""
+    steps = codes.cast(DType.F32)
+    return (steps - zero.cast(DType.F32) if zero else steps) * scale.cast(DType.F32)
+
+
 def attention(
     q: Value,
     k: Value,
@@ -108,14 +121,60 @@ def attention(
     mask: Value | None = None,
     *,
     causal: bool = False,
-    scale: float | None = None,
+    sinks: Value | None = None,
+    **scoring: Any,
 ) -> Value:
     """softmax(q k^T * scale + mask) v, over [..., heads, length, depth]. A query that sees no key gets 0.
 
     A bool mask is true where a query sees a key. With `causal`, query i sees the keys up to i.
     Fewer heads of keys and values each serve a group of neighbouring heads of queries.
+    A sink is the score of one more key, whose value is 0. `scoring` goes to `attention_scores`.
     """
-    scores = attention_scores(q, k, mask, causal=causal, scale=scale)
+    weights, blind = _softmax_of_seen(
+        attention_scores(q, k, mask, causal=causal, **scoring), mask, causal, sinks
+    )
+    result = weights.cast(v.dtype).op("matmul", _for_each_head(v, q))
+    return result if blind is None else blind.select(0, result)
+
+
+def attention_weights(
+    q: Value, k: Value, mask: Value | None = None, *, causal: bool = False, **scoring: Any
+) -> Value:
+    """What `attention` multiplies the values by, in f32."""
+    weights, blind = _softmax_of_seen(attention_scores(q, k, mask, causal=causal, **scoring), mask, causal)
+    return weights if blind is None else blind.select(0, weights)
+
+
+def attention_scores(
+    q: Value,
+    k: Value,
+    mask: Value | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float = 0,
+    bias: Value | None = None,
+) -> Value:
+    """What `attention` takes the softmax of, in f32.
+
+    `softcap` bounds the products by a tanh. `bias` is added like a mask, but is not searched for blind rows.
+    """
+    keys = _for_each_head(k, q).move_axis(k.rank - 1, k.rank - 2)
+    products = q.op("matmul", keys) if q.dtype is DType.F32 else q.op("matmul", keys, dtype=DType.F32)
+    scores = products * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if softcap > 0:
+        scores = (scores / softcap).op("tanh") * softcap
+    if bias is not None:
+        scores = scores + bias.widen()
+    if mask is not None:
+        scores = mask.select(scores, -math.inf) if mask.dtype is DType.BOOL else scores + mask.widen()
+    return _causal_mask(scores).select(scores, -math.inf) if causal else scores
+
+
+def _softmax_of_seen(
+    scores: Value, mask: Value | None, causal: bool, sinks: Value | None = None
+) -> tuple[Value, Value | None]:
+    """Also gives the blind rows, which see no key, if there can be any."""
     last, blind = scores.rank - 1, None
     if mask is not None:
         seen = mask if mask.dtype is DType.BOOL else mask.op("not_equal", -math.inf)
@@ -124,19 +183,10 @@ def attention(
         if blind.constant is not None and not blind.constant.any():
             blind = None
     # Such a row's scores are replaced too, or its gradient would be NaN.
-    weights = (scores if blind is None else blind.select(0, scores)).op("softmax", axes=(last,))
-    result = weights.cast(v.dtype).op("matmul", _for_each_head(v, q))
-    return result if blind is None else blind.select(0, result)
-
-
-def attention_scores(q: Value, k: Value, mask: Value | None, *, causal: bool, scale: float | None) -> Value:
-    """What `attention` takes the softmax of, in f32."""
-    keys = _for_each_head(k, q).move_axis(k.rank - 1, k.rank - 2)
-    products = q.op("matmul", keys) if q.dtype is DType.F32 else q.op("matmul", keys, dtype=DType.F32)
-    scores = products * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
-    if mask is not None:
-        scores = mask.select(scores, -math.inf) if mask.dtype is DType.BOOL else scores + mask.widen()
-    return _causal_mask(scores).select(scores, -math.inf) if causal else scores
+    rivals = scores if blind is None else blind.select(0, scores)
+    if sinks is not None:
+        rivals = concat([rivals, sinks.widen().broadcast((*scores.shape[:-1], 1))], last)
+    return rivals.op("softmax", axes=(last,)).slice(last, 0, scores.shape[-1]), blind
 
 
 def _causal_mask(scores: Value) -> Value:

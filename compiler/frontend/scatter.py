@@ -57,6 +57,23 @@ def masked_write(data: Value, mask: Value, updates: Value) -> Value:
     return mask.select(flat.op("gather", turn, axis=0), data)
 
 
+def write_from(cache: Value, update: Value, axis: int, starts: Value, *, circular: bool = False) -> Value:
+    """Each entry of axis 0 takes its update along `axis`, from its own start. `starts` is a column."""
+    batch, length, count = cache.shape[0], cache.shape[axis], update.shape[axis]
+    if circular:
+        source = positions(cache, length, DType.I32) - starts.op("remainder", length).cast(DType.I32)
+        source = (source < 0).select(source + length, source)
+    else:
+        source = positions(cache, length, DType.I32) - starts.cast(DType.I32)
+    lands = align((source >= 0) & (source < count), 0, cache.rank).move_axis(1, axis)
+    if count == 1:
+        return lands.select(update, cache)
+    at = source.op("clip", 0, count - 1) + align(positions(cache, batch, DType.I32) * count, 0, 2)
+    rows = update.move_axis(axis, 1)
+    written = rows.reshape((batch * count, *rows.shape[2:])).op("gather", at, axis=0)
+    return lands.select(written.move_axis(1, axis), cache)
+
+
 def _as_box(targets: Array, shape: Shape) -> tuple[Shape, Shape] | None:
     """The corner and the extents of the box that the targets fill in row-major order, if they do."""
     coordinates = np.array(np.unravel_index(targets, shape))

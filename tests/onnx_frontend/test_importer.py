@@ -16,6 +16,7 @@ from ascforge.compiler.frontend.onnx import (
     import_with_parameters,
     supported_ops,
 )
+from ascforge.compiler.frontend.onnx.contrib import SIGNATURES
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
 from ascforge.runtime.reference import run_graph
@@ -151,7 +152,7 @@ def test_the_manual_lists_the_supported_ops():
 def test_supported_ops_are_real():
     listed = supported_ops()
     assert (listed["Conv"], listed["Shrink"]) == ("convolution", "function")
-    assert [name for name in listed if not onnx.defs.has(name)] == []
+    assert [name for name in listed if not onnx.defs.has(name) and name not in SIGNATURES] == []
 
 
 def test_local_functions_nest_and_take_attributes():

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx
@@ -92,6 +92,11 @@ class Call:
 
     def optional(self, index: int) -> Value | None:
         return self.operand(index) if self.has(index) else None
+
+    def named(self, name: str) -> Value | None:
+        """An optional operand, by the schema's name for it. The schema need not have it."""
+        names = [formal.name for formal in self.schema.inputs]
+        return self.optional(names.index(name)) if name in names else None
 
     def operands(self) -> list[Value]:
         return [self.operand(index) for index in range(len(self.inputs))]
@@ -183,12 +188,16 @@ def _model_inputs_of(value: Value) -> list[str]:
 
 Converter = Callable[[Call], Item | Sequence[Item]]
 CONVERTERS: dict[str, Converter] = {}
+_C = TypeVar("_C", bound=Converter)
 
 
-def converts(*op_types: str) -> Callable[[Converter], Converter]:
-    """Registers the function as the meaning of these ops, in every supported opset."""
+def converts(*op_types: str) -> Callable[[_C], _C]:
+    """Registers the function as the meaning of these ops, in every supported opset.
 
-    def register(converter: Converter) -> Converter:
+    An op outside the standard domain goes by its `qualified_name`.
+    """
+
+    def register(converter: _C) -> _C:
         for op_type in op_types:
             if CONVERTERS.setdefault(op_type, converter) is not converter:
                 raise ValueError(f"{op_type} already has a converter")

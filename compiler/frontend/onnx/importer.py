@@ -16,7 +16,13 @@ from ascforge.compiler.frontend.onnx.converters import CONVERTERS
 from ascforge.compiler.frontend.onnx.inputs import bind_inputs, declared_inputs
 from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
-from ascforge.compiler.frontend.onnx.schemas import Opsets, checked_schema, opsets_of, standard_opset
+from ascforge.compiler.frontend.onnx.schemas import (
+    Opsets,
+    checked_schema,
+    opsets_of,
+    qualified_name,
+    standard_opset,
+)
 from ascforge.compiler.frontend.onnx.support import WIDE, check_support
 from ascforge.compiler.frontend.onnx.tensors import TensorReader, is_graph_dtype
 from ascforge.compiler.frontend.onnx.weights import fitted, replaced_weights, trained_names
@@ -207,10 +213,10 @@ class _Importer:
         call = Call(self.builder, node, checked_schema(node, opset), opset, inputs, self.model.path, run)
         if folding.needs_folding(call):
             return folding.fold(call)
-        if node.op_type not in CONVERTERS:
+        if qualified_name(node) not in CONVERTERS:
             return self._inline(functions.standard_body(call), node, inputs, replace(inner, visible=False))
         with _malformed_as_bad_input(call):
-            result = CONVERTERS[node.op_type](call)
+            result = CONVERTERS[qualified_name(node)](call)
         return result if isinstance(result, Sequence) else [result]
 
     def _inline(

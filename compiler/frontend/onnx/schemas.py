@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 from onnx.defs import OpSchema
 
+from ascforge.compiler.frontend.onnx import contrib
 from ascforge.ir.errors import AscforgeError
 
 OLDEST_OPSET = 6
@@ -19,6 +20,11 @@ Opsets = Mapping[str, int]
 def domain_of(item: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
     """The standard domain has two spellings."""
     return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def qualified_name(node: onnx.NodeProto) -> str:
+    """Such as `Relu` or `com.microsoft.BiasGelu`."""
+    return f"{domain_of(node)}.{node.op_type}" if domain_of(node) else str(node.op_type)
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -47,7 +53,9 @@ def standard_opset(opsets: Opsets) -> int:
 
 def checked_schema(node: onnx.NodeProto, opset: int) -> OpSchema:
     """The node's schema, once its operands, results and attributes are seen to agree with it."""
-    schema = find_schema(node.op_type, opset)
+    schema = None if domain_of(node) else find_schema(node.op_type, opset)
+    if schema is None and qualified_name(node) in contrib.SIGNATURES:
+        return _checked_contrib_schema(node)
     if schema is None:
         raise AscforgeError(f"opset {opset} has no such op; export at a later opset")
     oldest = find_schema(node.op_type, OLDEST_OPSET)
@@ -59,6 +67,15 @@ def checked_schema(node: onnx.NodeProto, opset: int) -> OpSchema:
     problem = _arity_problem(node, schema) or _attribute_problem(node, schema)
     if problem:
         raise AscforgeError(f"{problem} in opset {opset}; export the model again")
+    return schema
+
+
+def _checked_contrib_schema(node: onnx.NodeProto) -> OpSchema:
+    schema = contrib.contrib_schema(qualified_name(node))
+    if part := contrib.unsupported_part(node, schema):
+        raise AscforgeError(f"its {part} is not supported; use the model from before onnxruntime changed it")
+    if problem := _arity_problem(node, schema) or _attribute_problem(node, schema):
+        raise AscforgeError(f"{problem}; export the model again")
     return schema
 
 

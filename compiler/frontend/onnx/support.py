@@ -9,21 +9,21 @@ from ascforge.compiler.frontend.onnx.converters import CONVERTERS
 from ascforge.compiler.frontend.onnx.folding import CONSTANT_ONLY
 from ascforge.compiler.frontend.onnx.functions import MAX_NESTING, FunctionKey, function_key
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
-from ascforge.compiler.frontend.onnx.schemas import domain_of
+from ascforge.compiler.frontend.onnx.schemas import domain_of, qualified_name
 from ascforge.ir.errors import AscforgeError
 
 INLINED = frozenset(
-    """AffineGrid Attention BlackmanWindow CausalConvWithState CenterCropPad DynamicQuantizeLinear GeGLU
-    GroupedMatMul HammingWindow HannWindow LinearAttention NegativeLogLikelihoodLoss
-    RotaryEmbedding Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU Swish ThresholdedRelu""".split()  # noqa: SIM905
+    """AffineGrid BlackmanWindow CausalConvWithState CenterCropPad GeGLU GroupedMatMul HammingWindow
+    HannWindow LinearAttention NegativeLogLikelihoodLoss RotaryEmbedding Shrink SoftmaxCrossEntropyLoss
+    SwiGLU Swish""".split()  # noqa: SIM905
 )
 """Ops that are compiled from the function body in their schema."""
 WIDE = frozenset(
-    """Acos AffineGrid Asin Atan ConvInteger DFT DequantizeLinear DynamicQuantizeLinear GridSample LRN
-    LpNormalization LpPool MatMulInteger MeanVarianceNormalization NegativeLogLikelihoodLoss
-    OneHot QLinearConv QLinearMatMul QuantizeLinear ReduceL1 ReduceLogSum ReduceLogSumExp ReduceSumSquare STFT
-    SoftmaxCrossEntropyLoss TopK""".split()  # noqa: SIM905
-)
+    """Acos AffineGrid Asin Atan ConvInteger DFT DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul
+    GridSample LRN LpNormalization LpPool MatMulInteger MatMulIntegerToFloat MeanVarianceNormalization
+    NegativeLogLikelihoodLoss OneHot QAttention QGemm QuantizeLinear ReduceL1 ReduceLogSum ReduceLogSumExp
+    ReduceSumSquare STFT SoftmaxCrossEntropyLoss TopK""".split()  # noqa: SIM905
+) | {name.rpartition(".")[2] for name in CONVERTERS if "QLinear" in name}
 """Ops that mixed precision leaves in f32, because their steps would overflow or must count exactly."""
 _MAY_HIDE_DATA = ("Shape", "Size", "CastLike", "EyeLike", "SequenceAt", "SequenceLength")
 """Their results can be constants although an operand is not."""
@@ -124,7 +124,5 @@ class _Survey:
 
 
 def _is_supported(node: onnx.NodeProto, constant: bool) -> bool:
-    if domain_of(node):
-        return False
-    name = node.op_type
+    name = qualified_name(node)
     return name in CONVERTERS or name in INLINED or (constant and name in CONSTANT_ONLY)

@@ -1,5 +1,10 @@
 """Activations, the softmax family and dropout."""
 
+import functools
+import inspect
+import math
+from collections.abc import Callable
+
 from ascforge.compiler.frontend.arrange import align, positions
 from ascforge.compiler.frontend.compositions import arg_extremum
 from ascforge.compiler.frontend.onnx.call import Call, converts
@@ -7,6 +12,33 @@ from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.ir.dtypes import Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
+
+_BY_NAME: dict[str, Callable[..., Value]] = {
+    "Affine": lambda x, alpha=1.0, beta=0.0: x * alpha + beta,
+    "Clip": lambda x, low=-math.inf, high=math.inf: x.op("clip", low, high),
+    "Elu": lambda x, alpha=1.0: x.op("elu", alpha=alpha, width=1),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: x.op("hard_sigmoid", alpha=alpha, beta=beta),
+    "HardSwish": lambda x: x * x.op("hard_sigmoid", alpha=1 / 6, beta=0.5),
+    "LeakyRelu": lambda x, alpha=0.01: x.op("prelu", alpha),
+    "Relu": lambda x: x.op("relu"),
+    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: (x * beta).op("tanh") * alpha,
+    "Selu": lambda x, alpha=1.67326319, gamma=1.05070102: x.op("elu", alpha=alpha, width=1) * gamma,
+    "Sigmoid": lambda x: x.op("sigmoid"),
+    "Softplus": lambda x: x.op("softplus"),
+    "Softsign": lambda x: x / (x.op("abs") + 1),
+    "Tanh": lambda x: x.op("tanh"),
+    "ThresholdedRelu": lambda x, alpha=1.0: (x > alpha).select(x, 0),
+}
+"""The activations that another op can name in an attribute, with their settings and ONNX's defaults."""
+
+
+def named_activation(name: str, setting: Callable[[str, float], float]) -> functools.partial[Value]:
+    """`setting` gives each of its settings in turn, from that one's name and default."""
+    function = next((found for known, found in _BY_NAME.items() if known.lower() == name.lower()), None)
+    if function is None:
+        raise AscforgeError(f"activation {name!r} is not supported; use one of {', '.join(_BY_NAME)}")
+    _, *parameters = inspect.signature(function).parameters.values()
+    return functools.partial(function, **{p.name: setting(p.name, p.default) for p in parameters})
 
 
 @converts("Mish", "Relu", "Sigmoid", "Softplus", "Tanh")
@@ -34,37 +66,19 @@ def prelu(call: Call) -> Value:
     return x.op("prelu", slope)
 
 
-@converts("LeakyRelu")
-def leaky_relu(call: Call) -> Value:
-    return in_f32(call.operand(), lambda x: x.op("prelu", call.attr("alpha")))
+@converts("Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Selu", "Softsign", "ThresholdedRelu")
+def by_name(call: Call) -> Value:
+    return in_f32(call.operand(), named_activation(call.node.op_type, call.attr))
 
 
-@converts("Elu", "Celu")
-def elu(call: Call) -> Value:
-    alpha = call.attr("alpha")
-    return call.operand().op("elu", alpha=alpha, width=alpha if call.node.op_type == "Celu" else 1)
-
-
-@converts("Selu")
-def selu(call: Call) -> Value:
-    return in_f32(
-        call.operand(), lambda x: x.op("elu", alpha=call.attr("alpha"), width=1) * call.attr("gamma")
-    )
+@converts("Celu")
+def celu(call: Call) -> Value:
+    return call.operand().op("elu", alpha=call.attr("alpha"), width=call.attr("alpha"))
 
 
 @converts("Gelu")
 def gelu(call: Call) -> Value:
     return call.operand().op("gelu", approximate=call.choice("approximate", "none", "tanh") == "tanh")
-
-
-@converts("HardSigmoid")
-def hard_sigmoid(call: Call) -> Value:
-    return call.operand().op("hard_sigmoid", alpha=call.attr("alpha"), beta=call.attr("beta"))
-
-
-@converts("HardSwish")
-def hard_swish(call: Call) -> Value:
-    return in_f32(call.operand(), lambda x: x * x.op("hard_sigmoid", alpha=1 / 6, beta=0.5))
 
 
 def _softmax_axes(call: Call) -> Shape:

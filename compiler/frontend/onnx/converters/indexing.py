@@ -44,6 +44,23 @@ def gather_nd(call: Call) -> Value:
     return rows.op("gather", chosen, axis=0)
 
 
+@converts("ReverseSequence")
+def reverse_sequence(call: Call) -> Value:
+    x, lengths = call.operands()
+    batch_axis, time_axis = call.choice("batch_axis", 1, 0), call.choice("time_axis", 0, 1)
+    if x.rank < 2 or batch_axis == time_axis or lengths.shape != (x.shape[batch_axis],):
+        raise AscforgeError(
+            f"lengths {lengths.type} do not suit {x.type}; give one for each sequence, "
+            "and axes 0 and 1 for the batch and the time"
+        )
+    times = align(positions(x, x.shape[time_axis], DType.I32), time_axis, 2)
+    ends = align(lengths.cast(DType.I32), batch_axis, 2)
+    coordinates = [align(positions(x, extent, DType.I32), axis, 2) for axis, extent in enumerate(x.shape[:2])]
+    coordinates[time_axis] = (times < ends).select(ends - 1 - times, times)
+    rows = x.reshape((x.shape[0] * x.shape[1], *x.shape[2:]))
+    return rows.op("gather", flat_index(coordinates, x.shape[:2]), axis=0)
+
+
 @converts("Trilu")
 def trilu(call: Call) -> Value:
     x = call.operand()

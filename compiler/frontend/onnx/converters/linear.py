@@ -24,10 +24,10 @@ def gemm(call: Call) -> Value:
         x.move_axis(x.rank - 1, x.rank - 2) if call.attr(flag) and x.rank > 1 else x
         for x, flag in ((call.operand(0), "transA"), (call.operand(1), "transB"))
     )
-    result = _scaled(matmul(a, b), call.attr("alpha"))
+    result = scaled(matmul(a, b), call.attr("alpha"))
     if not call.has(2) or call.attr("beta") == 0:
         return result
-    total = result + _scaled(call.operand(2), call.attr("beta"))
+    total = result + scaled(call.operand(2), call.attr("beta"))
     if total.shape != result.shape:
         raise AscforgeError(
             f"C is {call.operand(2).type} but the product is {result.type}; make C broadcast to it"
@@ -35,7 +35,7 @@ def gemm(call: Call) -> Value:
     return total
 
 
-def _scaled(x: Value, factor: float) -> Value:
+def scaled(x: Value, factor: float) -> Value:
     if not x.dtype.is_float and factor != int(factor):
         raise AscforgeError(f"{x.type} cannot be scaled by {factor} exactly; cast the operands to float")
     return x if factor == 1 else x * factor

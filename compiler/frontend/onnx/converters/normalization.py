@@ -21,7 +21,7 @@ def _per_channel(call: Call, index: int, x: Value) -> Value:
     return align(parameter, 1, x.rank)
 
 
-def _moments(x: Value, axes: Shape) -> tuple[Value, Value]:
+def moments(x: Value, axes: Shape) -> tuple[Value, Value]:
     mean = x.reduce("mean", axes)
     return mean, ((x - mean) * (x - mean)).reduce("mean", axes)
 
@@ -34,7 +34,7 @@ def batch_norm(call: Call) -> list[Value]:
     running = []
     if call.attr("training_mode"):
         momentum, before = call.attr("momentum"), (mean, variance)
-        mean, variance = _moments(wide, (0, *range(2, x.rank)))
+        mean, variance = moments(wide, (0, *range(2, x.rank)))
         for index, old, new in zip((3, 4), before, (mean, variance), strict=True):
             blended = old.reshape([-1]) * momentum + new.reshape([-1]) * (1 - momentum)
             running.append(blended.cast(call.operand(index).dtype))
@@ -86,7 +86,7 @@ def layer_norm(call: Call) -> list[Value]:
         result = result + call.as_f32(2)
     if not any(call.node.output[1:]):
         return [result.cast(x.dtype)]
-    mean, variance = _moments(x.widen(), axes)
+    mean, variance = moments(x.widen(), axes)
     stash = graph_dtype(call.attr("stash_type"))
     return [result.cast(x.dtype), mean.cast(stash), (variance + epsilon).op("rsqrt").cast(stash)]
 
@@ -98,12 +98,20 @@ def rms_norm(call: Call) -> Value:
     return (normal * scale.widen()).cast(scale.dtype)
 
 
+@converts("SimplifiedLayerNormalization")
+def simplified_layer_norm(call: Call) -> list[Value]:
+    """onnxruntime's older name for it, with the factor as a second result."""
+    x = call.as_f32(0)
+    squares = (x * x).reduce("mean", _trailing_axes(call, x))
+    return [rms_norm(call), (squares + call.attr("epsilon")).op("rsqrt")]
+
+
 @converts("MeanVarianceNormalization")
 def mean_variance_norm(call: Call) -> Value:
     """The standard's body takes the variance as a difference of two means, which cancels."""
 
     def normalise(x: Value) -> Value:
-        mean, variance = _moments(x, resolve_axes(call.ints("axes") or range(x.rank), x.rank))
+        mean, variance = moments(x, resolve_axes(call.ints("axes") or range(x.rank), x.rank))
         return (x - mean) / (variance.op("sqrt") + 1e-9)
 
     return in_f32(call.operand(), normalise)

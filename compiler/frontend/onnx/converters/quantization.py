@@ -1,11 +1,12 @@
-"""Linear quantisation to and from 8-bit integers."""
+"""Linear quantisation to and from integers, and exact products of bytes."""
 
 import functools
 import math
 
 from ascforge.compiler.frontend.arrange import align, repeat
-from ascforge.compiler.frontend.compositions import matmul
+from ascforge.compiler.frontend.compositions import dequantize, matmul, quantize
 from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.contrib import microsoft
 from ascforge.compiler.frontend.onnx.converters.convolution import convolve, with_bias
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
 from ascforge.ir.dtypes import DType, format_shape
@@ -24,7 +25,7 @@ def _spread(call: Call, parameter: Value, x: Value) -> Value:
         return parameter.reshape(())
     axis, block = call.axis(x.rank), call.attr("block_size")
     if block and parameter.rank == x.rank:
-        return repeat(parameter, axis, block, each=True).slice(axis, 0, x.shape[axis])
+        return over_blocks(parameter, axis, block, x.shape[axis])
     if parameter.shape != (x.shape[axis],):
         raise AscforgeError(
             f"{parameter.type} does not suit axis {axis} of {x.type}; give one value per position"
@@ -32,39 +33,66 @@ def _spread(call: Call, parameter: Value, x: Value) -> Value:
     return align(parameter, axis, x.rank)
 
 
+def over_blocks(parameter: Value, axis: int, block: int, extent: int) -> Value:
+    """From one entry for each block along an axis to one for each position. The last block may be short."""
+    return repeat(parameter, axis, block, each=True).slice(axis, 0, extent)
+
+
+def codes(call: Call, position: int) -> Value:
+    """A quantised operand. No kernel holds 4-bit or 8-bit float types, so those constants are widened."""
+    tensor = call.tensor(position)
+    if isinstance(tensor, Value):
+        return tensor
+    narrow = {"int4": DType.I8, "int2": DType.I8, "uint4": DType.U8, "uint2": DType.U8}
+    return call.builder.const(tensor, narrow.get(tensor.dtype.name, DType.F32))
+
+
 def _dtype_attribute(call: Call, name: str, default: DType) -> DType:
     return graph_dtype(call.attr(name)) if call.attr(name) else default
 
 
-@converts("QuantizeLinear")
-def quantize(call: Call) -> Value:
+@converts("QuantizeLinear", *microsoft("QuantizeLinear"))
+def quantize_(call: Call) -> Value:
     x, scale, zero = call.operand(0), call.operand(1), call.optional(2)
     dtype = _dtype_attribute(call, "output_dtype", zero.dtype if zero else DType.U8)
-    if dtype not in _BYTES:
-        raise AscforgeError(f"quantising to {dtype} is not supported; use u8 or i8")
+    if not dtype.is_integer or dtype.size > 2:
+        raise AscforgeError(f"quantising to {dtype} is not supported; use an integer of 8 or 16 bits")
     precision = _dtype_attribute(call, "precision", scale.dtype if scale.dtype.is_float else DType.F32)
-    steps = (x.cast(precision) / _spread(call, scale, x).cast(precision)).widen().op("round")
-    if zero:
-        steps = steps + _spread(call, zero, x).cast(DType.F32)
-    return steps.cast(dtype)
+    scale = _spread(call, scale, x).cast(precision)
+    return quantize(x.cast(precision), scale, zero and _spread(call, zero, x), dtype)
 
 
-@converts("DequantizeLinear")
-def dequantize(call: Call) -> Value:
-    x, scale = call.as_f32(0), call.operand(1)
-    if call.has(2):
-        x = x - _spread(call, call.as_f32(2), x)
-    return (x * _spread(call, scale.widen(), x)).cast(_dtype_attribute(call, "output_dtype", scale.dtype))
+@converts("DequantizeLinear", *microsoft("DequantizeLinear"))
+def dequantize_(call: Call) -> Value:
+    x, scale = codes(call, 0), call.operand(1)
+    zero = _spread(call, codes(call, 2), x) if call.has(2) else None
+    result = dequantize(x, _spread(call, scale, x), zero)
+    return result.cast(_dtype_attribute(call, "output_dtype", scale.dtype))
 
 
-def _centred(call: Call, index: int, zero: int, axis: int) -> Value:
+def dynamic_quantize(x: Value) -> list[Value]:
+    """Bytes that span the range of `x` and 0, with their scale and zero point."""
+    every = range(x.rank)
+    low = x.widen().reduce("min", every, keepdims=False).op("minimum", 0)
+    span = x.widen().reduce("max", every, keepdims=False).op("maximum", 0) - low
+    scale = span.op("equal", 0).select(1, span / 255)
+    zero = quantize(0 - low, scale, None, DType.U8)
+    return [quantize(x.widen(), scale, zero, DType.U8), scale, zero]
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize_(call: Call) -> list[Value]:
+    return dynamic_quantize(call.operand())
+
+
+def centred(call: Call, index: int, zero: int, axis: int) -> Value:
     """An operand of bytes less its zero point, in f32."""
     common_dtype([call.operand(index).type], _BYTES)
     x = call.as_f32(index)
-    return x - _along(call.as_f32(zero), axis, x.rank) if call.has(zero) else x
+    return x - along(call.as_f32(zero), axis, x.rank) if call.has(zero) else x
 
 
-def _along(parameter: Value, axis: int, rank: int) -> Value:
+def along(parameter: Value, axis: int, rank: int) -> Value:
     """A vector has one entry for each position of `axis`. Any other shape broadcasts."""
     return align(parameter, max(axis, 0), rank) if parameter.rank == 1 else parameter
 
@@ -79,14 +107,14 @@ def _requantised(call: Call, total: Value, scale: Value) -> Value:
 def matmul_integer(call: Call) -> Value:
     plain = call.node.op_type == "MatMulInteger"
     right, left_zero, right_zero = (1, 2, 3) if plain else (3, 2, 5)
-    a = _centred(call, 0, left_zero, call.operand(0).rank - 2)
-    total = _exact_matmul(a, _centred(call, right, right_zero, call.operand(right).rank - 1))
+    a = centred(call, 0, left_zero, call.operand(0).rank - 2)
+    total = exact_matmul(a, centred(call, right, right_zero, call.operand(right).rank - 1))
     if plain:
         return total
-    return _requantised(call, total, _along(call.as_f32(1), a.rank - 2, a.rank) * call.as_f32(4))
+    return _requantised(call, total, along(call.as_f32(1), a.rank - 2, a.rank) * call.as_f32(4))
 
 
-def _exact_matmul(a: Value, b: Value) -> Value:
+def exact_matmul(a: Value, b: Value) -> Value:
     whole = matmul(a, b).cast(DType.I32)
     depth = a.shape[-1]
     if depth <= _EXACT_TERMS:
@@ -102,9 +130,9 @@ def _exact_matmul(a: Value, b: Value) -> Value:
 @converts("ConvInteger", "QLinearConv")
 def conv_integer(call: Call) -> Value:
     if call.node.op_type == "ConvInteger":
-        return _exact_conv(call, _centred(call, 0, 2, 0), _centred(call, 1, 3, 0))
-    total = with_bias(_exact_conv(call, _centred(call, 0, 2, 0), _centred(call, 3, 5, 0)), call.optional(8))
-    return _requantised(call, total, call.as_f32(1) * _along(call.as_f32(4), 1, total.rank))
+        return _exact_conv(call, centred(call, 0, 2, 0), centred(call, 1, 3, 0))
+    total = with_bias(_exact_conv(call, centred(call, 0, 2, 0), centred(call, 3, 5, 0)), call.optional(8))
+    return _requantised(call, total, call.as_f32(1) * along(call.as_f32(4), 1, total.rank))
 
 
 def _exact_conv(call: Call, x: Value, weight: Value) -> Value:

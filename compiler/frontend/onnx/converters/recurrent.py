@@ -4,6 +4,7 @@ One product with the input weights serves all steps. The two directions advance 
 leading axis of a [direction, batch, hidden] state, so that they share their kernels.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,16 +12,17 @@ import numpy as np
 
 from ascforge.compiler.frontend.arrange import concat, flip, pick, stack
 from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.converters.activations import named_activation
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.limits import check_node_count
 from ascforge.ir.value import Value
 
-_ACTIVATIONS = ("relu", "sigmoid", "tanh")
 _NODES_PER_STEP = 8
 """At the least, which lets an absurd sequence length be refused before it is unrolled."""
 
 State = tuple[Value, ...]
+Activation = functools.partial[Value]
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class _Cell:
 
     call: Call
     hidden: int
-    activations: tuple[tuple[str, ...], ...]
+    activations: tuple[tuple[Activation, ...], ...]
     """For each direction."""
 
     def gates(self, x: Value, first: int, count: int = 1) -> Value:
@@ -51,10 +53,10 @@ class _Cell:
     def activate(self, which: int, x: Value, *, clipped: bool = True) -> Value:
         if clipped and (limit := self.call.attr("clip")) is not None:
             x = x.op("maximum", -limit).op("minimum", limit)
-        names = [direction[which] for direction in self.activations]
-        if len(set(names)) == 1:
-            return x.op(names[0])
-        return concat([x.slice(0, index, 1).op(name) for index, name in enumerate(names)], 0)
+        first, last = self.activations[0][which], self.activations[-1][which]
+        if (first.func, first.keywords) == (last.func, last.keywords):
+            return first(x)
+        return concat([first(x.slice(0, 0, 1)), last(x.slice(0, 1, 1))], 0)
 
 
 Step = Callable[[Value, State], State]
@@ -105,7 +107,7 @@ def _lstm(cell: _Cell) -> Step:
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _Recurrence:
     make_step: Callable[[_Cell], Step]
     gates: int
     states: int
@@ -113,9 +115,9 @@ class _Kind:
 
 
 _KINDS = {
-    "RNN": _Kind(_rnn, 1, 1, ("tanh",)),
-    "GRU": _Kind(_gru, 3, 1, ("sigmoid", "tanh")),
-    "LSTM": _Kind(_lstm, 4, 2, ("sigmoid", "tanh", "tanh")),
+    "RNN": _Recurrence(_rnn, 1, 1, ("tanh",)),
+    "GRU": _Recurrence(_gru, 3, 1, ("sigmoid", "tanh")),
+    "LSTM": _Recurrence(_lstm, 4, 2, ("sigmoid", "tanh", "tanh")),
 }
 
 
@@ -125,7 +127,7 @@ def recurrent(call: Call) -> list[Value]:
     direction = call.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     _check_shapes(call, kind, len(backwards))
-    activations = tuple(_activations(call, kind, index) for index in range(len(backwards)))
+    activations = _activations(call, kind, len(backwards))
     sequence, *finals = _unroll(_Cell(call, call.operand(2).shape[2], activations), kind, backwards)
     if call.attr("layout"):
         sequence, finals = sequence.move_axis(2, 0), [final.move_axis(1, 0) for final in finals]
@@ -137,7 +139,7 @@ def _batch_second(call: Call, position: int) -> Value:
     return x.transpose((1, 0, 2)) if call.choice("layout", 0, 1) else x
 
 
-def _check_shapes(call: Call, kind: _Kind, directions: int) -> None:
+def _check_shapes(call: Call, kind: _Recurrence, directions: int) -> None:
     x, recurrence = call.operand(0), call.operand(2)
     if x.rank != 3 or recurrence.rank != 3 or not x.type.size:
         raise AscforgeError(f"X is {x.type} and R is {recurrence.type}; give each three axes, none empty")
@@ -155,19 +157,20 @@ def _check_shapes(call: Call, kind: _Kind, directions: int) -> None:
             )
 
 
-def _activations(call: Call, kind: _Kind, direction: int) -> tuple[str, ...]:
+def _activations(call: Call, kind: _Recurrence, directions: int) -> tuple[tuple[Activation, ...], ...]:
+    """Each takes the next alpha and the next beta, if it has such a setting."""
     count = len(kind.activations)
-    given = call.attr("activations", kind.activations * 2)
-    names = tuple(name.lower() for name in given[direction * count : (direction + 1) * count])
-    if len(names) < count or not set(names) <= set(_ACTIVATIONS):
-        raise AscforgeError(
-            f"activations {list(given)} are not supported; "
-            f"give {count} of Relu, Sigmoid and Tanh per direction"
-        )
-    return names
+    names = call.attr("activations", kind.activations * 2)[: count * directions]
+    if len(names) < count * directions:
+        raise AscforgeError(f"activations {list(names)} are too few; give {count} per direction")
+    settings = {name: iter(call.attr(f"activation_{name}", ())) for name in ("alpha", "beta")}
+    found = [
+        named_activation(n, lambda name, default: next(settings.get(name, iter(())), default)) for n in names
+    ]
+    return tuple(tuple(found[start : start + count]) for start in range(0, len(found), count))
 
 
-def _unroll(cell: _Cell, kind: _Kind, backwards: list[bool]) -> list[Value]:
+def _unroll(cell: _Cell, kind: _Recurrence, backwards: list[bool]) -> list[Value]:
     """The hidden state at every step, as [time, direction, batch, hidden], then each final state."""
     call = cell.call
     inputs = _in_running_order(_input_products(cell), backwards)

@@ -50,6 +50,12 @@ def reduce(call: Call) -> Value:
     return _keep_dims(call, result, axes)
 
 
+def mean(call: Call) -> Value:
+    x = call.operand()
+    axes = resolve_axes(call.ints("axes") or range(x.rank), x.rank)
+    return _keep_dims(call, x.reduce("mean", axes), axes)
+
+
 def _keep_dims(call: Call, result: Value, axes: Shape) -> Value:
     if call.attr("keepdims"):
         return result

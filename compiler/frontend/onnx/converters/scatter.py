@@ -1,14 +1,12 @@
 """Ops that write by index."""
 
 from ascforge.compiler.frontend.arrange import (
-    align,
-    positions,
     replaced,
 )
 from ascforge.compiler.frontend.compositions import element_positions
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.indexing import row_positions
-from ascforge.compiler.frontend.scatter import masked_write, scatter
+from ascforge.compiler.frontend.scatter import masked_write, scatter, write_from
 from ascforge.ir.dtypes import DType, Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
@@ -34,7 +32,6 @@ def scatter_elements(call: Call) -> Value:
 
 @converts("TensorScatter")
 def tensor_scatter(call: Call) -> Value:
-    """Each place in the cache works out which update, if any, lands on it."""
     cache, update = call.operand(0), call.operand(1)
     axis = call.axis(cache.rank)
     batch, length, count = cache.shape[0], cache.shape[axis], update.shape[axis]
@@ -42,16 +39,9 @@ def tensor_scatter(call: Call) -> Value:
     if not update.type.size:
         return cache
     starts = call.operand(2).reshape((batch, 1)) if call.has(2) else call.builder.const([[0]] * batch)
-    if call.choice("mode", "linear", "circular") == "circular":
-        source = positions(cache, length, DType.I32) - starts.op("remainder", length).cast(DType.I32)
-        source = (source < 0).select(source + length, source)
-    else:
-        source = positions(cache, length, DType.I32) - starts.cast(DType.I32)
-    at = source.op("clip", 0, count - 1) + align(positions(cache, batch, DType.I32) * count, 0, 2)
-    rows = update.move_axis(axis, 1)
-    written = rows.reshape((batch * count, *rows.shape[2:])).op("gather", at, axis=0)
-    lands = align((source >= 0) & (source < count), 0, cache.rank)
-    return lands.move_axis(1, axis).select(written.move_axis(1, axis), cache)
+    return write_from(
+        cache, update, axis, starts, circular=call.choice("mode", "linear", "circular") != "linear"
+    )
 
 
 def _reduction(call: Call) -> str:
