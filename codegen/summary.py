@@ -1,7 +1,9 @@
 """What `inspect`, `ops` and `targets` report, as plain data. `--json` prints it and `terminal` draws it."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from ascforge.ir.timing import KernelTime, time_program
 from ascforge.codegen.manifest import describe_program
 from ascforge.codegen.section import buffers_by_address
 from ascforge.ir import ops
@@ -15,10 +17,12 @@ from ascforge.ir.target import FAMILIES, PARTS, Memory, Target
 _LISTED_KERNELS = 12
 
 
-def summarise(program: LoweredProgram) -> dict[str, Any]:
+def summarise(program: LoweredProgram, times: Sequence[KernelTime] | None = None) -> dict[str, Any]:
     """The manifest's facts, with each kernel's buffers and notes, and the edges that did not fuse."""
-    summary = describe_program(program)
-    for entry, kernel in zip(summary["kernels"], program.kernels, strict=True):
+    times = times or time_program(program)
+    summary = describe_program(program, times)
+    for entry, kernel, time in zip(summary["kernels"], program.kernels, times, strict=True):
+        entry["work_bound"] = time.work_bound
         entry["space"] = kernel.space
         entry["origins"] = [_origin(origin) for origin in kernel.origins]
         entry["memories"] = _memories(kernel, program.target)
@@ -110,12 +114,17 @@ def _scalar_loops(kernel: Kernel) -> list[str]:
 
 
 def _refusals(program: LoweredProgram) -> list[dict[str, Any]]:
-    names = [kernel.name for kernel in program.kernels]
-    return [
-        {
-            "producer": {**_origin(refusal.producer), "kernel": names[refusal.kernels[0]]},
-            "consumer": {**_origin(refusal.consumer), "kernel": names[refusal.kernels[1]]},
-            "reason": refusal.reason,
-        }
-        for refusal in program.refusals
-    ]
+    """`within` marks two parts of one op. `like` is the first entry that differs only in the layer."""
+    entries: list[dict[str, Any]] = []
+    firsts: dict[object, int] = {}
+    for refusal in program.refusals:
+        ends = refusal.producer, refusal.consumer
+        kernels = [program.kernels[number] for number in refusal.kernels]
+        producer, consumer = ({**_origin(e), "kernel": k.name} for e, k in zip(ends, kernels, strict=True))
+        within = len({end.serves or end for end in ends}) == 1
+        kind = (refusal.reason, within, producer["op"], consumer["op"], *map(program.source, kernels))
+        like = firsts.setdefault(kind, len(entries))
+        entries.append(
+            {"producer": producer, "consumer": consumer, "reason": refusal.reason, "within": within, "like": like}
+        )
+    return entries

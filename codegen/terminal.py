@@ -16,6 +16,8 @@ if TYPE_CHECKING:  # rich is imported where it draws, since `compile` into a log
 Record = Mapping[str, Any]
 
 _LOG_WIDTH = 160
+_LISTED_LAUNCHES = 12
+_SUMMED = ("footprint_bytes", "moved_bytes", "estimated_us")
 _VERDICTS = {
     Status.PASSED: ("PASS", "green"),
     Status.FAILED: ("FAIL", "bold red"),
@@ -25,16 +27,19 @@ _VERDICTS = {
 
 
 def show_summary(summary: Record) -> None:
-    _line(f"{summary['model']} for {_chip(summary)}: {counted(len(summary['kernels']), 'kernel')}", "bold")
+    launches = _grouped(summary["kernels"], "source")
+    count = counted(len(launches), "kernel")
+    if len(launches) < len(summary["kernels"]):
+        count = f"{len(summary['kernels'])} launches of {count}"
+    _line(f"{summary['model']} for {_chip(summary)}: {count}", "bold")
     for role in ("input", "output"):
         for tensor in summary[f"{role}s"]:
             _line(f"  {role:6} {tensor['name']!r} {tensor['dtype']}{format_shape(tensor['shape'])}")
     _line(f"  weights {_size(summary['weight_bytes'])}, workspace {_size(summary['workspace_bytes'])}\n")
-    _kernel_table(summary)
+    _kernel_table(summary, launches)
     _line("Times are modelled; nothing here has run on an NPU.", "dim")
-    _paragraph(
-        "Notes", [*summary["notes"], *(note for kernel in summary["kernels"] for note in _notes(kernel))]
-    )
+    _paragraph("Launched again as", [_later_launches(group) for group in launches if len(group) > 1])
+    _paragraph("Notes", [*summary["notes"], *(note for group in launches for note in _notes(group[0]))])
     _paragraph("Not fused", _refusal_lines(summary["refusals"]))
 
 
@@ -42,7 +47,7 @@ def show_kernel(kernel: Record) -> None:
     tile = f"tile {format_shape(kernel['tile'])} of {format_shape(kernel['space'])}"
     _line(f"{kernel['name']}: {kernel['unit']} kernel on {counted(kernel['cores'], 'core')}, {tile}", "bold")
     traffic = f"footprint {_size(kernel['footprint_bytes'])}, moved {_size(kernel['moved_bytes'])}"
-    _line(f"{traffic}, {kernel['estimated_us']:.2f} us modelled, bound by {kernel['bound']}")
+    _line(f"{traffic}, {kernel['estimated_us']:.2f} us modelled, bound by {_bound(kernel)}")
     for origin in kernel["origins"]:
         _line(f"  {origin['op']}  {origin['where']}")
     for memory in kernel["memories"]:
@@ -143,9 +148,13 @@ def progress_bar() -> Iterator[ProgressBar]:
         yield ProgressBar(bar)
 
 
-def _kernel_table(summary: Record) -> None:
-    def figures(entry: Record) -> list[str]:
-        return [_size(entry["footprint_bytes"]), _size(entry["moved_bytes"]), f"{entry['estimated_us']:.2f}"]
+def _kernel_table(summary: Record, launches: Sequence[Sequence[Record]]) -> None:
+    """A row for each kernel, whose bytes and time are those of all its launches together."""
+    repeats = len(launches) < len(summary["kernels"])
+
+    def figures(entries: Sequence[Record]) -> list[object]:
+        footprint, moved, us = (sum(entry[key] for entry in entries) for key in _SUMMED)
+        return [*[len(entries)] * repeats, _size(footprint), _size(moved), f"{us:.2f}"]
 
     rows = [
         (
@@ -154,14 +163,37 @@ def _kernel_table(summary: Record) -> None:
             format_shape(kernel["tile"]),
             kernel["cores"],
             f"{kernel['ub_bytes'] / summary['ub_capacity']:.0%}" if kernel["ub_bytes"] else "-",
-            *figures(kernel),
-            kernel["bound"],
+            *figures([kernel, *later]),
+            _bound(kernel),
         )
-        for kernel in summary["kernels"]
+        for kernel, *later in launches
     ]
-    total = [("total", "", "", "", "", "", *figures(summary))] if len(rows) > 1 else []
-    headers = ("kernel", "unit", "*ops", "tile", ">cores", ">UB", ">footprint", ">moved", ">us", "bound")
-    _table(headers, rows + total)
+    total = [("total", "", "", "", "", "", *figures(summary["kernels"]))] if len(rows) > 1 else []
+    sums = (*[">launches"] * repeats, ">footprint", ">moved", ">us")
+    _table(("kernel", "unit", "*ops", "tile", ">cores", ">UB", *sums, "bound"), rows + total)
+    if repeats:
+        _line("A row's bytes and time are the sums over its launches.", "dim")
+
+
+def _grouped(records: Iterable[Record], key: str) -> list[list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[record[key]].append(record)
+    return list(groups.values())
+
+
+def _number(name: str) -> str:
+    return name.partition("_")[0]
+
+
+def _later_launches(launches: Sequence[Record]) -> str:
+    first, *later = (launch["name"] for launch in launches)
+    more = f" and {len(later) - _LISTED_LAUNCHES} more" * (len(later) > _LISTED_LAUNCHES)
+    return f"{first}: {', '.join(map(_number, later[:_LISTED_LAUNCHES]))}{more}"
+
+
+def _bound(kernel: Record) -> str:
+    return f"launch, then {kernel['work_bound']}" if kernel["bound"] == "launch" else str(kernel["bound"])
 
 
 def _notes(kernel: Record) -> list[str]:
@@ -172,16 +204,22 @@ def _notes(kernel: Record) -> list[str]:
 
 
 def _refusal_lines(refusals: Sequence[Record]) -> list[str]:
-    """Edges with the same reason stand together under it."""
+    """Edges with the same reason stand together under it, and those of equal layers on one line."""
 
-    def end(op: Record) -> str:
-        return f"{op['op']} ({op['where'].rpartition(': node ')[2]})"
+    def op(end: Record) -> str:
+        return f"{end['op']} ({end['where'].rpartition(': node ')[2]})"
 
-    edges = defaultdict(list)
-    for refusal in refusals:
-        first, second = end(refusal["producer"]), end(refusal["consumer"])
-        edges[refusal["reason"]].append(f"  within {first}" if first == second else f"  {first} -> {second}")
-    return [line for reason, lines in edges.items() for line in (f"{reason}:", *dict.fromkeys(lines))]
+    def line(edge: Record, *alike: Record) -> str:
+        producer, consumer = edge["producer"], edge["consumer"]
+        ops = f"within {op(consumer)}" if edge["within"] else f"{op(producer)} -> {op(consumer)}"
+        more = f", and {len(alike)} more like it" * bool(alike)
+        return f"  {_number(producer['kernel'])} -> {_number(consumer['kernel'])}: {ops}{more}"
+
+    return [
+        text
+        for edges in _grouped(refusals, "reason")
+        for text in (f"{edges[0]['reason']}:", *(line(*alike) for alike in _grouped(edges, "like")))
+    ]
 
 
 def _chip(summary: Record) -> str:

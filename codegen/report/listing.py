@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ascforge.ir.graph import Node
+from ascforge.ir import ops
 from ascforge.codegen.emit import emit_kernel
 from ascforge.ir.isa.base import Instruction
-from ascforge.ir.kernel import Block, Comment, If, Kernel, Loop, Statement
+from ascforge.ir.kernel import Block, Comment, If, Kernel, Loop, Statement, walk
 from ascforge.ir.program import LoweredProgram
-from ascforge.ir.target import Unit
+from ascforge.ir.target import Memory, Unit
 
 _MARK = Comment("listing mark")
 
@@ -23,7 +25,7 @@ class Step:
     lines: tuple[int, int]
     """Its first line and the one after its last, counted from 0."""
     op: int | None
-    """A place in the kernel's origins."""
+    """The op that it serves, as a place in the kernel's origins."""
     comment: str
     """The nearest one before it, by which the time model names it."""
     loops: tuple[Loop, ...]
@@ -33,15 +35,15 @@ class Step:
 class Listing:
     lines: list[str]
     steps: list[Step] = field(default_factory=list)
-    line_ops: dict[int, int] = field(default_factory=dict)
+    comments: dict[int, int] = field(default_factory=dict)
+    """The op that each of these lines announces."""
 
     def to_json(self) -> dict[str, Any]:
         steps = [
             {"text": s.instruction.describe(), "pipe": s.instruction.pipe.value, "lines": s.lines, "op": s.op}
             for s in self.steps
         ]
-        line_ops = [self.line_ops.get(number, -1) for number in range(len(self.lines))]
-        return {"lines": self.lines, "line_ops": line_ops, "steps": steps}
+        return {"lines": self.lines, "comments": self.comments, "steps": steps}
 
 
 def list_kernel(kernel: Kernel, program: LoweredProgram) -> Listing:
@@ -49,11 +51,65 @@ def list_kernel(kernel: Kernel, program: LoweredProgram) -> Listing:
     lines = emit_kernel(kernel, program).splitlines()
     sections = tuple(replace(section, body=_marked(section.body)) for section in kernel.sections)
     marks = _find_marks(emit_kernel(replace(kernel, sections=sections), program).splitlines(), lines)
-    ops = {f"{origin.op} ({origin.where})": place for place, origin in reversed([*enumerate(kernel.origins)])}
     listing = Listing(lines)
     for section in kernel.sections:
-        _Reader(listing, marks, ops, section.unit).read(section.body)
+        start = len(listing.steps)
+        reader = _Reader(listing, marks, _op_places(kernel), section.unit)
+        reader.read(section.body)
+        listing.steps[start:] = _follow_data(listing.steps[start:], reader.after_load, kernel)
     return listing
+
+
+def commented_ops(kernel: Kernel) -> tuple[int | None, ...]:
+    """Launches of equal code that agree in this too have the same listing, but for names."""
+    places = _op_places(kernel)
+    statements = (statement for section in kernel.sections for statement in walk(section.body))
+    return tuple(places.get(statement.text) for statement in statements if isinstance(statement, Comment))
+
+
+def _op_places(kernel: Kernel) -> dict[str, int]:
+    return {str(origin): place for place, origin in reversed([*enumerate(kernel.origins)])}
+
+
+def _follow_data(steps: list[Step], after_load: list[bool], kernel: Kernel) -> list[Step]:
+    """An op's operands are loaded and prepared before its comment, and its result may be stored long after.
+
+    So a step that only readies data serves the next step to read it, and a store the last one to write it.
+    """
+    gathers, found = _gathered_tensors(kernel), [step.op for step in steps]
+    writer: dict[str, int] = {}
+    for number, step in enumerate(steps):
+        reads, writes = step.instruction.reads, step.instruction.writes
+        makers = [found[writer[window.name]] for window in reads if window.name in writer]
+        if gathered := [gathers[w.name] for w in reads if w.memory is Memory.GM and w.name in gathers]:
+            found[number] = gathered[0]
+        elif any(window.memory is Memory.GM for window in writes):
+            found[number] = next(iter(makers), None)
+        elif after_load[number] and step.op not in makers:
+            found[number] = None
+        writer |= {window.name: number for window in writes if window.memory is not Memory.GM}
+    reader: dict[str, int | None] = {}
+    only = 0 if len(kernel.origins) == 1 else None
+    for number in reversed(range(len(steps))):
+        instruction = steps[number].instruction
+        if found[number] is None:
+            served = (reader.get(window.name) for window in instruction.writes)
+            found[number] = next((op for op in served if op is not None), only)
+        reader |= {window.name: found[number] for window in instruction.reads}
+    return [replace(step, op=op) for step, op in zip(steps, found, strict=True)]
+
+
+def _gathered_tensors(kernel: Kernel) -> dict[str, int]:
+    """A gather has no call but the loads of its table and its indices."""
+    graph, places, gathered = kernel.reference, _op_places(kernel), {}
+    names: dict[Node, str] = {node: name for name, node in graph.inputs.items()} | graph.names
+    for gather in (node for node in graph.nodes if node.op == "gather" and str(node.origin) in places):
+        for operand in gather.inputs:
+            while operand.inputs and ops.lookup(operand.op).kind is ops.Kind.VIEW:
+                operand = operand.inputs[0]
+            if operand in names:
+                gathered[names[operand]] = places[str(gather.origin)]
+    return gathered
 
 
 def _marked(block: Block) -> Block:
@@ -84,24 +140,26 @@ class _Reader:
     unit: Unit
     comment: str = ""
     op: int | None = None
-    start: int = 0
-    """The line of that op's comment."""
+    loaded: bool = False
+    after_load: list[bool] = field(default_factory=list)
+    """For each step, whether a vector core has loaded something since the last op's comment."""
 
     def read(self, block: Block, loops: tuple[Loop, ...] = ()) -> None:
         """An op's comment holds until the next op's: a reduction goes on folding after its loop."""
         for statement in block:
             first = next(self.marks)
+            if isinstance(statement, Loop | If):
+                self.read(statement.body, (*loops, statement) if isinstance(statement, Loop) else loops)
+            end = next(self.marks)
             if isinstance(statement, Comment):
                 self.comment = statement.text
                 if statement.text in self.ops:
-                    self.op, self.start = self.ops[statement.text], first
-            elif isinstance(statement, Loop | If):
-                self.read(statement.body, (*loops, statement) if isinstance(statement, Loop) else loops)
-            end = next(self.marks)
+                    self.op, self.loaded = self.ops[statement.text], False
+                    self.listing.comments |= {n: self.op for n in range(first, end) if self.listing.lines[n]}
             if isinstance(statement, Instruction) and (statement.reads or statement.writes):
                 self._add_step(statement, first, end - (not self.listing.lines[end - 1]), loops)
 
     def _add_step(self, instruction: Instruction, first: int, end: int, loops: tuple[Loop, ...]) -> None:
         self.listing.steps.append(Step(instruction, self.unit, (first, end), self.op, self.comment, loops))
-        if self.op is not None:
-            self.listing.line_ops |= dict.fromkeys(range(self.start, end), self.op)
+        self.loaded |= self.unit is Unit.VECTOR and any(w.memory is Memory.GM for w in instruction.reads)
+        self.after_load.append(self.loaded)

@@ -1,22 +1,28 @@
 """Puts a page together: its data as JSON, with the styles and scripts that draw it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
 
+from ascforge.ir.kernel import Kernel
+from ascforge.ir.graph import Origin
+from ascforge.codegen.report.layers import find_repeats
 from ascforge.codegen.outcome import Outcome, printable
 from ascforge.codegen.report.dataflow import kernel_edges, op_sources
 from ascforge.codegen.report.lifetimes import describe_lifetimes
-from ascforge.codegen.report.listing import list_kernel
+from ascforge.codegen.report.listing import commented_ops, list_kernel
 from ascforge.codegen.report.roofline import count_operations, describe_roofs
 from ascforge.codegen.report.tiles import describe_tiles
 from ascforge.codegen.report.timeline import DRAWN_SPANS, describe_timeline
 from ascforge.codegen.summary import summarise
 from ascforge.codegen.templating import render
 from ascforge.ir.program import LoweredProgram
-from ascforge.ir.timing import time_program
+from ascforge.ir.timing import KernelTime, time_program
+
+_OF_A_LAUNCH = ("name", "origins", "op_edges", "estimated_us", "launch_us", "bound", "work_bound", "notes")
+_OF_AN_ARGUMENT = ("name", "dtype", "shape", "role")
 
 
 def format_report(program: LoweredProgram, notes: Sequence[str] = ()) -> bytes:
@@ -25,33 +31,53 @@ def format_report(program: LoweredProgram, notes: Sequence[str] = ()) -> bytes:
 
 
 def format_diff_page(outcomes: Sequence[Outcome]) -> bytes:
-    return _page("diff", "diff", {"results": [outcome.to_json() for outcome in outcomes]})
+    return _page("diff", "diff", {"results": [{**outcome.to_json(), "code": outcome.code} for outcome in outcomes]})
 
 
 def describe_report(program: LoweredProgram) -> dict[str, Any]:
-    """What `inspect --json` says, and for each kernel what its charts need."""
-    summary = summarise(program)
-    times, sources = time_program(program, spans=DRAWN_SPANS), op_sources(program)
+    """What `inspect --json` says. What the launches of one kernel have in common stands once, in `codes`."""
+    times = time_program(program, spans=DRAWN_SPANS)
+    summary, sources = summarise(program, times), op_sources(program)
+    numbers: dict[object, int] = {}
+    codes, launches = [], []
     for entry, kernel, time in zip(summary["kernels"], program.kernels, times, strict=True):
-        listing = list_kernel(kernel, program)
-        places = {origin: place for place, origin in enumerate(kernel.origins)}
-        entry["op_edges"] = sorted(
-            (places[source], place)
-            for origin, place in places.items()
-            for source in sources.get(origin, ())
-            if places.get(source, place) < place
-        )
-        entry["launch_us"] = round(time.launch_us, 3)
-        entry["listing"] = listing.to_json()
-        entry["lifetimes"] = describe_lifetimes(listing)
-        entry["tiles"] = describe_tiles(kernel, program.target)
-        entry["timeline"] = describe_timeline(time, listing)
-        entry["operations"] = count_operations(kernel)
+        number = numbers.setdefault((entry["source"], entry["ops"], commented_ops(kernel)), len(codes))
+        if number == len(codes):
+            codes.append({**entry, **_describe_code(kernel, time, program)})
+        entry |= {"op_edges": _op_edges(kernel, sources), "launch_us": round(time.launch_us, 3)}
+        launches.append({**{key: entry[key] for key in _OF_A_LAUNCH}, "code": number})
+        launches[-1]["arguments"] = [{k: x[k] for k in _OF_AN_ARGUMENT} for x in entry["arguments"]]
+    files = {source: number for number, source in enumerate(program.sources)}
     return {
         **summary,
+        "kernels": launches,
+        "codes": [{k: x for k, x in code.items() if k not in (*_OF_A_LAUNCH, "arguments")} for code in codes],
+        "repeats": [r._asdict() for r in find_repeats([files[program.source(k)] for k in program.kernels])],
         "edges": kernel_edges(program),
         "roofs": describe_roofs(program.target),
     }
+
+
+def _describe_code(kernel: Kernel, time: KernelTime, program: LoweredProgram) -> dict[str, Any]:
+    listing = list_kernel(kernel, program)
+    return {
+        "first": kernel.name,
+        "listing": listing.to_json(),
+        "lifetimes": describe_lifetimes(listing),
+        "tiles": describe_tiles(kernel, program.target),
+        "timeline": describe_timeline(time, listing),
+        "operations": count_operations(kernel),
+    }
+
+
+def _op_edges(kernel: Kernel, sources: Mapping[Origin, set[Origin]]) -> list[tuple[int, int]]:
+    places = {origin.serves or origin: place for place, origin in enumerate(kernel.origins)}
+    return sorted(
+        (places[source], place)
+        for origin, place in places.items()
+        for source in sources.get(origin, ())
+        if places.get(source, place) < place
+    )
 
 
 def _page(name: str, title: str, data: dict[str, Any]) -> bytes:

@@ -22,6 +22,7 @@ def describe_timeline(time: KernelTime, listing: Listing) -> dict[str, Any]:
     for span, step in zip(spans, _find_steps(spans, listing), strict=True):
         lanes[span.pipe].append((round(1000 * span.start_us, 1), round(1000 * span.end_us, 1), step))
     return {
+        "run_us": round(float(time.estimated_us - time.launch_us), 3),
         "lanes": [
             {"name": lane, "busy_us": round(float(time.busy_us[lane]), 3), "spans": found}
             for lane, found in lanes.items()

@@ -23,7 +23,8 @@ addEventListener("keyup", ({ key, target }) => {
 const KEYS = { t: switchTheme };
 
 addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.target.matches("input") || !KEYS[event.key]) return;
+  if (event.ctrlKey || event.metaKey || (event.altKey && event.key.startsWith("Arrow")) ||
+    event.target.matches("input") || !KEYS[event.key]) return;
   event.preventDefault();
   KEYS[event.key]();
 });

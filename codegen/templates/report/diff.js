@@ -18,6 +18,17 @@ function mismatchView(mismatch) {
   ];
 }
 
+function codePanel({ path, lines, marked }, { mismatch }) {
+  const elements = lines.map((line, number) => sourceLine(line, marked.includes(number + 1) ? "lit" : ""));
+  const scroller = html("div.scroll", { tabindex: 0 }, html("pre.listing", {}, elements));
+  requestAnimationFrame(() => (scroller.scrollTop = (elements[marked[0] - 1]?.offsetTop ?? 0) - 260));
+  const which = marked.length > 1 ? `One of the lines ${marked.join(", ")}` : `Line ${marked[0]}`;
+  const meaning = mismatch
+    ? `${which} is the last writer of the wrong element. It stored the value; the fault may lie in any step before it.`
+    : `${which} is where the rule was found broken.`;
+  return panel("source", "Source", path, [marked.length > 0 && html("p.writer", {}, meaning), scroller]);
+}
+
 function kernelChecks(kernels) {
   const check = ({ name, ops, passed }) =>
     html(`span.badge.${passed ? "passed" : "failed"}`, { tip: ops.join(", ") }, `${passed ? "✓" : "✗"} ${name}`);
@@ -44,12 +55,13 @@ function resultView(result, open) {
     html("summary", {},
       statusBadge(result.status), " ", html("h2", {}, result.model), html("span.muted", {}, ` ${result.case}`)),
     html("div.stack", {},
+      result.repeat && html("p.repeat", {}, html("span.muted", {}, "Repeat with "), html("code", {}, result.repeat)),
       html("pre.message", {}, result.message),
       notes(result.notes),
       result.failure?.mismatch && mismatchView(result.failure.mismatch),
+      result.code && codePanel(result.code, result.failure),
       result.kernels.length > 0 && kernelChecks(result.kernels),
-      result.outputs.length > 0 && outputChecks(result.outputs),
-      result.repeat && html("p.repeat", {}, html("span.muted", {}, "Repeat with "), html("code", {}, result.repeat))));
+      result.outputs.length > 0 && outputChecks(result.outputs)));
 }
 
 const passes = DATA.results.filter((result) => result.status === "passed");

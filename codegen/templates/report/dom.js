@@ -50,18 +50,17 @@ function chart(title, draw) {
     const [height, ...shapes] = draw(width);
     box.replaceChildren(svg("svg", { width, height, role: "group", "aria-label": title }, shapes));
   };
-  const observer = new ResizeObserver(() => requestAnimationFrame(() => {
-    if (!box.isConnected) return observer.disconnect();
-    if (width === box.clientWidth) return;
+  new ResizeObserver(() => requestAnimationFrame(() => {
+    if (!box.isConnected || width === box.clientWidth) return;
     width = box.clientWidth;
     box.redraw();
-  }));
-  observer.observe(box);
+  })).observe(box);
   return box;
 }
 
 const range = (count) => Array.from({ length: count }, (_, index) => index);
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const grouped = (items, key) => [...Map.groupBy(items, key).values()];
 const linear = (from, to, start, end) => (value) => start + ((value - from) / (to - from || 1)) * (end - start);
 
 /** About `count` round numbers from `from` to `to`. */

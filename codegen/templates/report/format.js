@@ -1,7 +1,7 @@
 // Numbers and names as text. The reader's locale plays no part.
 
 const whole = (number) => number.toLocaleString("en-US");
-const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+const counted = (number, noun, plural = `${noun}s`) => `${whole(number)} ${number === 1 ? noun : plural}`;
 const percent = (share) => (share > 0 && share < 0.005 ? "<1%" : `${Math.round(100 * share)}%`);
 const shape = (extents) => `[${extents.join(",")}]`;
 const typeOf = (tensor) => tensor.dtype + shape(tensor.shape);
@@ -37,4 +37,5 @@ const PIPES = {
   MTE3: ["store", "stores to global memory"],
 };
 const pipeOf = (lane) => lane.split(" ").at(-1);
+const limitText = (bound) => (bound === "memory" ? "the shared HBM and L2" : `${PIPES[pipeOf(bound)][1]} (${bound})`);
 const hueOf = (lane) => PIPES[pipeOf(lane)][0];

@@ -1,13 +1,4 @@
-// The model as a graph: a row for each input, kernel and output. A box holds the ops of one fused group.
-
-const kernelLink = (name, ...text) => html("a", { href: `#${name}` }, text.length ? text : name);
-const kernelNumber = (name) => name.split("_")[0];
-
-function groupText(ops) {
-  const counts = new Map();
-  for (const op of ops) counts.set(op, (counts.get(op) ?? 0) + 1);
-  return [...counts].map(([op, count]) => (count > 1 ? `${op}×${count}` : op)).join(" · ");
-}
+// The model as a graph: a row for each input, launch and output. Of equal layers, one is shown at a time.
 
 /** Ops with calls of their own come first, so that a cut-off label is not all reshapes. */
 function groupLabel({ ops, listing }) {
@@ -16,60 +7,111 @@ function groupLabel({ ops, listing }) {
   return own && rest ? [own, html("span.muted", {}, ` · ${rest}`)] : own || rest;
 }
 
-const kernelTip = (kernel) =>
-  `${kernel.name}\n${groupText(kernel.ops)}\n${kernel.unit} kernel, ${micros(kernel.estimated_us)} modelled, ` +
-  `bound by ${kernel.bound}`;
-
-function tensorRow(role, tensor) {
-  const row = html("div.row", { tip: `${role} ${tensor.name}\n${typeOf(tensor)}` },
+const tensorRow = (role) => (tensor) =>
+  html("div.row", { tip: `${role} ${tensor.name}\n${typeOf(tensor)}` },
     html("span.muted", {}, role), html("span.cut", {}, tensor.name), html("span.last", {}, typeOf(tensor)));
-  row.words = tensor.name;
-  return row;
-}
 
 function kernelRow(kernel, slowest) {
-  const row = html(`a.row.${kernel.unit}`, { href: `#${kernel.name}`, tip: kernelTip(kernel), tabindex: -1 },
+  return html(`a.row.${kernel.unit}`, { href: `#${kernel.name}`, tip: kernelTip(kernel), tabindex: -1 },
     html("span.muted", {}, kernelNumber(kernel.name)),
     html("span.group.cut", {}, groupLabel(kernel)),
     html("span.last.time", { style: `--share: ${(100 * kernel.estimated_us) / slowest}%` },
       rounded(kernel.estimated_us)));
-  const origins = kernel.origins.flatMap((origin) => [origin.op, place(origin.where)]);
-  row.words = [kernel.name, kernel.unit, ...origins, ...kernel.arguments.map((tensor) => tensor.name)].join("\n");
-  return row;
+}
+
+/** `show(layer)` is called to turn to another of the equal layers. */
+function foldRow({ first, length, times, shown }, show) {
+  const turn = (text, name, step) =>
+    html("button", { "aria-label": name, onclick: () => show((shown + step + times) % times) }, text);
+  const all = DATA.kernels.slice(first, first + length * times);
+  const tip = `${times} equal layers of ${counted(length, "launch", "launches")}\n` +
+    `${kernelNumber(all[0].name)} to ${kernelNumber(all.at(-1).name)}, ${micros(totalUs(all))} modelled`;
+  return html("div.row.fold", { tip },
+    turn("‹", "Previous layer", -1), turn("›", "Next layer", 1), html("strong", {}, `Layer ${shown + 1} of ${times}`),
+    html("span.last", {}, `all: ${rounded(totalUs(all))}`));
 }
 
 function modelGraph() {
   const slowest = Math.max(...DATA.kernels.map((kernel) => kernel.estimated_us));
-  const kernels = DATA.kernels.map((kernel) => kernelRow(kernel, slowest));
-  const rows = [
-    ...DATA.inputs.map((tensor) => tensorRow("in", tensor)),
-    ...kernels,
-    ...DATA.outputs.map((tensor) => tensorRow("out", tensor)),
-  ];
-  const hues = [...DATA.inputs.map(() => ""), ...DATA.kernels.map((kernel) => kernel.unit)];
-  const element = railed(rows, DATA.edges.map((edge) => [edge.from, edge.to]), 27, hues);
-  const matches = (number) => !kernels[number].classList.contains("missed");
+  const launches = DATA.kernels.map((kernel) => kernelRow(kernel, slowest));
+  const everyRow = [...DATA.inputs.map(tensorRow("in")), ...launches, ...DATA.outputs.map(tensorRow("out"))];
+  const folds = DATA.repeats.map((repeat) => ({ ...repeat, shown: 0 }));
+  const element = html("div");
+  let [folded, chosen, drawing, rows] = [true, -1, null, []];
 
+  const foldOf = (number) =>
+    folded ? folds.find((fold) => number >= fold.first && number < fold.first + fold.length * fold.times) : undefined;
+  const layerOf = (fold, number) => Math.floor((number - fold.first) / fold.length);
+  /** The launch at the same place in the layer on show. */
+  function standIn(number) {
+    const fold = foldOf(number);
+    return fold ? number + (fold.shown - layerOf(fold, number)) * fold.length : number;
+  }
+
+  function draw() {
+    const hues = [];
+    rows = [];
+    everyRow.forEach((row, place) => {
+      const number = place - DATA.inputs.length;
+      const fold = foldOf(number);
+      if (fold?.first === number) rows.push(foldRow(fold, (layer) => turnTo(fold, layer)));
+      if (standIn(number) !== number) return;
+      row.classList.toggle("layered", Boolean(fold));
+      hues[rows.push(row) - 1] = DATA.kernels[number]?.unit ?? "tensor";
+    });
+    const places = new Map(rows.map((row, place) => [row, place]));
+    const edges = DATA.edges.map(({ from, to }) => [from, to].map((place) => place - DATA.inputs.length))
+      .filter(([from, to]) => !foldOf(from) || foldOf(from) !== foldOf(to) || (standIn(from) === from && standIn(to) === to))
+      .map((ends) => ends.map((number) => places.get(everyRow[DATA.inputs.length + standIn(number)])));
+    drawing = railed(rows, grouped(edges, String).map(([edge]) => edge), 27, hues);
+    element.replaceChildren(drawing);
+    mark();
+  }
+
+  function turnTo(fold, layer) {
+    const pressed = [...element.querySelectorAll("button")].indexOf(document.activeElement);
+    fold.shown = layer;
+    draw();
+    element.querySelectorAll("button")[pressed]?.focus();
+    if (foldOf(chosen) === fold) location.hash = DATA.kernels[standIn(chosen)].name;
+  }
+
+  /** Only one row is a tab stop, so that Tab reaches the charts however many launches there are. */
+  function mark() {
+    launches.forEach((row, number) => {
+      row.ariaCurrent = number === chosen ? "page" : null;
+      row.tabIndex = number === standIn(Math.max(chosen, 0)) ? 0 : -1;
+    });
+    drawing.light(rows.indexOf(launches[chosen]));
+  }
+
+  function reveal(number) {
+    const fold = foldOf(number);
+    if (standIn(number) !== number) {
+      fold.shown = layerOf(fold, number);
+      draw();
+    }
+    launches[number]?.scrollIntoView({ block: "nearest" });
+  }
+
+  draw();
   return {
     element,
-    /** Only one row is a tab stop, so that Tab reaches the charts however many kernels there are. */
-    choose(chosen) {
-      kernels.forEach((row, number) => {
-        row.ariaCurrent = number === chosen ? "page" : null;
-        row.tabIndex = number === Math.max(chosen, 0) ? 0 : -1;
-      });
-      element.light(chosen < 0 ? -1 : DATA.inputs.length + chosen);
-      kernels[chosen]?.scrollIntoView({ block: "nearest" });
-      if (element.contains(document.activeElement)) kernels[chosen]?.focus();
+    choose(number) {
+      const focused = launches.includes(document.activeElement);
+      reveal((chosen = number));
+      mark();
+      if (focused) launches[chosen]?.focus();
     },
-    filter(text) {
-      for (const row of rows) row.classList.toggle("missed", !row.words.toLowerCase().includes(text.toLowerCase()));
-      rows.find((row) => !row.classList.contains("missed"))?.scrollIntoView({ block: "nearest" });
+    fold(wanted) {
+      folded = wanted;
+      draw();
+      reveal(chosen);
     },
-    /** The nearest kernel after or before this one that passes the filter. */
-    neighbour(from, direction) {
-      const found = range(kernels.length).filter((number) => (number - from) * direction > 0 && matches(number));
-      return found.at(direction > 0 ? 0 : -1);
+    /** Dims all but these launches, or none. */
+    highlight(numbers) {
+      everyRow.forEach((row, place) => row.classList.toggle("missed", Boolean(numbers) && !numbers.has(place - DATA.inputs.length)));
+      if (numbers?.size) reveal(Math.min(...numbers));
     },
   };
 }

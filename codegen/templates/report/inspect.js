@@ -1,33 +1,64 @@
-// Starts the report. The address's fragment names the kernel on show, so links and Back work.
+// Starts the report. The address's fragment names the launch on show, so links and Back work.
 
+const [view, filter, matchCount, unfold] = ["view", "filter", "matches", "unfold"].map((id) => document.getElementById(id));
 const graph = modelGraph();
-const [view, filter] = ["view", "filter"].map((id) => document.getElementById(id));
-let current = -1;
-let viewKeys = {};
+const search = searchBox(filter, matchCount, graph, openLaunch);
+/** It is drawn once and kept, with its sort, its open rows and its place. */
+const home = { element: overview(), scrollTop: 0 };
+let shown = {};
 
-function route() {
-  const name = location.hash.slice(1);
-  current = DATA.kernels.findIndex((kernel) => [kernel.name, kernelNumber(kernel.name)].includes(name));
-  const { element, keys } = current < 0 ? { element: overview(), keys: {} } : kernelView(DATA.kernels[current]);
-  for (const key of Object.keys(viewKeys)) delete KEYS[key];
-  Object.assign(KEYS, (viewKeys = keys));
-  view.replaceChildren(element);
-  view.scrollTop = 0;
-  showTip(null);
-  graph.choose(current);
-  document.getElementById("overview-link").ariaCurrent = current < 0 ? "page" : null;
+/** `#k3`, `#k03` and `#3` are the same launch, as is its full name. */
+function viewOf(fragment) {
+  if (["", "overview"].includes(fragment)) return home;
+  const launch = DATA.kernels[Number(/^k?(\d+)(_\w*)?$/i.exec(fragment)?.[1])];
+  return launch ? kernelView(launch) : { element: unknownKernel(fragment) };
 }
 
-function go(direction, from = current) {
-  const kernel = DATA.kernels[graph.neighbour(from, direction)];
-  if (!kernel) return;
-  current = DATA.kernels.indexOf(kernel);
-  location.hash = kernel.name;
+function unknownKernel(fragment) {
+  const ends = [...new Set([DATA.kernels[0], DATA.kernels.at(-1)])].filter(Boolean)
+    .map(({ name }, index) => [index ? " to " : "", kernelLink(name, kernelNumber(name))]);
+  return html("div", { role: "alert" },
+    html("h2", {}, `There is no kernel ${fragment}`),
+    html("p", {}, "This model has ", ends.length ? ends : "none", ". The ", kernelLink("overview"), " lists them all."));
+}
+
+function route() {
+  if (shown.fragment === location.hash.slice(1)) return;
+  shown.scrollTop = view.scrollTop;
+  for (const key of Object.keys(shown.keys ?? {})) delete KEYS[key];
+  shown = viewOf(location.hash.slice(1));
+  shown.fragment = location.hash.slice(1);
+  Object.assign(KEYS, shown.keys);
+  view.replaceChildren(shown.element);
+  view.scrollTop = shown.scrollTop ?? 0;
+  showTip(null);
+  graph.choose(shown.number ?? -1);
+  document.getElementById("overview-link").ariaCurrent = shown === home ? "page" : null;
+}
+
+function openLaunch(number, op) {
+  location.hash = DATA.kernels[number].name;
+  route();
+  if (op !== undefined) shown.selection.set({ op });
+}
+
+function go(direction) {
+  const ahead = range(DATA.kernels.length).filter((n) => (n - (shown.number ?? -1)) * direction > 0 && search.allows(n));
+  if (ahead.length) openLaunch(ahead.at(direction > 0 ? 0 : -1));
+}
+
+function switchFolding() {
+  const whole = unfold.ariaPressed !== "true";
+  unfold.ariaPressed = whole;
+  graph.fold(!whole);
 }
 
 Object.assign(KEYS, {
   j: () => go(1),
   k: () => go(-1),
+  n: () => search.step(1),
+  N: () => search.step(-1),
+  w: switchFolding,
   o: () => (location.hash = "overview"),
   "/": () => filter.select(),
 });
@@ -37,12 +68,8 @@ graph.element.addEventListener("keydown", (event) => {
   event.preventDefault();
   go(direction);
 });
-filter.addEventListener("input", () => graph.filter(filter.value));
-filter.addEventListener("keydown", ({ key }) => {
-  if (key === "Enter") go(1, -1);
-  if (key === "Escape") graph.filter((filter.value = ""));
-  if (key === "Enter" || key === "Escape") filter.blur();
-});
+unfold.hidden = !DATA.repeats.length;
+unfold.addEventListener("click", switchFolding);
 addEventListener("hashchange", route);
 document.getElementById("graph").append(graph.element);
 route();

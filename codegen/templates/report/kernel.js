@@ -1,5 +1,7 @@
 // One kernel. Its panels share a selection: an op, a call or a buffer, and the calls that belong to it.
 
+const OPEN_LAUNCHES = 16;
+
 function newSelection({ listing: { steps: all } }) {
   const watchers = [];
   let chosen = new Set();
@@ -20,7 +22,7 @@ function newSelection({ listing: { steps: all } }) {
 }
 
 function tensorsPanel(kernel) {
-  const row = DATA.inputs.length + DATA.kernels.indexOf(kernel);
+  const row = DATA.inputs.length + kernel.number;
   const link = (word) => (other) => {
     const name = DATA.kernels[other - DATA.inputs.length]?.name;
     return name && [` ${word} `, kernelLink(name, kernelNumber(name))];
@@ -41,12 +43,25 @@ function kernelFigures(kernel) {
   const reread = kernel.moved_bytes / kernel.footprint_bytes;
   return figures([
     ["Modelled time", micros(kernel.estimated_us), `${percent(kernel.estimated_us / DATA.estimated_us)} of all`],
-    ["Bound by", kernel.bound],
+    kernel.bound === "launch"
+      ? ["Bound by", "launch", `the ${micros(kernel.estimated_us - kernel.launch_us)} of work by ${limitText(kernel.work_bound)}`]
+      : ["Bound by", kernel.bound, kernel.bound === "memory" ? limitText("memory") : PIPES[pipeOf(kernel.bound)][1]],
     ["Tile", shape(kernel.tile), `of ${shape(kernel.space)}`],
     ["UB", bytes(kernel.ub_bytes), percent(kernel.ub_bytes / DATA.ub_capacity)],
     ["Footprint", bytes(kernel.footprint_bytes)],
     ["Moved", bytes(kernel.moved_bytes), reread > 1.05 ? `${reread.toFixed(1)}× the footprint` : null],
   ]);
+}
+
+function launchesOfKernel(kernel) {
+  const launches = launchesOf(kernel);
+  if (launches.length === 1) return null;
+  const share = `${micros(totalUs(launches))} together, ${percent(totalUs(launches) / DATA.estimated_us)} of all`;
+  const borrowed = kernel.first !== kernel.name &&
+    [". The source, its names and the timeline are those of ", kernelLink(kernel.first, kernelNumber(kernel.first))];
+  return html("details.siblings", { open: launches.length <= OPEN_LAUNCHES ? "" : null },
+    html("summary", {}, `Launch ${launches.indexOf(kernel) + 1} of ${launches.length} of this kernel: ${share}`, borrowed),
+    launchLinks(launches, kernel));
 }
 
 function kernelView(kernel) {
@@ -61,11 +76,12 @@ function kernelView(kernel) {
   const element = html("div", {},
     html("h2", {}, kernel.name, " ", html(`span.badge.${kernel.unit}`, {}, kernel.unit)),
     kernelFigures(kernel),
+    launchesOfKernel(kernel),
     notes([...kernel.notes, ...kernel.scalar_loops.map((loop) => `a scalar loop computes ${loop}`)]),
     html("div.columns", {},
       html("div.stack", {},
         timelinePanel(kernel, selection), memoryPanels(kernel, selection), tilesPanel(kernel),
         rooflinePanel(kernel), refusalsPanel(refusals), tensorsPanel(kernel)),
       html("div.stack.code", {}, opsPanel(kernel, selection), sourcePanel(kernel, selection))));
-  return { element, keys: selection.keys };
+  return { element, selection, keys: selection.keys, number: kernel.number };
 }

@@ -1,6 +1,7 @@
 // A core's memories over one pass through the kernel: addresses run down, and calls run across.
 
 const LEAST_BUFFER_HEIGHT = 20;
+const OPEN_BUFFERS = 12;
 const MAP_LEFT = 50;
 const CHARACTER_WIDTH = 6.05;
 
@@ -117,6 +118,25 @@ function drawSection(kernel, selection, unit, width) {
   return [floor, bands, loops.map((loop) => drawLoop(loop, x)), label("end", MAP_LEFT - 6, top + 6, "calls"), calls, maps];
 }
 
+function bufferList(kernel, selection, unit) {
+  const lifetimes = kernel.lifetimes[unit].buffers;
+  const rows = kernel.memories.filter((memory) => memory.unit === unit).flatMap((memory) => memory.buffers.map((buffer) => {
+    const { reads = [], writes = [] } = Object.hasOwn(lifetimes, buffer.name) ? lifetimes[buffer.name] : {};
+    const pick = () => selection.set({ buffer: buffer.name, steps: [...writes, ...reads] });
+    const numbers = [whole(buffer.address), buffer.slots, whole(buffer.bytes), percent(buffer.bytes / memory.capacity)];
+    const row = html("tr.pickable", { tabindex: 0, onclick: pick, onkeydown: (event) => event.key === "Enter" && pick() },
+      html("td", {}, html("code", {}, buffer.name)), html("td.word", {}, memory.memory), html("td.word", {}, buffer.dtype),
+      numbers.map((number) => html("td.number", {}, number)));
+    selection.watch(() => row.classList.toggle("lit", selection.buffer === buffer.name));
+    return row;
+  }));
+  const head = html("tr", {}, ["buffer", "in", "type"].map((name) => html("th", {}, name)),
+    ["address", "slots", "bytes", "share"].map((name) => html("th.number", {}, name)));
+  return html("details.buffers", { open: rows.length <= OPEN_BUFFERS ? "" : null },
+    html("summary", {}, `${counted(rows.length, "buffer")}, by address`),
+    html("table", {}, html("thead", {}, head), html("tbody", {}, rows)));
+}
+
 function memoryPanels(kernel, selection) {
   return ["vector", "cube"].filter((unit) => unit in kernel.lifetimes).map((unit) => {
     const title = unit === "vector" ? "UB map" : "L1 and L0 map";
@@ -127,6 +147,7 @@ function memoryPanels(kernel, selection) {
       if (focused) box.querySelector(".lit")?.focus();
     });
     const key = caption("● written, ○ read. Dashes part the slots of a double buffer. Small buffers are enlarged.");
-    return panel(`memory.${unit}-memory`, title, "addresses down, lifetimes across in program order", [box, key]);
+    return panel(`memory.${unit}-memory`, title, "addresses down, lifetimes across in program order",
+      [box, key, bufferList(kernel, selection, unit)]);
   });
 }

@@ -1,34 +1,59 @@
 // The whole model: where its time goes, what did not fuse, and every kernel's figures.
 
+const ofFirst = (key) => ([first]) => key(first);
+
+/** A row is one kernel, given as its launches. Its bytes are those of one launch, and its time that of all. */
 const COLUMNS = [
-  { name: "kernel", key: (kernel) => -DATA.kernels.indexOf(kernel), text: (kernel) => kernelLink(kernel.name) },
-  { name: "unit", key: (kernel) => kernel.unit, text: (kernel) => legend(kernel.unit, kernel.unit) },
-  { name: "tile", key: (kernel) => kernel.tile.reduce((a, b) => a * b, 1), text: (kernel) => shape(kernel.tile) },
-  { name: "bound", key: (kernel) => kernel.bound },
-  { name: "cores", key: (kernel) => kernel.cores, format: whole },
-  { name: "UB", key: (kernel) => kernel.ub_bytes / DATA.ub_capacity, format: percent },
-  { name: "footprint", key: (kernel) => kernel.footprint_bytes, format: bytes },
-  { name: "moved", key: (kernel) => kernel.moved_bytes, format: bytes },
-  { name: "modelled µs", key: (kernel) => kernel.estimated_us, format: rounded },
+  { name: "kernel", key: ofFirst((kernel) => -kernel.number), text: ofFirst((kernel) => kernelLink(kernel.name)) },
+  { name: "unit", key: ofFirst((kernel) => kernel.unit), text: ofFirst((kernel) => legend(kernel.unit, kernel.unit)) },
+  {
+    name: "tile",
+    minor: true,
+    key: ofFirst((kernel) => kernel.tile.reduce((a, b) => a * b, 1)),
+    text: ofFirst((kernel) => shape(kernel.tile)),
+  },
+  { name: "bound", key: ofFirst(boundText) },
+  { name: "cores", minor: true, key: ofFirst((kernel) => kernel.cores), format: whole },
+  { name: "UB", key: ofFirst((kernel) => kernel.ub_bytes / DATA.ub_capacity), format: percent },
+  { name: "footprint", minor: true, key: ofFirst((kernel) => kernel.footprint_bytes), format: bytes },
+  { name: "moved", key: ofFirst((kernel) => kernel.moved_bytes), format: bytes },
+  ...(KERNELS.length < DATA.kernels.length ? [
+    { name: "launches", key: (launches) => launches.length, format: whole, text: launchesButton },
+    { name: "µs each", key: (launches) => totalUs(launches) / launches.length, format: rounded },
+  ] : []),
+  { name: "modelled µs", key: totalUs, format: rounded },
 ];
 
+/** Opens the row below, which lists them. */
+function launchesButton(launches) {
+  if (launches.length === 1) return 1;
+  const onclick = ({ target }) => {
+    const list = target.closest("tr").nextSibling;
+    target.ariaExpanded = list.hidden;
+    list.hidden = !list.hidden;
+  };
+  return html("button.opener", { onclick, "aria-expanded": false }, whole(launches.length));
+}
+
 function kernelTable() {
-  const body = html("tbody");
-  const tag = (name, column) => (column.format ? `${name}.number` : name);
-  const cell = (kernel, column) =>
-    html(tag("td", column), {}, column.text?.(kernel) ?? (column.format ?? String)(column.key(kernel)));
+  const tag = (name, column) => `${name}.${column.format ? "number" : ""}.${column.minor ? "minor" : ""}`;
+  const cell = (launches, column) =>
+    html(tag("td", column), {}, column.text?.(launches) ?? (column.format ?? String)(column.key(launches)));
+  const bodies = new Map(KERNELS.map((launches) => [launches, html("tbody", {},
+    html("tr", {}, COLUMNS.map((column) => cell(launches, column))),
+    launches.length > 1 && html("tr", { hidden: "" }, html("td", { colspan: COLUMNS.length }, launchLinks(launches))))]));
   const heads = COLUMNS.map((column) =>
     html(tag("th", column), {}, html("button", { onclick: () => sortBy(column) }, column.name)));
+  const table = html("table", {}, html("thead", {}, html("tr", {}, heads)));
 
   function sortBy(column) {
     const order = (a, b) => (column.key(a) < column.key(b)) - (column.key(a) > column.key(b));
-    const rows = [...DATA.kernels].sort(order).map((kernel) => html("tr", {}, COLUMNS.map((c) => cell(kernel, c))));
-    body.replaceChildren(...rows);
+    table.append(...[...KERNELS].sort(order).map((launches) => bodies.get(launches)));
     heads.forEach((head, index) => (head.ariaSort = COLUMNS[index] === column ? "descending" : null));
   }
 
   sortBy(COLUMNS.at(-1));
-  return html("table", {}, html("thead", {}, html("tr", {}, heads)), body);
+  return table;
 }
 
 function drawLaunches(width) {
@@ -56,17 +81,18 @@ function launchesPanel() {
     return times.length ? [legend(unit, `${times.length} ${unit}: ${micros(sum(times))}`)] : [];
   });
   const pale = "A bar's foot is its launch, which takes longer the more cores it starts.";
-  return panel("launches", "Where the time goes", "modelled µs for each kernel, in launch order",
+  return panel("launches", "Where the time goes", "modelled µs for each launch, in order",
     [chart("Time of each kernel", drawLaunches), caption(units, pale)]);
 }
 
 function overview() {
   const { kernels } = DATA;
-  const launching = kernels.length && `${percent(sum(kernels.map((kernel) => kernel.launch_us)) / DATA.estimated_us)} in launches`;
+  const launching = kernels.length &&
+    `${percent(sum(kernels.map((kernel) => kernel.launch_us)) / DATA.estimated_us)} launching`;
   return html("div", {},
     html("h2", {}, DATA.model),
     figures([
-      ["Kernels", whole(kernels.length)],
+      ["Kernels", whole(KERNELS.length), KERNELS.length < kernels.length ? `in ${whole(kernels.length)} launches` : null],
       ["Modelled time", micros(DATA.estimated_us), launching || null],
       ["Footprint", bytes(DATA.footprint_bytes)],
       ["Moved", bytes(DATA.moved_bytes)],
@@ -77,6 +103,6 @@ function overview() {
     notes(DATA.notes),
     kernels.length > 0 && html("div.stack", {},
       launchesPanel(),
-      html("div.columns", {}, rooflinePanel(), refusalsPanel(DATA.refusals)),
-      panel("kernels", "Kernels", "sort by any column", kernelTable())));
+      panel("kernels", "Kernels", "sort by any column", kernelTable()),
+      html("div.columns", {}, rooflinePanel(), refusalsPanel(DATA.refusals))));
 }

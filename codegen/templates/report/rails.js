@@ -16,8 +16,9 @@ function assignRails(count, edges) {
   });
 }
 
-/** `rows` are elements, and `edges` pairs of row numbers. `light(row)` picks out a row's own edges. */
-function railed(rows, edges, rowHeight, hues = []) {
+/** `rows` are elements, and `edges` pairs of row numbers. `light(row)` picks out a row's own edges.
+ * A row without a hue is a heading, and gets no dot. */
+function railed(rows, edges, rowHeight, hues = rows.map(() => "tensor")) {
   const rails = assignRails(rows.length, edges);
   const widest = Math.max(0, ...rails);
   const gap = Math.min(RAIL_GAP, RAILS_WIDTH / (widest || 1));
@@ -28,7 +29,7 @@ function railed(rows, edges, rowHeight, hues = []) {
     return svg("path", { d: `M${x(from)},${y(from)} V${y(to) - 0.7 * rowHeight} ${turn}` });
   });
   const lines = svg("g", {}, paths);
-  const dots = rows.map((_, row) => svg(`circle.${hues[row] ?? ""}`, { cx: x(row), cy: y(row), r: 3 }));
+  const dots = rows.map((_, row) => hues[row] && svg(`circle.${hues[row]}`, { cx: x(row), cy: y(row), r: 3 }));
   const width = 25 + widest * gap;
   const drawing = svg("svg", { width, height: rows.length * rowHeight, "aria-hidden": true }, lines, dots);
   const element = html("div.railed", { style: `--row: ${rowHeight}px; --rails: ${width}px` }, rows, drawing);

@@ -65,7 +65,7 @@ function drawRoofline(width, height, kernels, chosen) {
 
 /** With `chosen`, the other kernels under the same roof are a background. */
 function rooflinePanel(chosen) {
-  const kernels = DATA.kernels.filter(({ operations }) =>
+  const kernels = KERNELS.map((launches) => (launches.includes(chosen) ? chosen : launches[0])).filter(({ operations }) =>
     operations.count && (!chosen || operations.roof === chosen.operations.roof));
   if (chosen ? !kernels.includes(chosen) : !kernels.length) {
     return panel("roofline", "Roofline", "nothing to plot: data is moved, not computed");
@@ -75,7 +75,7 @@ function rooflinePanel(chosen) {
     const subtitle = `${metric(chosen.operations.count)} operations at ${metric(rate(chosen))}OP/s, modelled`;
     return panel("roofline", "Roofline", subtitle, [plot, caption("The hollow dot leaves out the launch.")]);
   }
-  const movers = DATA.kernels.length - kernels.length;
+  const movers = KERNELS.length - kernels.length;
   const left = movers > 0 && caption(`Left out: ${counted(movers, "kernel")} with no arithmetic.`);
   return panel("roofline", "Roofline", "modelled, launch included", [plot, left]);
 }

@@ -1,28 +1,5 @@
 // A kernel's ops and its AscendC, each of which picks out its part of the other.
 
-const TOKENS = new RegExp(
-  [
-    /(\/\/.*)/,
-    /(#include|\b(?:auto|const|constexpr|else|extern|for|if|inline|namespace|return|template|using|void|__\w+__)\b)/,
-    /("[^"]*"|\b\d[\w.]*)/,
-    /(\b[A-Z]\w*(?=(?:<[^()]*>)?\())/,
-  ].map((pattern) => pattern.source).join("|"),
-  "g",
-);
-const SYNC = /^\s*(SetFlag|WaitFlag|PipeBarrier)</;
-const TOKEN_CLASSES = ["comment", "keyword", "literal", "call"];
-
-function highlighted(line) {
-  const parts = [];
-  let end = 0;
-  for (const match of line.matchAll(TOKENS)) {
-    const kind = TOKEN_CLASSES[match.slice(1).findIndex(Boolean)];
-    parts.push(line.slice(end, match.index), html(`span.${kind}`, {}, match[0]));
-    end = match.index + match[0].length;
-  }
-  return [...parts, line.slice(end)];
-}
-
 function opsPanel(kernel, selection) {
   const counts = kernel.origins.map((_, op) => kernel.listing.steps.filter((step) => step.op === op).length);
   const rows = kernel.origins.map((origin, op) =>
@@ -51,28 +28,37 @@ function reveal(scroller, first, last = first) {
 }
 
 function sourcePanel(kernel, selection) {
-  const { lines, line_ops: lineOps, steps } = kernel.listing;
+  const { lines, comments, steps } = kernel.listing;
   const stepAt = [];
   steps.forEach(({ lines: [first, end] }, step) => range(end - first).forEach((n) => (stepAt[first + n] = step)));
   const elements = lines.map((line, number) => {
-    const [step, op] = [stepAt[number], lineOps[number]];
-    const classes = step === undefined ? (op < 0 ? "" : "linked") : `linked.step.${hueOf(steps[step].pipe)}`;
+    const [step, op] = [stepAt[number], comments[number]];
+    const classes = step === undefined ? (op === undefined ? "" : "linked") : `linked.step.${hueOf(steps[step].pipe)}`;
     const pick = () => getSelection().isCollapsed && selection.set(step === undefined ? { op } : { step });
-    const [, indent, code] = /^( *)(.*)$/s.exec(line);
-    const sync = SYNC.test(line) ? "sync" : "";
-    return html(`div.line.${classes}.${sync}`, { style: `--indent: ${indent.length}`, onclick: classes ? pick : null },
-      html("span.indent", {}, indent), highlighted(code));
+    return sourceLine(line, classes, { onclick: classes ? pick : null });
   });
   const scroller = html("div.scroll", { tabindex: 0 }, html("pre.listing", {}, elements));
-  selection.watch(() => {
-    const byOp = selection.step === undefined && selection.op !== undefined;
+
+  function showSelection() {
+    const announces = (number) => selection.step === undefined && number in comments && comments[number] === selection.op;
     const lit = elements.filter((element, number) =>
-      element.classList.toggle("lit", byOp ? lineOps[number] === selection.op : selection.has(stepAt[number])));
-    if (!lit.some((element) => element.matches(":hover"))) reveal(scroller, lit[0], lit.at(-1));
+      element.classList.toggle("lit", announces(number) || selection.has(stepAt[number])));
+    if (!lit.length || lit.some((element) => element.matches(":hover"))) return;
+    // An op's first load may lie far above its work.
+    const first = elements.find((_, number) => announces(number)) ?? lit[0];
+    reveal(scroller, first, lit.at(-1));
+    // In a narrow window the source lies below the charts.
+    const { top, bottom } = first.getBoundingClientRect();
+    if (top < view.getBoundingClientRect().top || bottom > innerHeight) first.scrollIntoView({ block: "center" });
+  }
+
+  selection.watch(showSelection);
+  // The charts repeat the header, so the listing opens at the work. They get their heights in the second frame.
+  const start = elements[Object.keys(comments)[0] ?? steps[0]?.lines[0]];
+  requestAnimationFrame(() => {
+    if (selection.isEmpty) scroller.scrollTop = (start?.offsetTop ?? 0) - 132;
+    requestAnimationFrame(() => requestAnimationFrame(showSelection));
   });
-  // The charts repeat the header, so the listing opens at the work.
-  const start = elements[steps.find((step) => step.op !== null)?.lines[0] ?? steps[0]?.lines[0]];
-  requestAnimationFrame(() => (scroller.scrollTop = (start?.offsetTop ?? 0) - 132));
   const key = ["load", "compute", "store"].map((hue) => legend(hue, hue));
   return panel("source", "Source", kernel.source, scroller, html("span.caption", {}, key));
 }

@@ -12,7 +12,7 @@ function spanTip(kernel, [start, end, number]) {
   const when = `${micros((end - start) / 1000)}, from ${micros(start / 1000)}`;
   if (number < 0) return `Further trips of the loop, at the same pace\n${when}`;
   const { text, op, lines } = kernel.listing.steps[number];
-  return `${text}\n${when}\nline ${lines[0] + 1}${op === null ? "" : `, under ${kernel.ops[op]}`}`;
+  return `${text}\n${when}\nline ${lines[0] + 1}${op === null ? "" : `, for ${kernel.ops[op]}`}`;
 }
 
 function drawLane(kernel, selection, lane, x, [from, to], top) {
@@ -51,12 +51,12 @@ function onDrag(box, done) {
 }
 
 function timelineCaption(kernel, drawnUs) {
-  const runUs = kernel.estimated_us - kernel.launch_us;
+  const runUs = kernel.timeline.run_us;
   const rest = runUs > 1.05 * drawnUs + 0.3 &&
     `It shows ${micros(drawnUs)} of the ${micros(runUs)} after the launch; the rest is ` +
     `${kernel.bound === "memory" ? "time that the shared memory needs, or " : ""}trips that are not drawn. `;
   const skips = kernel.timeline.lanes.some((lane) => lane.spans.some(([, , step]) => step < 0));
-  return caption(rest, skips && "Faint spans are further trips. ", "Drag to zoom; click a span for its line.");
+  return caption(rest, skips && "Faint spans are further trips. ", "Drag or scroll to zoom, and move with the arrow keys. Click a span for its line.");
 }
 
 function timelinePanel(kernel, selection) {
@@ -74,7 +74,7 @@ function timelinePanel(kernel, selection) {
     ];
     const rows = lanes.map((lane, index) => {
       const top = 16 + index * LANE_HEIGHT;
-      const busy = percent(lane.busy_us / (kernel.estimated_us - kernel.launch_us));
+      const busy = percent(lane.busy_us / kernel.timeline.run_us);
       const tip = `${lane.name}: ${PIPES[pipeOf(lane.name)][1]}\nbusy for ${micros(lane.busy_us)}`;
       return [
         rect("track", left, top, right - left, LANE_HEIGHT - 5, { tip }),
@@ -98,6 +98,19 @@ function timelinePanel(kernel, selection) {
     const time = linear(left, right, from, to);
     show(time(start), time(end) - time(start));
   });
+  // When all of it is on show, scrolling down is left to the page.
+  box.addEventListener("wheel", (event) => {
+    const pixels = event.deltaMode ? 30 : 1;
+    const [across, down] = event.shiftKey ? [event.deltaX || event.deltaY, 0] : [event.deltaX, event.deltaY];
+    const [length, before] = [to - from, [from, to].join()];
+    if (Math.abs(across) > Math.abs(down)) show(from + (across * pixels * length) / (right - left), length);
+    else {
+      const share = Math.min(Math.max((event.clientX - box.getBoundingClientRect().left - left) / (right - left), 0), 1);
+      const zoomed = Math.max(length * 2 ** ((down * pixels) / 240), LEAST_WINDOW_NS);
+      show(from + share * (length - zoomed), zoomed);
+    }
+    if (to - from < last || [from, to].join() !== before) event.preventDefault();
+  }, { passive: false });
   const moves = [
     [",", "←", "Earlier", () => show(from - (to - from) / 2, to - from)],
     [".", "→", "Later", () => show(from + (to - from) / 2, to - from)],
@@ -108,6 +121,14 @@ function timelinePanel(kernel, selection) {
   const buttons = moves.map(([key, text, name, onclick]) => {
     selection.keys[key] = onclick;
     return html("button", { onclick, "aria-label": name, tip: `${name} (${key})` }, text);
+  });
+  Object.assign(selection.keys, { ArrowLeft: selection.keys[","], ArrowRight: selection.keys["."] });
+  box.tabIndex = 0;
+  box.addEventListener("keydown", (event) => {
+    const zoom = selection.keys[{ ArrowUp: "+", ArrowDown: "-" }[event.key]];
+    if (!zoom) return;
+    event.preventDefault();
+    zoom();
   });
   selection.watch(box.redraw);
   const body = [box, timelineCaption(kernel, last / 1000)];
