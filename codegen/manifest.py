@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -53,7 +53,7 @@ def describe_kernels(program: LoweredProgram) -> tuple[KernelInfo, ...]:
     )
 
 
-def describe_program(program: LoweredProgram) -> dict[str, Any]:
+def describe_program(program: LoweredProgram, times: Sequence[KernelTime] | None = None) -> dict[str, Any]:
     """The manifest, but for what concerns the folder."""
     return {
         "format_version": FORMAT_VERSION,
@@ -64,7 +64,7 @@ def describe_program(program: LoweredProgram) -> dict[str, Any]:
         "outputs": [_tensor(tensor) for tensor in program.with_role(Role.OUTPUT)],
         "weight_bytes": program.arena_bytes(Role.WEIGHT),
         "workspace_bytes": program.arena_bytes(Role.WORKSPACE),
-        "kernels": [_launch(kernel, figures, program) for kernel, figures in _with_figures(program)],
+        "kernels": [_launch(kernel, figures, program) for kernel, figures in _with_figures(program, times)],
     }
 
 
@@ -99,8 +99,10 @@ def file_digest(folder: Path, path: str) -> str:
         )
 
 
-def _with_figures(program: LoweredProgram) -> Iterator[tuple[Kernel, dict[str, Any]]]:
-    for kernel, time in zip(program.kernels, time_program(program), strict=True):
+def _with_figures(
+    program: LoweredProgram, times: Sequence[KernelTime] | None = None
+) -> Iterator[tuple[Kernel, dict[str, Any]]]:
+    for kernel, time in zip(program.kernels, times or time_program(program), strict=True):
         yield kernel, _figures(kernel, time, program)
 
 

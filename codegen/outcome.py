@@ -28,6 +28,8 @@ class Outcome:
     seconds: float = 0.0
     report: Mapping[str, Any] = field(default_factory=dict)
     """What was compared: `kernels`, `outputs` and `failure`."""
+    code: Mapping[str, Any] | None = None
+    """The failed kernel's source, for the HTML page."""
 
     def to_json(self) -> dict[str, Any]:
         return {

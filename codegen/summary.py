@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ascforge.ir.timing import KernelTime, time_program
 from ascforge.codegen.manifest import describe_program
 from ascforge.codegen.section import buffers_by_address
 from ascforge.ir import ops
@@ -13,6 +12,7 @@ from ascforge.ir.isa.scalar import ScalarLoop
 from ascforge.ir.kernel import Kernel, instructions
 from ascforge.ir.program import LoweredProgram
 from ascforge.ir.target import FAMILIES, PARTS, Memory, Target
+from ascforge.ir.timing import KernelTime, time_program
 
 _LISTED_KERNELS = 12
 
@@ -125,6 +125,12 @@ def _refusals(program: LoweredProgram) -> list[dict[str, Any]]:
         kind = (refusal.reason, within, producer["op"], consumer["op"], *map(program.source, kernels))
         like = firsts.setdefault(kind, len(entries))
         entries.append(
-            {"producer": producer, "consumer": consumer, "reason": refusal.reason, "within": within, "like": like}
+            {
+                "producer": producer,
+                "consumer": consumer,
+                "reason": refusal.reason,
+                "within": within,
+                "like": like,
+            }
         )
     return entries

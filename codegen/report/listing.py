@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ascforge.ir.graph import Node
-from ascforge.ir import ops
 from ascforge.codegen.emit import emit_kernel
+from ascforge.ir import ops
+from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Instruction
 from ascforge.ir.kernel import Block, Comment, If, Kernel, Loop, Statement, walk
 from ascforge.ir.program import LoweredProgram

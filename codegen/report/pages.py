@@ -6,11 +6,9 @@ from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
 
-from ascforge.ir.kernel import Kernel
-from ascforge.ir.graph import Origin
-from ascforge.codegen.report.layers import find_repeats
 from ascforge.codegen.outcome import Outcome, printable
 from ascforge.codegen.report.dataflow import kernel_edges, op_sources
+from ascforge.codegen.report.layers import find_repeats
 from ascforge.codegen.report.lifetimes import describe_lifetimes
 from ascforge.codegen.report.listing import commented_ops, list_kernel
 from ascforge.codegen.report.roofline import count_operations, describe_roofs
@@ -18,6 +16,8 @@ from ascforge.codegen.report.tiles import describe_tiles
 from ascforge.codegen.report.timeline import DRAWN_SPANS, describe_timeline
 from ascforge.codegen.summary import summarise
 from ascforge.codegen.templating import render
+from ascforge.ir.graph import Origin
+from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import LoweredProgram
 from ascforge.ir.timing import KernelTime, time_program
 
@@ -31,7 +31,9 @@ def format_report(program: LoweredProgram, notes: Sequence[str] = ()) -> bytes:
 
 
 def format_diff_page(outcomes: Sequence[Outcome]) -> bytes:
-    return _page("diff", "diff", {"results": [{**outcome.to_json(), "code": outcome.code} for outcome in outcomes]})
+    return _page(
+        "diff", "diff", {"results": [{**outcome.to_json(), "code": outcome.code} for outcome in outcomes]}
+    )
 
 
 def describe_report(program: LoweredProgram) -> dict[str, Any]:

@@ -26,7 +26,7 @@ def describe_timeline(time: KernelTime, listing: Listing) -> dict[str, Any]:
         "lanes": [
             {"name": lane, "busy_us": round(float(time.busy_us[lane]), 3), "spans": found}
             for lane, found in lanes.items()
-        ]
+        ],
     }
 
 

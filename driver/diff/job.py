@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 
 from ascforge.codegen.outcome import Outcome, Status, counted
+from ascforge.codegen.report.failure import failing_code
 from ascforge.driver.backends import Progress, silent
 from ascforge.driver.inputs import ArraySource, fit_expected, open_arrays
 from ascforge.driver.model import Declared, Model
@@ -148,7 +149,13 @@ def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Out
     notes += report.notes
     if report.passed and kind == KINDS[0]:
         notes += neutral_parameter_notes(model.graph)
-    return Outcome(job.label, case, status, message, job.command(), tuple(notes), report=report.to_json())
+    found = report.to_json()
+    code = (
+        failing_code(runner.program, found["failure"], job.build)
+        if runner.program and report.failure
+        else None
+    )
+    return Outcome(job.label, case, status, message, job.command(), tuple(notes), report=found, code=code)
 
 
 def _check(

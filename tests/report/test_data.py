@@ -2,16 +2,18 @@
 
 import json
 import math
+import re
 from itertools import combinations, pairwise
 
 import pytest
 from cli_tools import save_model
 from graph_tools import normal
-from onnx import helper
+from onnx import TensorProto, helper
 from program_tools import compiled
 
 from ascforge.codegen.emit import emit_kernel
 from ascforge.codegen.report import format_trace
+from ascforge.codegen.report.layers import find_repeats
 from ascforge.codegen.report.listing import list_kernel
 from ascforge.codegen.report.pages import describe_report
 from ascforge.codegen.report.timeline import _complete_part
@@ -22,7 +24,13 @@ from ascforge.runtime.sim import run_sim
 
 @pytest.fixture(scope="module")
 def report(layers):
-    return describe_report(layers)
+    return described(layers)
+
+
+def described(program):
+    """With each launch joined to its kernel's data, as the page does."""
+    data = describe_report(program)
+    return {**data, "kernels": [{**data["codes"][launch["code"]], **launch} for launch in data["kernels"]]}
 
 
 def covering(report, op):
@@ -47,10 +55,49 @@ def test_calls_stand_under_their_ops(report):
     assert (calls["Exp"], calls["Mul"]) == (0, 1)
 
 
+def test_a_copy_belongs_to_the_op_that_it_serves(lowered, tmp_path):
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["x"]),
+        helper.make_node("Exp", ["x"], ["e"]),
+        helper.make_node("Mul", ["e", "gain"], ["m"]),
+        helper.make_node("Add", ["m", "skip"], ["y"]),
+    ]
+    inputs = {"ids": (TensorProto.INT32, [64]), "skip": [64, 96]}
+    weights = {"table": normal(50, 96), "gain": normal(96)}
+    (kernel,) = described(lowered(save_model(tmp_path / "m.onnx", nodes, inputs, ["e", "y"], weights)))[
+        "kernels"
+    ]
+    listing, served = kernel["listing"], {}
+    for step in listing["steps"]:
+        for tensor in re.findall(r"(\w+)_gm", " ".join(listing["lines"][slice(*step["lines"])])):
+            served[tensor] = kernel["ops"][step["op"]]
+    assert served == {
+        "ids": "Gather",
+        "table": "Gather",
+        "gain": "Mul",
+        "skip": "Add",
+        "e": "Exp",
+        "y": "Add",
+    }
+
+
+@pytest.mark.parametrize(
+    ("launches", "repeats"),
+    [
+        ("a" + "bbbcd" * 4 + "bbe", [(1, 5, 4)]),
+        ("ab" * 5 + "x" + "cde" * 6, [(0, 2, 5), (11, 3, 6)]),
+        ("abab", []),
+        ("", []),
+    ],
+)
+def test_layers_are_the_runs_that_hide_most(launches, repeats):
+    assert find_repeats([ord(letter) for letter in launches]) == repeats
+
+
 def test_a_reduction_keeps_its_calls_after_its_loop(lowered, tmp_path):
     nodes = [helper.make_node("Exp", ["x"], ["e"]), helper.make_node("ReduceMax", ["e", "axes"], ["y"])]
     path = save_model(tmp_path / "long.onnx", nodes, {"x": [2, 5000]}, ["y"], {"axes": [1]})
-    (kernel,) = describe_report(lowered(path, cores=1, ub_bytes=8192))["kernels"]
+    (kernel,) = described(lowered(path, cores=1, ub_bytes=8192))["kernels"]
     folds = [(n, step) for n, step in enumerate(kernel["listing"]["steps"]) if "WholeReduce" in step["text"]]
     part = next(loop for loop in kernel["lifetimes"]["vector"]["loops"] if loop["name"].startswith("part"))
     assert folds and all(n > part["last"] and kernel["ops"][step["op"]] == "ReduceMax" for n, step in folds)
@@ -73,7 +120,7 @@ def test_a_buffer_filled_before_a_loop_lives_to_its_end(report):
 
 
 def test_buffers_that_share_bytes_are_never_live_together():
-    report = describe_report(compiled(lambda x: ((x * x + x) * x + x) * x + x, x=normal(64, 96)).program)
+    report = described(compiled(lambda x: ((x * x + x) * x + x) * x + x, x=normal(64, 96)).program)
     shared = 0
     for kernel in report["kernels"]:
         lives = kernel["lifetimes"]["vector"]["buffers"]

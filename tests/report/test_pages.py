@@ -1,10 +1,12 @@
 """The pages in a browser. `visit` fails a test on any console message or network request."""
 
+import re
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from cli_tools import save_model
+from cli_tools import block, cli, sample, save_block, save_model
 from onnx import helper
 
 from ascforge.codegen.emit import emit_kernel
@@ -42,6 +44,7 @@ def assert_shows(page, kernel, program):
 def test_a_kernel_of_face_landmark_shows_its_source_ub_map_and_timeline(visit, lowered, shared):
     program = lowered(shared / "models" / "face_landmark.onnx")
     page = visit(format_report(program))
+    page.keyboard.type("w")
     expect(page.locator("nav a.row")).to_have_count(len(program.kernels))
     assert_shows(page, covering(program, "MaxPool"), program)
     expect(page.get_by_role("heading", name="UB map")).to_be_visible()
@@ -62,7 +65,8 @@ def test_ops_spans_and_buffers_lead_to_their_lines(visit, layers):
     pick(page, covering(layers, "Exp"))
     lit = page.locator(".line.lit")
     page.locator(".ops button", has_text="scale").click()
-    expect(lit.first).to_contain_text("// Mul (layers.onnx: node 'scale')")
+    expect(lit.filter(has_text="//")).to_contain_text("// Mul (layers.onnx: node 'scale')")
+    assert set(re.findall(r"(\w+)_gm", "".join(lit.all_text_contents()))) == {"gain", "z"}
     page.locator(".timeline .mark.store.pickable").first.click()
     expect(lit.first).to_contain_text("DataCopyPad(z_gm")
     page.get_by_role("button", name="v_ub", exact=True).press("Enter")
@@ -78,8 +82,9 @@ def test_the_keyboard_finds_a_kernel_picks_an_op_and_zooms(visit, layers):
     expect(page.locator("h2")).to_contain_text(layers.kernels[0].name)
     page.keyboard.type("/GROW\n")
     expect(page.locator("h2")).to_contain_text(covering(layers, "Exp").name)
+    expect(page.locator(".line.lit", has_text="//")).to_contain_text("// Exp")
     page.keyboard.type("]")
-    expect(page.locator(".line.lit").first).to_contain_text("// Exp")
+    expect(page.locator(".line.lit", has_text="//")).to_contain_text("// Mul")
     spans = page.locator(".timeline .mark")
     expect(spans.first).to_be_visible()
     whole = spans.count()
@@ -162,3 +167,25 @@ def test_the_diff_page_shows_which_tile_is_wrong(visit, layers):
     expect(page.locator(".kernels .failed")).to_contain_text(kernel.name)
     expect(page.locator(".error-map .wrong").first).to_be_visible()
     expect(page.locator(".error-map .caption")).to_contain_text("rows 1,008 and columns 0 to 199")
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_failed_diff_leads_with_its_command_and_shows_the_last_writer(visit, tmp_path, monkeypatch, edited):
+    monkeypatch.chdir(tmp_path)
+    save_block(tmp_path / "block.onnx")
+    np.savez("in.npz", x=sample())
+    np.savez("out.npz", y=block(sample()) + 1)
+    words = ["--expected", "out.npz"]
+    if edited:
+        if not shutil.which("c++"):
+            pytest.skip("the host backend needs a C++ compiler")
+        cli("compile", "block.onnx", "--dim", "N=2", "-o", "build")
+        (source,) = tmp_path.glob("build/kernels/*.cpp")
+        source.write_text("// mine\n" + source.read_text().replace(" Add(", " Sub("))
+        words = ["--build", "build"]
+    cli("diff", "block.onnx", "--inputs", "in.npz", *words, "--html", "d.html", status=1)
+    page = visit((tmp_path / "d.html").read_bytes())
+    expect(page.locator(".result > .stack > *").first).to_contain_text("ascforge diff block.onnx")
+    expect(page.locator(".source .writer")).to_contain_text("is the last writer of the wrong element")
+    expect(page.locator(".source .line.lit")).to_contain_text("(y_gm")
+    assert (page.locator(".source .line").first.text_content() == "// mine") == edited

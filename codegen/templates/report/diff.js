@@ -25,7 +25,7 @@ function codePanel({ path, lines, marked }, { mismatch }) {
   const which = marked.length > 1 ? `One of the lines ${marked.join(", ")}` : `Line ${marked[0]}`;
   const meaning = mismatch
     ? `${which} is the last writer of the wrong element. It stored the value; the fault may lie in any step before it.`
-    : `${which} is where the rule was found broken.`;
+    : "The lines that the message names are marked.";
   return panel("source", "Source", path, [marked.length > 0 && html("p.writer", {}, meaning), scroller]);
 }
 
