@@ -51,9 +51,9 @@ def test_equal_layers_are_folded_until_the_whole_graph_is_asked_for(page, decode
     kernel = launches_of(decoder, "Softmax")[5]
     go_to(page, kernel.name)
     expect(page.locator("nav a.row[aria-current]")).to_have_attribute("href", f"#{kernel.name}")
-    layer = int(re.search(r"Layer (\d+) of", fold.text_content())[1])
+    layer = int(re.search(r"(\d+) of", fold.text_content())[1])
     page.get_by_role("button", name="Next layer").click()
-    expect(fold).to_contain_text(f"Layer {layer + 1} of")
+    expect(fold).to_contain_text(f"{layer + 1} of")
     expect(page.locator("h2")).to_contain_text(launches_of(decoder, "Softmax")[6].name)
     page.get_by_role("button", name="Whole graph").click()
     expect(rows).to_have_count(len(decoder.kernels))
@@ -87,6 +87,9 @@ def test_search_picks_the_op_and_counts_its_matches(page, decoder):
     expect(page.locator("h2")).to_contain_text(launches_of(decoder, "Sigmoid")[2].name)
     page.keyboard.type("/matmul_3\n")  # which is also how MatMul_31 starts
     expect(picked.locator(".cut")).to_have_text("MatMul_3")
+    page.keyboard.type("/softmax")  # its result, Softmax_30, is a tensor of two launches
+    expect(count).to_have_text(f"{LAYERS} matches")
+    page.keyboard.press("Escape")
     page.keyboard.type("/no such op")
     expect(count).to_have_text("No match")
 
@@ -147,8 +150,7 @@ def test_the_timeline_follows_the_wheel_and_the_arrow_keys(page):
 def test_a_launch_bound_kernel_says_what_limits_its_work(page, decoder):
     entry = next(entry for entry in summarise(decoder)["kernels"] if entry["bound"] == "launch")
     go_to(page, entry["name"])
-    limit = "HBM" if entry["work_bound"] == "memory" else f"({entry['work_bound']})"
-    expect(page.locator(".figures div", has_text="Bound by")).to_contain_text(limit)
+    expect(page.locator(".figures div", has_text="Bound by")).to_contain_text(f"launch, then {entry['work_bound']}")
 
 
 def test_refusals_name_their_kernels_once_for_all_layers(page, decoder, capsys):

@@ -37,5 +37,5 @@ const PIPES = {
   MTE3: ["store", "stores to global memory"],
 };
 const pipeOf = (lane) => lane.split(" ").at(-1);
-const limitText = (bound) => (bound === "memory" ? "the shared HBM and L2" : `${PIPES[pipeOf(bound)][1]} (${bound})`);
+const limitText = (bound) => (bound === "memory" ? "the shared HBM and L2" : PIPES[pipeOf(bound)][1]);
 const hueOf = (lane) => PIPES[pipeOf(lane)][0];

@@ -27,8 +27,8 @@ function foldRow({ first, length, times, shown }, show) {
   const tip = `${times} equal layers of ${counted(length, "launch", "launches")}\n` +
     `${kernelNumber(all[0].name)} to ${kernelNumber(all.at(-1).name)}, ${micros(totalUs(all))} modelled`;
   return html("div.row.fold", { tip },
-    turn("‹", "Previous layer", -1), turn("›", "Next layer", 1), html("strong", {}, `Layer ${shown + 1} of ${times}`),
-    html("span.last", {}, `all: ${rounded(totalUs(all))}`));
+    turn("‹", "Previous layer", -1), turn("›", "Next layer", 1),
+    html("strong.cut", {}, `${shown + 1} of ${times} equal layers`));
 }
 
 function modelGraph() {

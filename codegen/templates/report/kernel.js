@@ -43,9 +43,7 @@ function kernelFigures(kernel) {
   const reread = kernel.moved_bytes / kernel.footprint_bytes;
   return figures([
     ["Modelled time", micros(kernel.estimated_us), `${percent(kernel.estimated_us / DATA.estimated_us)} of all`],
-    kernel.bound === "launch"
-      ? ["Bound by", "launch", `the ${micros(kernel.estimated_us - kernel.launch_us)} of work by ${limitText(kernel.work_bound)}`]
-      : ["Bound by", kernel.bound, kernel.bound === "memory" ? limitText("memory") : PIPES[pipeOf(kernel.bound)][1]],
+    ["Bound by", boundText(kernel), limitText(kernel.work_bound)],
     ["Tile", shape(kernel.tile), `of ${shape(kernel.space)}`],
     ["UB", bytes(kernel.ub_bytes), percent(kernel.ub_bytes / DATA.ub_capacity)],
     ["Footprint", bytes(kernel.footprint_bytes)],
@@ -58,7 +56,7 @@ function launchesOfKernel(kernel) {
   if (launches.length === 1) return null;
   const share = `${micros(totalUs(launches))} together, ${percent(totalUs(launches) / DATA.estimated_us)} of all`;
   const borrowed = kernel.first !== kernel.name &&
-    [". The source, its names and the timeline are those of ", kernelLink(kernel.first, kernelNumber(kernel.first))];
+    [". Source and timeline are those of ", kernelLink(kernel.first, kernelNumber(kernel.first))];
   return html("details.siblings", { open: launches.length <= OPEN_LAUNCHES ? "" : null },
     html("summary", {}, `Launch ${launches.indexOf(kernel) + 1} of ${launches.length} of this kernel: ${share}`, borrowed),
     launchLinks(launches, kernel));

@@ -4,8 +4,12 @@ const ofFirst = (key) => ([first]) => key(first);
 
 /** A row is one kernel, given as its launches. Its bytes are those of one launch, and its time that of all. */
 const COLUMNS = [
-  { name: "kernel", key: ofFirst((kernel) => -kernel.number), text: ofFirst((kernel) => kernelLink(kernel.name)) },
-  { name: "unit", key: ofFirst((kernel) => kernel.unit), text: ofFirst((kernel) => legend(kernel.unit, kernel.unit)) },
+  {
+    name: "kernel",
+    key: ofFirst((kernel) => -kernel.number),
+    text: ofFirst((kernel) => [html(`span.swatch.${kernel.unit}`), kernelLink(kernel.name)]),
+  },
+  { name: "unit", minor: true, key: ofFirst((kernel) => kernel.unit) },
   {
     name: "tile",
     minor: true,
@@ -16,7 +20,7 @@ const COLUMNS = [
   { name: "cores", minor: true, key: ofFirst((kernel) => kernel.cores), format: whole },
   { name: "UB", key: ofFirst((kernel) => kernel.ub_bytes / DATA.ub_capacity), format: percent },
   { name: "footprint", minor: true, key: ofFirst((kernel) => kernel.footprint_bytes), format: bytes },
-  { name: "moved", key: ofFirst((kernel) => kernel.moved_bytes), format: bytes },
+  { name: "moved", minor: true, key: ofFirst((kernel) => kernel.moved_bytes), format: bytes },
   ...(KERNELS.length < DATA.kernels.length ? [
     { name: "launches", key: (launches) => launches.length, format: whole, text: launchesButton },
     { name: "µs each", key: (launches) => totalUs(launches) / launches.length, format: rounded },

@@ -6,12 +6,15 @@ function findMatches(text) {
   if (!words.length) return null;
   const holds = (...names) => words.every((word) => names.some((name) => name.toLowerCase().includes(word)));
   const isExactly = (name) => name.toLowerCase() === words.join(" ");
-  return DATA.kernels.flatMap(({ name, number, unit, origins, arguments: tensors }) => {
-    const ops = origins.flatMap(({ op: type, where }, op) =>
-      (holds(type, place(where)) ? [{ number, op, exact: isExactly(place(where)) }] : []));
+  const ops = DATA.kernels.flatMap(({ number, origins }) => origins.flatMap(({ op: type, where }, op) =>
+    (holds(type, place(where)) ? [{ number, op, exact: isExactly(place(where)) }] : [])));
+  const launches = DATA.kernels.flatMap(({ name, number, unit, arguments: tensors }) => {
     const names = [name, kernelNumber(name), `k${number}`, unit, ...tensors.map((tensor) => tensor.name)];
-    return ops.length ? ops : names.some((each) => holds(each)) ? [{ number, exact: names.some(isExactly) }] : [];
+    return names.some((each) => holds(each)) ? [{ number, exact: names.some(isExactly) }] : [];
   });
+  // Kernels and tensors are named after their ops, and would count each of them again.
+  if (ops.some((match) => match.exact)) return ops;
+  return ops.length ? [...launches.filter((match) => match.exact), ...ops] : launches;
 }
 
 /** `open(number, op)` shows a match. */
@@ -29,11 +32,10 @@ function searchBox(input, count, graph, open) {
     tell();
   }
 
-  /** A name that matches in full comes before those that only contain it, and an op's before a tensor's. */
+  /** A name that matches in full comes before those that only contain it. */
   function step(direction) {
     if (!matches?.length) return;
-    const exact = matches.filter((match) => match.exact);
-    const best = matches.indexOf(exact.find((match) => "op" in match) ?? exact[0] ?? matches[0]);
+    const best = Math.max(matches.findIndex((match) => match.exact), 0);
     at = at < 0 ? best : (at + direction + matches.length) % matches.length;
     tell();
     open(matches[at].number, matches[at].op);
