@@ -20,7 +20,7 @@ from ascforge.ir.program import LoweredProgram, Refusal
 _OPS_IN_A_NAME = 4
 
 
-class _Work(enum.IntEnum):
+class _WorkKind(enum.IntEnum):
     """An op's own work is the highest of these among its nodes."""
 
     VIEW = 0
@@ -31,8 +31,13 @@ class _Work(enum.IntEnum):
     ARITHMETIC = 5
 
 
-_WORK_BY_OP = {"copy": _Work.COPY, "cast": _Work.CAST, "pad": _Work.PAD, "gather": _Work.GATHER}
-_WORK_BY_KIND = {ops.Kind.VIEW: _Work.VIEW, ops.Kind.MOVE: _Work.PAD}
+_WORK_BY_OP = {
+    "copy": _WorkKind.COPY,
+    "cast": _WorkKind.CAST,
+    "pad": _WorkKind.PAD,
+    "gather": _WorkKind.GATHER,
+}
+_WORK_BY_KIND = {ops.Kind.VIEW: _WorkKind.VIEW, ops.Kind.MOVE: _WorkKind.PAD}
 
 _Listed = dict[Origin, Origin]
 """For each op that a kernel serves: the op itself, or the chore that the kernel does for it."""
@@ -44,7 +49,7 @@ def attribute_ops(program: LoweredProgram) -> LoweredProgram:
     k16_conv: Conv, Conv             k16_conv: Conv      (it only read the first one's result through a view)
     """
     work = [dict(sorted(_work_in(kernel.reference), key=lambda item: item[1])) for kernel in program.kernels]
-    homes: dict[Origin, tuple[_Work, int]] = {}
+    homes: dict[Origin, tuple[_WorkKind, int]] = {}
     for number, found in enumerate(work):
         homes |= {op: (kind, number) for op, kind in found.items() if op not in homes or kind > homes[op][0]}
     listed = [_list_ops(kernel, found, homes) for kernel, found in zip(program.kernels, work, strict=True)]
@@ -54,26 +59,26 @@ def attribute_ops(program: LoweredProgram) -> LoweredProgram:
     return replace(program, kernels=kernels, refusals=tuple(dict.fromkeys(refusals)))
 
 
-def _work_in(graph: Graph) -> Iterator[tuple[Origin, _Work]]:
+def _work_in(graph: Graph) -> Iterator[tuple[Origin, _WorkKind]]:
     for node in graph.nodes:
         if node.inputs:
             yield from ((op, _work_of(node, graph)) for op in node.origin.parts)
 
 
-def _work_of(node: Node, graph: Graph) -> _Work:
-    kind = _WORK_BY_OP.get(node.op, _WORK_BY_KIND.get(ops.lookup(node.op).kind, _Work.ARITHMETIC))
-    return max(kind, _Work.COPY) if graph.is_output(node) else kind
+def _work_of(node: Node, graph: Graph) -> _WorkKind:
+    kind = _WORK_BY_OP.get(node.op, _WORK_BY_KIND.get(ops.lookup(node.op).kind, _WorkKind.ARITHMETIC))
+    return max(kind, _WorkKind.COPY) if graph.is_output(node) else kind
 
 
 def _list_ops(
-    kernel: Kernel, work: Mapping[Origin, _Work], homes: Mapping[Origin, tuple[_Work, int]]
+    kernel: Kernel, work: Mapping[Origin, _WorkKind], homes: Mapping[Origin, tuple[_WorkKind, int]]
 ) -> _Listed:
     listed: _Listed = {}
     for origin in dict.fromkeys(node.origin for node in kernel.reference.nodes if node.inputs):
         for op in origin.parts:
             if work[op] == homes[op][0]:
                 listed[op] = op
-            elif work[op] > _Work.VIEW and (op.op, op.where) == (origin.op, origin.where):
+            elif work[op] > _WorkKind.VIEW and (op.op, op.where) == (origin.op, origin.where):
                 listed[op] = Origin(f"{work[op].name.title()} for {op.op}", op.where, serves=op)
     return listed
 
@@ -85,7 +90,7 @@ def _op_graph(model: Graph) -> "nx.DiGraph[Origin]":
 def _reattribute(
     refusal: Refusal,
     listed: list[_Listed],
-    homes: Mapping[Origin, tuple[_Work, int]],
+    homes: Mapping[Origin, tuple[_WorkKind, int]],
     flow: "nx.DiGraph[Origin]",
 ) -> Refusal:
     """A value that two ops share is the reader's own, and makes no edge between them."""

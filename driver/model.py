@@ -13,7 +13,7 @@ from ascforge.ir.graph import Graph
 from ascforge.runtime.array_files import Arrays
 
 if TYPE_CHECKING:
-    from ascforge.compiler.frontend.onnx.loading import Model as OnnxModel
+    from ascforge.compiler.frontend.onnx.loading import OnnxModel
 
 
 @dataclass(frozen=True)

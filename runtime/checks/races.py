@@ -11,7 +11,7 @@ from ascforge.ir.errors import KernelError
 from ascforge.ir.target import Memory
 from ascforge.runtime.checks.order import ClusterGroup, Stamp
 from ascforge.runtime.checks.spans import Neighbours, Pattern, Spans, are_disjoint, expand, neighbours, reach
-from ascforge.runtime.checks.trace import Region
+from ascforge.runtime.checks.trace import ByteRegion
 from ascforge.runtime.checks.unit_flags import check_unit_flags
 
 _SPACE_BYTES = 2**40
@@ -22,7 +22,7 @@ class _RegionUse(NamedTuple):
     group: ClusterGroup
     cluster: int
     stamp: Stamp
-    region: Region
+    region: ByteRegion
     writes: bool
 
 
@@ -58,14 +58,14 @@ class _RegionUses:
         self.patterns: list[Pattern] = []
         self.spaces: dict[object, int] = {}
 
-    def add_local(self, group: ClusterGroup, stamp: Stamp, region: Region, writes: bool) -> None:
+    def add_local(self, group: ClusterGroup, stamp: Stamp, region: ByteRegion, writes: bool) -> None:
         owner = stamp.member if region.sub_block is None else 1 + region.sub_block
         space = (id(group), owner, id(region.memory))
         self.touches.append(_RegionUse(group, 0, stamp, region, writes))
         self.starts.append(self.spaces.setdefault(space, len(self.spaces)) * _SPACE_BYTES + int(region.start))
         self.patterns.append((region.length, region.repeats))
 
-    def add_global(self, group: ClusterGroup, stamp: Stamp, region: Region, writes: bool) -> None:
+    def add_global(self, group: ClusterGroup, stamp: Stamp, region: ByteRegion, writes: bool) -> None:
         base = self.spaces.setdefault(region.allocation, len(self.spaces)) * _SPACE_BYTES
         cores = len(group.members[stamp.member].cores)
         starts = region.start.tolist() if isinstance(region.start, np.ndarray) else [region.start] * cores

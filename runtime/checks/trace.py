@@ -15,7 +15,7 @@ IN_ORDER_PIPES = (Pipe.S, Pipe.V, Pipe.M)
 """The vendor's compiler orders V after V. Two copies on one pipe may overtake each other."""
 
 
-class Region(NamedTuple):
+class ByteRegion(NamedTuple):
     """`length` bytes at `start + i * stride + ...`, for each `i < count` of each `(count, stride)`."""
 
     memory: Memory
@@ -34,8 +34,8 @@ class Access(NamedTuple):
     """One call. Its own regions never race with each other."""
 
     pipe: Pipe
-    reads: Sequence[Region]
-    writes: Sequence[Region]
+    reads: Sequence[ByteRegion]
+    writes: Sequence[ByteRegion]
     label: Label
     in_order: bool
     """Whether it waits for earlier calls on its pipe: `pipe in IN_ORDER_PIPES`, but for an `Mmad` that

@@ -12,7 +12,7 @@ from ascforge.runtime.diff import compare, restart
 from ascforge.runtime.diff.interval import Interval, float_info
 from ascforge.runtime.diff.mismatch import Locate, WrongElements
 from ascforge.runtime.diff.report import DiffReport, Failure, OutputCheck
-from ascforge.runtime.diff.slabs import Region, Slab, part, slabs
+from ascforge.runtime.diff.slabs import ByteRegion, Slab, part, slabs
 from ascforge.runtime.diff.trials import Arithmetic, run_trials
 from ascforge.runtime.reference import run_graph
 
@@ -73,7 +73,7 @@ class _Piece:
     """One region of one output."""
 
     name: str
-    region: Region
+    region: ByteRegion
     expected: Array
     error: Array
     allowed: Array

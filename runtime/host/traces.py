@@ -11,7 +11,17 @@ from ascforge.ir.dtypes import Array
 from ascforge.ir.isa.sync import Event
 from ascforge.ir.target import Memory, Pipe, Unit
 from ascforge.runtime.checks.spans import Pattern, Spans, expand
-from ascforge.runtime.checks.trace import Access, Barrier, CrossSet, CrossWait, Region, Set, Step, Trace, Wait
+from ascforge.runtime.checks.trace import (
+    Access,
+    Barrier,
+    ByteRegion,
+    CrossSet,
+    CrossWait,
+    Set,
+    Step,
+    Trace,
+    Wait,
+)
 
 # These follow `Record` in src/core.h, `pipe_t` in scalars.h and `Space` in erased.h.
 _FIELDS = ("kind", "site", "place", "number", "start", "bytes", "rows", "pitch", "planes", "plane_pitch")
@@ -86,7 +96,7 @@ class Recording:
     def _steps(self, cores: Sequence[CoreId], shares_ub: bool) -> list[Step]:
         starts = np.stack([self.records[core]["start"] for core in cores], axis=1)
         steps: list[Step] = []
-        regions: tuple[list[Region], list[Region]] = ([], [])
+        regions: tuple[list[ByteRegion], list[ByteRegion]] = ([], [])
         for row, (kind, site, place, number, start, *span) in enumerate(self.records[cores[0]].tolist()):
             if kind == _CALL:
                 regions = ([], [])
@@ -95,12 +105,12 @@ class Recording:
             elif kind > _WRITE:
                 steps.append(_flag(kind, place, number, self.labels[site]))
             elif place == _GM:
-                region = Region(Memory.GM, starts[row], *_pattern(*span), self.arguments[number])
+                region = ByteRegion(Memory.GM, starts[row], *_pattern(*span), self.arguments[number])
                 regions[kind == _WRITE].append(region)
             elif place == _UB and shares_ub:
                 regions[kind == _WRITE].append(_shared_ub(cores[0], number, start, _pattern(*span)))
             else:
-                regions[kind == _WRITE].append(Region(_MEMORIES[place], start, *_pattern(*span)))
+                regions[kind == _WRITE].append(ByteRegion(_MEMORIES[place], start, *_pattern(*span)))
         return steps
 
 
@@ -118,11 +128,11 @@ def _pattern(length: int, rows: int, pitch: int, planes: int, plane_pitch: int) 
     return length, repeats
 
 
-def _shared_ub(core: CoreId, sub_block: int, start: int, pattern: Pattern) -> Region:
+def _shared_ub(core: CoreId, sub_block: int, start: int, pattern: Pattern) -> ByteRegion:
     """A UB that `Fixpipe` writes is memory that two cores share, just as an allocation in GM is."""
     unit, index = core
     owner = 2 * index + sub_block if unit is Unit.CUBE else index
-    return Region(Memory.GM, start, *pattern, f"vector core {owner}'s UB")
+    return ByteRegion(Memory.GM, start, *pattern, f"vector core {owner}'s UB")
 
 
 def _flag(kind: int, place: int, number: int, label: str) -> Step:

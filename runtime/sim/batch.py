@@ -13,7 +13,7 @@ from ascforge.ir.isa.base import Instruction, Scalar, Window
 from ascforge.ir.isa.data import Data
 from ascforge.ir.kernel import Section
 from ascforge.ir.target import Arch, Memory
-from ascforge.runtime.checks.trace import IN_ORDER_PIPES, Access, Region, Step, Trace
+from ascforge.runtime.checks.trace import IN_ORDER_PIPES, Access, ByteRegion, Step, Trace
 from ascforge.runtime.sim.global_memory import StoreRecord, TensorBytes
 from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse
 from ascforge.runtime.sim.layout import ByteLayout, layout_of
@@ -77,8 +77,8 @@ class Batch:
 
     def _begin(self, site: Site) -> None:
         self._site = site
-        self._reads: list[Region] = []
-        self._writes: list[Region] = []
+        self._reads: list[ByteRegion] = []
+        self._writes: list[ByteRegion] = []
         self._commits: list[Callable[[], None]] = []
         self._cause: Cause | None = None
         self._overtakes = self._loads = False
@@ -166,7 +166,7 @@ class Batch:
         return slots[index]
 
     def _in_slot(
-        self, window: Window, layout: ByteLayout, align: int | None, log: list[Region]
+        self, window: Window, layout: ByteLayout, align: int | None, log: list[ByteRegion]
     ) -> tuple[BufferSlot, int]:
         slot = self._slot(window)
         offset = self.value(window.offset) * window.dtype.size
@@ -176,10 +176,12 @@ class Batch:
             raise KernelError("alignment", f"{message} of {window.memory.value}, not a multiple of {align}")
         if offset < 0 or start + layout.reach > slot.end:
             raise _outside(window, offset, layout, slot.end - slot.start)
-        log.append(Region(window.memory, start, layout.length, layout.repeats))
+        log.append(ByteRegion(window.memory, start, layout.length, layout.repeats))
         return slot, start
 
-    def _in_tensor(self, window: Window, layout: ByteLayout, log: list[Region]) -> tuple[TensorBytes, Index]:
+    def _in_tensor(
+        self, window: Window, layout: ByteLayout, log: list[ByteRegion]
+    ) -> tuple[TensorBytes, Index]:
         tensor = self.tensors[window.name]
         starts = collapse(evaluate(window.offset, self.env) * window.dtype.size)
         last = len(tensor.data) - layout.reach
@@ -189,7 +191,7 @@ class Batch:
         elif min(listed := starts.tolist()) < 0 or max(listed) > last:
             raise DivergenceError(starts)  # so that the fault is met by the very core that makes it
         if tensor.writable:
-            log.append(Region(Memory.GM, starts, layout.length, layout.repeats, window.name))
+            log.append(ByteRegion(Memory.GM, starts, layout.length, layout.repeats, window.name))
         return tensor, starts
 
 

@@ -150,7 +150,9 @@ def test_the_timeline_follows_the_wheel_and_the_arrow_keys(page):
 def test_a_launch_bound_kernel_says_what_limits_its_work(page, decoder):
     entry = next(entry for entry in summarise(decoder)["kernels"] if entry["bound"] == "launch")
     go_to(page, entry["name"])
-    expect(page.locator(".figures div", has_text="Bound by")).to_contain_text(f"launch, then {entry['work_bound']}")
+    expect(page.locator(".figures div", has_text="Bound by")).to_contain_text(
+        f"launch, then {entry['work_bound']}"
+    )
 
 
 def test_refusals_name_their_kernels_once_for_all_layers(page, decoder, capsys):

@@ -18,19 +18,19 @@ from ascforge.runtime.checks.trace import (
     IN_ORDER_PIPES,
     Access,
     Barrier,
+    ByteRegion,
     CrossSet,
     CrossWait,
-    Region,
     Set,
     Trace,
     Wait,
 )
 
-UB = Region(Memory.UB, 0, 64)
+UB = ByteRegion(Memory.UB, 0, 64)
 
 
 def gm(start, length=64, repeats=()):
-    return Region(Memory.GM, start, length, repeats, "y")
+    return ByteRegion(Memory.GM, start, length, repeats, "y")
 
 
 def read(pipe, region=UB):
@@ -58,7 +58,9 @@ def verdict(*steps, cores=(0,), cube=None):
 
 def test_a_race_names_both_sides_and_the_missing_flag():
     with pytest.raises(KernelError) as error:
-        check_launch("k", [Trace(Unit.VECTOR, [3], [write("MTE2"), read("V", Region(Memory.UB, 32, 64))])])
+        check_launch(
+            "k", [Trace(Unit.VECTOR, [3], [write("MTE2"), read("V", ByteRegion(Memory.UB, 32, 64))])]
+        )
     assert str(error.value) == (
         "kernel k, core 3, k.cpp:1: race: V reads byte 32 of UB, which MTE2 writes at k.cpp:2; "
         "a MTE2_V flag is missing"
@@ -130,7 +132,7 @@ def random_steps(rng):
     pipes, steps = [Pipe.MTE2, Pipe.V, Pipe.MTE3], []
     for _ in range(rng.randint(2, 7)):
         repeats = ((rng.randint(1, 3), rng.randint(0, 9)),)
-        region = Region(Memory.UB, rng.randrange(12), rng.randint(1, 4), repeats)
+        region = ByteRegion(Memory.UB, rng.randrange(12), rng.randint(1, 4), repeats)
         steps.append(rng.choice([read, write])(rng.choice(pipes).value, region))
         for _ in range(rng.randint(0, 3)):
             steps += flag(str(Event(*rng.sample(pipes, 2))))

@@ -14,7 +14,7 @@ from ascforge.compiler.frontend.onnx import folding, functions
 from ascforge.compiler.frontend.onnx.call import Call, Item, NotConstantError, as_value
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
 from ascforge.compiler.frontend.onnx.inputs import bind_inputs, declared_inputs
-from ascforge.compiler.frontend.onnx.loading import Model, Source, load_model
+from ascforge.compiler.frontend.onnx.loading import OnnxModel, Source, load_model
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import (
     Opsets,
@@ -88,7 +88,7 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: Model, trained: Container[str] = ()) -> None:
+    def __init__(self, model: OnnxModel, trained: Container[str] = ()) -> None:
         self.model = model
         self.trained = trained
         self.parameters: dict[str, Constant] = {}

@@ -17,7 +17,7 @@ _BINARY = "protobuf"
 
 
 @dataclass(frozen=True)
-class Model:
+class OnnxModel:
     proto: onnx.ModelProto
     path: Path | None
 
@@ -35,13 +35,15 @@ class Model:
         return self.path is not None and _format_of(self.path) != _BINARY
 
 
-Source = Path | onnx.ModelProto | Model
+Source = Path | onnx.ModelProto | OnnxModel
 
 
-def load_model(source: Source) -> Model:
-    if isinstance(source, Model):
+def load_model(source: Source) -> OnnxModel:
+    if isinstance(source, OnnxModel):
         return source
-    model = Model(source, None) if isinstance(source, onnx.ModelProto) else Model(_parse(source), source)
+    model = (
+        OnnxModel(source, None) if isinstance(source, onnx.ModelProto) else OnnxModel(_parse(source), source)
+    )
     if not model.proto.HasField("graph") or _has_broken_text(model.proto):
         raise _incomplete(model.where)
     if not model.proto.graph.output:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ascforge.compiler.frontend.onnx.loading import Model
+from ascforge.compiler.frontend.onnx.loading import OnnxModel
 from ascforge.compiler.frontend.onnx.ordering import reads
 from ascforge.compiler.frontend.onnx.tensors import numpy_dtype
 from ascforge.ir.constants import Constant
@@ -19,7 +19,7 @@ _FLOAT_CODES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
 def replaced_weights(
-    model: Model, inputs: Collection[str], values: Mapping[str, Constant]
+    model: OnnxModel, inputs: Collection[str], values: Mapping[str, Constant]
 ) -> dict[str, Constant]:
     """The values that stand in for initializers. Every other one must name an input."""
     stored = {tensor.name: tensor for tensor in model.proto.graph.initializer}
@@ -40,7 +40,7 @@ def fitted(name: str, value: Constant, dtype: np.dtype[Any], shape: Shape) -> Co
     return convert(name, value, dtype, [])
 
 
-def trained_names(model: Model) -> list[str]:
+def trained_names(model: OnnxModel) -> list[str]:
     """ONNX does not mark its parameters. They are taken to be the float tensors, but for running statistics.
 
     Scalars are left out too, since exporters store a formula's literals as initializers.
