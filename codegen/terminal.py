@@ -159,7 +159,7 @@ def _kernel_table(summary: Record, launches: Sequence[Sequence[Record]]) -> None
     rows = [
         (
             *(kernel[key] for key in ("name", "unit")),
-            ", ".join(op if n == 1 else f"{op} x{n}" for op, n in Counter(kernel["ops"]).items()),
+            _tallied(kernel["ops"]),
             format_shape(kernel["tile"]),
             kernel["cores"],
             f"{kernel['ub_bytes'] / summary['ub_capacity']:.0%}" if kernel["ub_bytes"] else "-",
@@ -180,6 +180,10 @@ def _grouped(records: Iterable[Record], key: str) -> list[list[Record]]:
     for record in records:
         groups[record[key]].append(record)
     return list(groups.values())
+
+
+def _tallied(ops: Sequence[str]) -> str:
+    return ", ".join(op if n == 1 else f"{op} x{n}" for op, n in Counter(ops).items())
 
 
 def _number(name: str) -> str:

@@ -41,7 +41,8 @@ def describe_report(program: LoweredProgram) -> dict[str, Any]:
     times = time_program(program, spans=DRAWN_SPANS)
     summary, sources = summarise(program, times), op_sources(program)
     numbers: dict[object, int] = {}
-    codes, launches = [], []
+    codes: list[dict[str, Any]] = []
+    launches = []
     for entry, kernel, time in zip(summary["kernels"], program.kernels, times, strict=True):
         number = numbers.setdefault((entry["source"], entry["ops"], commented_ops(kernel)), len(codes))
         if number == len(codes):

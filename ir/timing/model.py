@@ -30,14 +30,19 @@ class KernelTime:
     estimated_us: float
     launch_us: float
     """The part of the estimate that passes before the cores start work."""
-    bound: str
-    """A key of `busy_us`, "memory" for the shared HBM and L2, or "launch"."""
+    work_bound: str
+    """What limits the rest: a key of `busy_us`, or "memory" for the shared HBM and L2."""
     busy_us: Mapping[str, float]
     """For each pipe that works on the busiest core: "MTE2", or in a mix kernel "cube MTE2"."""
     limit_us: float
     hbm_bytes: int
     """What is fetched from HBM or written back to it while the kernel runs."""
     spans: tuple[PipeSpan, ...] = ()
+
+    @property
+    def bound(self) -> str:
+        """`work_bound`, or "launch" if that takes longer than the work."""
+        return "launch" if self.estimated_us < 2 * self.launch_us else self.work_bound
 
     @property
     def share(self) -> float:
@@ -94,7 +99,7 @@ def _time(kernel: Kernel, target: Target, chip: Chip, l2: L2Contents, spans: int
     return KernelTime(
         estimated_us=start_us + run_us,
         launch_us=start_us,
-        bound="launch" if run_us < start_us else _bound(busy_us, traffic),
+        work_bound=_bound(busy_us, traffic),
         busy_us=busy_us,
         limit_us=limit_us(kernel, traffic, target, chip),
         hbm_bytes=round(traffic.hbm_bytes),
@@ -168,5 +173,5 @@ def _play(
 
 
 def _bound(busy_us: Mapping[str, float], traffic: MemoryTraffic) -> str:
-    lane = max(busy_us, key=busy_us.__getitem__)
-    return "memory" if traffic.floor_us >= _MEMORY_BOUND * busy_us[lane] else lane
+    lane = max(busy_us, key=busy_us.__getitem__, default="S")
+    return "memory" if traffic.floor_us > _MEMORY_BOUND * busy_us.get(lane, 0) else lane
