@@ -22,7 +22,7 @@ from ascforge.runtime.diff.random_inputs import KINDS
 
 __all__ = ["main"]
 
-_STAGES = ("graph", "shapes", "tiles", "fused", "kernel", "source")
+_STAGES = ("graph", "shapes", "tiles", "fused", "tile", "kernel", "source")
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

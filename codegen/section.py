@@ -40,7 +40,9 @@ class SectionPrinter:
         self.declared: set[str] = set()
 
     def lines(self) -> list[str]:
-        constants = tuple(s for s in self.section.body if isinstance(s, Let) and isinstance(s.value, int))
+        slots = {buffer.slot for buffer in self.section.buffers.values()}
+        lets = (s for s in self.section.body if isinstance(s, Let) and s.var not in slots)
+        constants = tuple(let for let in lets if isinstance(let.value, int))
         body = self._block(tuple(s for s in self.section.body if s not in constants), self.depth)
         buffers = self._buffers(None)
         core = [f"const int64_t {CORE.name} = GetBlockIdx();"] if self._take(CORE.name) else []

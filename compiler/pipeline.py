@@ -16,9 +16,7 @@ from ascforge.compiler.passes.split_reductions import split_reductions
 from ascforge.compiler.passes.tie_weights import tie_weights
 from ascforge.compiler.passes.widen_gathers import widen_gathers
 from ascforge.compiler.tiling.partition import partition
-from ascforge.compiler.tiling.plan import Schedule
-from ascforge.compiler.tiling.schedule_text import format_schedule
-from ascforge.compiler.tiling.schedule_verify import verify_schedule
+from ascforge.compiler.tiling.plan import Schedule, format_programs, format_schedule, verify_schedule
 from ascforge.compiler.tiling.tile_rules import check_tiles
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph
@@ -38,7 +36,11 @@ class Compilation:
     fused: Schedule
     program: LoweredProgram
 
-    def text(self, stage: str) -> str:
+    def text(self, stage: str, kernel: int | None = None) -> str:
+        if stage == "tile":
+            return format_programs(
+                self.fused, self.fused.plans if kernel is None else [self.fused.plans[kernel]]
+            )
         if stage == "graph":
             return format_graph(self.imported, types=False)
         if stage == "shapes":

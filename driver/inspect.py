@@ -48,7 +48,7 @@ def inspect_model(
 
 
 def stage_text(model: str, options: Options, stage: str, kernel: str | None = None) -> dict[str, Any]:
-    if kernel is not None and stage not in ("kernel", "source"):
+    if kernel is not None and stage not in ("tile", "kernel", "source"):
         raise AscforgeError(f"there are no kernels yet at the stage {stage}; drop --kernel")
     loaded = load_model(model, options)
     if stage in ("graph", "shapes"):
@@ -63,5 +63,5 @@ def stage_text(model: str, options: Options, stage: str, kernel: str | None = No
     elif stage == "kernel":
         text = format_program(program) if kernel is None else format_kernel(*chosen)
     else:
-        text = compilation.text(stage)
+        text = compilation.text(stage, None if kernel is None else find_kernel(program, kernel))
     return {"stage": stage, "text": text}

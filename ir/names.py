@@ -28,6 +28,10 @@ class Names:
         self._taken.add(name)
         return name
 
+    def reserve(self, name: str) -> None:
+        """Keeps a name that was given elsewhere from being handed out."""
+        self._taken.add(name.lower())
+
     def release(self, name: str) -> None:
         """Lets a name be used again, now that its scope has ended."""
         self._taken.remove(name)

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from product_cases import assert_close
 
-from ascforge.compiler.cube.plan import plan_cube
+from ascforge.compiler.lowering.program import lower_program
 from ascforge.compiler.lowering.uses import map_body
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.passes.layout import choose_layouts
+from ascforge.compiler.tiling.partition import partition
 from ascforge.ir.builder import Builder
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import GlobalTensor, LoweredProgram, Role
@@ -18,7 +19,7 @@ from ascforge.runtime.sim import run_sim
 
 def cube_plans(graph, target):
     graph = choose_layouts(decompose(graph))
-    return graph, [plan_cube(graph, node, target) for node in graph.nodes if node.op.startswith("cube_")]
+    return graph, [plan for plan in partition(graph, target).plans if plan.work.products]
 
 
 def program_of(plan, target):
@@ -33,7 +34,7 @@ def program_of(plan, target):
         values[node] = builder.replay(node, [values[operand] for operand in node.inputs])
     reference = builder.finish({"y": values[result]})
     tensors[result] = GlobalTensor("y", "y", result.type, Role.OUTPUT)
-    sections = plan.lower(tensors, target)
+    sections = lower_program(plan.program, tensors, target, {})
     kernel = Kernel(
         "product",
         sections,
@@ -41,7 +42,7 @@ def program_of(plan, target):
         ("y",),
         reference,
         (result.origin,),
-        plan.space,
+        plan.work.space,
         plan.tile,
     )
     return LoweredProgram(target, reference, {tensor.name: tensor for tensor in tensors.values()}, (kernel,))

@@ -7,13 +7,13 @@ from itertools import pairwise
 import networkx as nx
 
 from ascforge.compiler.fusion.merge import Merger
-from ascforge.compiler.fusion.tune import Trial, quick_us, tune
+from ascforge.compiler.fusion.tune import Trial, Tuner
 from ascforge.compiler.tiling.partition import too_large
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
-from ascforge.compiler.vector.plan import VectorPlan
 from ascforge.ir.graph import Node
 from ascforge.ir.program import Refusal
-from ascforge.ir.target import Target
+from ascforge.ir.target import Target, Unit
+from ascforge.ir.tile.map import Map
 from ascforge.ir.timing.constants import LAUNCH_US
 
 _CYCLE = "another kernel has to run between them"
@@ -54,6 +54,7 @@ def fuse(schedule: Schedule, target: Target, *, across_ops: bool = True) -> Sche
 class _Fuser:
     def __init__(self, merger: Merger) -> None:
         self.merger = merger
+        self.tuner = Tuner(merger.target)
         self.singles = merger.singles
         self.owner = dict(self.singles)
         self.members = {plan: [node] for node, plan in self.singles.items()}
@@ -66,15 +67,15 @@ class _Fuser:
             self.dag.add_edges_from((self.singles[read], plan) for read in plan.reads if read in self.singles)
 
     def both_vector(self, *nodes: Node) -> bool:
-        return all(isinstance(self.owner[node], VectorPlan) for node in nodes)
+        return all(self.owner[node].program.units == (Unit.VECTOR,) for node in nodes)
 
     def read_once(self, value: Node, reader: Node) -> bool:
         """Whether the reader takes the value element by element, so that nothing is computed twice."""
         plan = self.singles[reader]
-        if not isinstance(plan, VectorPlan) or plan.tiling.nest.reductions:
+        stage, *others = plan.program.stages
+        if others or not isinstance(stage, Map) or stage.nest.reductions:
             return False
-        nest = plan.tiling.nest
-        loads = [load for load in nest.loads if load.node is value]
+        loads = [load for load in stage.nest.loads if load.node is value]
         windowed = any(node.op == "window" for node in plan.nodes)
         return len(loads) == 1 and not (windowed or loads[0].guards or loads[0].operands)
 
@@ -116,7 +117,7 @@ class _Fuser:
         """
         before = len(self.dag)
         groups: dict[Node | Plan, list[Node]] = {}
-        for read, nodes in self.merger.readers.items():
+        for read, nodes in self.merger.readers():
             if not read.is_constant:
                 groups.setdefault(self.owner.get(read, read), []).extend(filter(self.both_vector, nodes))
         for source, nodes in groups.items():
@@ -152,7 +153,7 @@ class _Fuser:
         if apart < _LONG_US or merged.estimate_us > _CLOSE * apart:
             return False
         try:
-            whole, *separate = (quick_us(plan, self.merger.target) for plan in (merged, *parts))
+            whole, *separate = map(self.tuner.quick_us, (merged, *parts))
         except PlanError:
             return False
         return whole < sum(separate)
@@ -195,7 +196,7 @@ class _Fuser:
     def settle(self, plan: Plan) -> list[Trial]:
         """Tunes a plan. Its last merge is undone if the allocator refuses it, or the pipeline model does."""
         try:
-            whole = tune(plan, self.merger.target, self.merger.read_only_by(self.members[plan], plan))
+            whole = self.tuner.tune(plan, self.merger.read_only_by(self.members[plan], plan))
         except PlanError as error:
             if plan not in self.parts:
                 raise too_large(plan.writes[0], error) from None

@@ -1,11 +1,13 @@
 """Plans the ops of two kernels as one, whichever units they run on."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
-from ascforge.compiler.cube.plan import CubePlan
-from ascforge.compiler.mix.plan import plan_mix
+import networkx as nx
+
+from ascforge.compiler.tiling.partition import plan_nodes
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
-from ascforge.compiler.vector.plan import plan_vector
+from ascforge.compiler.tiling.product import describe
+from ascforge.ir import ops
 from ascforge.ir.graph import Node
 from ascforge.ir.target import Target
 
@@ -22,30 +24,38 @@ class Merger:
         self.target = target
         self.position = {node: number for number, node in enumerate(self.graph.nodes)}
         self.singles = {plan.writes[0]: plan for plan in schedule.plans}
-        self.readers: dict[Node, list[Node]] = {}
-        for node, plan in self.singles.items():
-            for read in plan.reads:
-                self.readers.setdefault(read, []).append(node)
+        self.flow: nx.DiGraph[Node] = nx.DiGraph()
+        """From each value in global memory to the members that read it."""
+        self.flow.add_nodes_from(self.singles)
+        self.flow.add_edges_from((read, node) for node, plan in self.singles.items() for read in plan.reads)
 
     def plan(self, members: Collection[Node]) -> Plan:
         """Raises PlanError with the reason if they cannot be one kernel."""
-        cubes = [plan for node in members if isinstance(plan := self.singles[node], CubePlan)]
+        writes = [node for node in self._in_order(members) if self._escapes(node, members)]
+        groups = [self._nodes(stage) for stage in self._stages(members, writes) if stage]
+        return plan_nodes(groups, writes, self.graph.names, self.target)
+
+    def _stages(self, members: Collection[Node], writes: Collection[Node]) -> list[Collection[Node]]:
+        """The vector work before a product, the product, and the vector work after it."""
+        cubes = [node for node in members if ops.lookup(node.op).kind is ops.Kind.CUBE]
+        if not cubes:
+            return [members]
         if len(cubes) > 1:
             raise PlanError("each has a product of its own for the cube")
-        writes = [node for node in self._in_order(members) if self._escapes(node, members)]
-        if not cubes:
-            return plan_vector(self._nodes(members), writes, self.graph.names, self.target)
-        product = cubes[0].product
-        before = self._ancestors(product.a.base, members)
-        after = set(members) - before - {product.node}
+        product = describe(cubes[0])
         if product.b.base in members or product.bias in members:
-            raise PlanError("only the cube's left operand can be prepared tile by tile")
+            raise PlanError("only the left operand of a product can be made tile by tile")
+        before = nx.ancestors(self.flow.subgraph(members), product.node)
+        after = set(members) - before - {product.node}
         used_later = {read for node in after for read in self.singles[node].reads}
         if not before.isdisjoint((*writes, *used_later)) or (after and product.node in writes):
             raise PlanError("the value between them is needed elsewhere too")
-        return plan_mix(
-            cubes[0], self._nodes(before), self._nodes(after), writes, self.graph.names, self.target
-        )
+        return [before, [product.node], after]
+
+    def readers(self) -> Iterator[tuple[Node, Iterable[Node]]]:
+        """Each value that is read, in the order of its first reader, with all of them."""
+        reads = dict.fromkeys(read for plan in self.singles.values() for read in plan.reads)
+        return ((read, self.flow.successors(read)) for read in reads)
 
     def read_only_by(self, members: Collection[Node], plan: Plan) -> frozenset[Node]:
         """The model's large inputs and weights that nothing else reads. Small ones go to every core."""
@@ -67,13 +77,4 @@ class Merger:
         return self._in_order(nodes)
 
     def _escapes(self, node: Node, members: Collection[Node]) -> bool:
-        return self.graph.is_output(node) or any(user not in members for user in self.readers.get(node, ()))
-
-    def _ancestors(self, node: Node, members: Collection[Node]) -> set[Node]:
-        found: set[Node] = set()
-        pending = [node]
-        while pending:
-            if (node := pending.pop()) in members and node not in found:
-                found.add(node)
-                pending += self.singles[node].reads
-        return found
+        return self.graph.is_output(node) or any(user not in members for user in self.flow.successors(node))

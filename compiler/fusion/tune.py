@@ -1,13 +1,13 @@
-"""Gives a plan its final form: its likeliest variants are lowered, and the pipeline model times them."""
+"""Gives a plan its final form: its likeliest variants are lowered, and the time model times them."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ascforge.compiler.lowering.allocate import CapacityError
-from ascforge.compiler.lowering.launch import bypass_l2, lower_kernel
-from ascforge.compiler.tiling.plan import Plan, PlanError
+from ascforge.compiler.lowering.launch import lower_kernel, rings
+from ascforge.compiler.tiling.plan import Plan, PlanError, Tiling
 from ascforge.ir.graph import Node
-from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import GlobalTensor, Role
 from ascforge.ir.target import Memory, Target
 from ascforge.ir.timing import time_kernel
@@ -24,49 +24,70 @@ _US_PER_VARIANT = 1.5
 @dataclass(frozen=True)
 class Trial:
     plan: Plan
-    kernel: Kernel
     us: float
+    """By the time model."""
+
+
+class Tuner:
+    """Plans of one signature are tuned once."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.tuned: dict[Hashable, Trial | PlanError] = {}
+        self.quick: dict[Hashable, float] = {}
+
+    def tune(self, plan: Plan, read_last: frozenset[Node]) -> Trial:
+        """Raises PlanError if nothing fits. `read_last` holds the inputs that no other kernel reads."""
+        key = plan.signature, tuple(node in read_last for node in plan.reads)
+        if key not in self.tuned:
+            try:
+                self.tuned[key] = tune(plan, self.target, read_last)
+            except PlanError as error:
+                self.tuned[key] = error
+        best = self.tuned[key]
+        if isinstance(best, PlanError):
+            raise best
+        uncached = read_last if best.plan.uncached else frozenset()
+        return Trial(replace(plan, tiling=best.plan.tiling, uncached=uncached), best.us)
+
+    def quick_us(self, plan: Plan) -> float:
+        """The modelled time of the likeliest variant alone."""
+        if plan.signature not in self.quick:
+            self.quick[plan.signature] = _first_that_fits(plan, self.target)[0].us
+        return self.quick[plan.signature]
 
 
 def tune(plan: Plan, target: Target, read_last: frozenset[Node]) -> Trial:
-    """Raises PlanError if nothing fits. `read_last` holds the inputs that no other kernel reads."""
     best, budget = _first_that_fits(plan, target)
     effort = min(int((best.us - LAUNCH_US) / _US_PER_VARIANT), _MOST_VARIANTS)
     if effort >= _THOROUGH and read_last:
-        tensors = _placeholders(best.plan)
-        hinted = bypass_l2(best.kernel, {tensors[node].name for node in read_last})
-        best = _faster(best, _timed(replace(best.plan, uncached=read_last), hinted, target))
-    tried = {best.plan.layout}
-    pending = list(best.plan.variants(target, budget)) if effort else []
+        best = _faster(best, _try(replace(best.plan, uncached=read_last), target))
+    tried = {best.plan.tiling}
+    pending = best.plan.variants(target, budget) if effort else []
     while pending and len(tried) <= effort:
-        variant = pending.pop(0)
-        if variant.layout not in tried:
-            tried.add(variant.layout)
+        variant = pending.pop(0).tiled(depth=best.plan.tiling.depth)
+        if variant.tiling not in tried:
+            tried.add(variant.tiling)
             try:
                 best = _faster(best, _try(variant, target))
             except PlanError as error:
                 if isinstance(error, CapacityError) and error.memory is Memory.UB:
                     budget = int(budget / error.excess)
-                    pending = list(best.plan.variants(target, budget))
-    if effort >= _THOROUGH and best.plan.depth == 2:
+                    pending = best.plan.variants(target, budget)
+    if effort >= _THOROUGH and best.plan.tiling.depth == 2 and best.plan.tiling.tiles:
         with suppress(PlanError):
-            best = _faster(best, _try(replace(best.plan, depth=3), target))
+            best = _faster(best, _try(best.plan.tiled(depth=3), target))
     return best
-
-
-def quick_us(plan: Plan, target: Target) -> float:
-    """The modelled time of the likeliest variant alone."""
-    return _first_that_fits(plan, target)[0].us
 
 
 def _first_that_fits(plan: Plan, target: Target) -> tuple[Trial, int]:
     """UB use is only estimated, so the budget starts too high and falls by what the allocator reports."""
-    failures: dict[tuple[object, ...], PlanError] = {}
+    failures: dict[Tiling, PlanError] = {}
     for depth in (2, 1):
         budget = target.ub_bytes * 3 // 2
         while budget >= _SMALLEST_BUDGET:
-            first = replace(plan.variants(target, budget)[0], depth=depth)
-            key = (depth, first.layout)
+            first = plan.variants(target, budget)[0].tiled(depth=depth)
+            key = first.tiling
             if key not in failures:
                 try:
                     return _try(first, target), budget
@@ -84,21 +105,13 @@ def _faster(best: Trial, other: Trial) -> Trial:
 
 
 def _try(plan: Plan, target: Target) -> Trial:
-    return _timed(plan, lower_kernel("trial", plan, _placeholders(plan), target), target)
-
-
-def _timed(plan: Plan, kernel: Kernel, target: Target) -> Trial:
-    """What an earlier kernel wrote is taken to be in L2."""
-    tensors = _placeholders(plan)
-    resident = frozenset(tensors[node].name for node in plan.reads if node.inputs)
-    by_name = {tensor.name: tensor for tensor in tensors.values()}
-    return Trial(plan, kernel, time_kernel(kernel, by_name, target, resident).estimated_us)
-
-
-def _placeholders(plan: Plan) -> dict[Node, GlobalTensor]:
-    """Stand-ins for a plan's tensors, which the program has not named yet."""
-    types = {node: node.type for node in (*plan.reads, *plan.writes)} | dict(plan.rings)
-    return {
+    """What an earlier kernel wrote is taken to be in L2. The program has not named its tensors yet."""
+    types = {node: node.type for node in (*plan.reads, *plan.writes)} | rings(plan)
+    tensors = {
         node: GlobalTensor(f"t{number}", "", type, Role.WORKSPACE)
         for number, (node, type) in enumerate(types.items())
     }
+    kernel = lower_kernel("trial", plan, tensors, target)
+    resident = frozenset(tensors[node].name for node in plan.reads if node.inputs)
+    by_name = {tensor.name: tensor for tensor in tensors.values()}
+    return Trial(plan, time_kernel(kernel, by_name, target, resident).estimated_us)

@@ -1,10 +1,13 @@
 """Places buffers by liveness."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 
+from ascforge.compiler.lowering.dependences import Pool
 from ascforge.compiler.lowering.uses import Use, find_uses
+from ascforge.compiler.lowering.writer import Needs
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.expr import round_up
 from ascforge.ir.kernel import Buffer, Section, instructions
@@ -23,27 +26,48 @@ class CapacityError(PlanError):
         self.excess = needed / capacity
 
 
-def allocate(section: Section, target: Target) -> Section:
+def allocate(section: Section, pools: Sequence[Pool], needs: Needs, target: Target) -> Section:
     """First fit, largest first. Buffers that nothing touches are dropped.
 
     Keeping operands off each other's UB banks leaves gaps, so it is given up if space is short.
     """
-    uses = find_uses(section)
-    wanted = [buffer for buffer in section.buffers.values() if buffer.name in uses]
+    uses = find_uses(section, needs)
+    hosts = {name: name for name in section.buffers if name in uses} | _overlays(section, pools)
+    wanted = {name: section.buffers[name] for name in hosts.values()}
+    for name, host in hosts.items():
+        if section.buffers[name].slot_bytes > wanted[host].slot_bytes:
+            wanted[host] = replace(wanted[host], slot_bytes=section.buffers[name].slot_bytes)
     try:
-        return _place(section, [_whole_bank_cycles(b) for b in wanted], uses, _read_together(section), target)
+        rivals = _read_together(section, hosts, wanted)
+        placed = _place([_whole_bank_cycles(buffer) for buffer in wanted.values()], uses, rivals, target)
     except CapacityError:
-        return _place(section, wanted, uses, {}, target)
+        placed = _place(list(wanted.values()), uses, {}, target)
+    buffers = {
+        name: replace(section.buffers[name], address=placed[host].address, slot_bytes=placed[host].slot_bytes)
+        for name, host in hosts.items()
+    }
+    return replace(section, buffers=buffers)
+
+
+def _overlays(section: Section, pools: Sequence[Pool]) -> dict[str, str]:
+    """The flags of a pool keep its groups apart in time, so they can lie on the same bytes, slot for slot."""
+    hosts = {}
+    for pool in pools:
+        by_rank: dict[tuple[Memory, int], str] = {}
+        for group in pool.groups:
+            ranks: Counter[Memory] = Counter()
+            buffers = (section.buffers[name] for name in group if name in section.buffers)
+            for buffer in sorted(buffers, key=lambda buffer: -buffer.slot_bytes):
+                hosts[buffer.name] = by_rank.setdefault((buffer.memory, ranks[buffer.memory]), buffer.name)
+                ranks[buffer.memory] += 1
+    return hosts
 
 
 def _place(
-    section: Section,
-    wanted: list[Buffer],
-    uses: Mapping[str, Use],
-    rivals: Mapping[str, list[str]],
-    target: Target,
-) -> Section:
+    wanted: list[Buffer], uses: Mapping[str, Use], rivals: Mapping[str, list[str]], target: Target
+) -> dict[str, Buffer]:
     placed: dict[str, Buffer] = {}
+    ends: dict[Memory, int] = {}
     for buffer in sorted(wanted, key=lambda buffer: (not uses[buffer.name].crosses_pipes, -buffer.nbytes)):
         taken = sorted(
             (other.address or 0, other.nbytes)
@@ -53,12 +77,13 @@ def _place(
         start, step = 0, 1
         if buffer.name in rivals:
             start, step = _other_half([placed[name] for name in rivals[buffer.name] if name in placed])
-        placed[buffer.name] = replace(buffer, address=first_fit(taken, buffer.nbytes, start, step))
-    result = replace(section, buffers={buffer.name: placed[buffer.name] for buffer in wanted})
-    for memory in dict.fromkeys(buffer.memory for buffer in wanted):
-        if result.used_bytes(memory) > target.capacity(memory):
-            raise CapacityError(memory, result.used_bytes(memory), target.capacity(memory))
-    return result
+        address = first_fit(taken, buffer.nbytes, start, step)
+        placed[buffer.name] = replace(buffer, address=address)
+        ends[buffer.memory] = max(ends.get(buffer.memory, 0), address + buffer.nbytes)
+    for memory, end in ends.items():
+        if end > target.capacity(memory):
+            raise CapacityError(memory, end, target.capacity(memory))
+    return placed
 
 
 def first_fit(taken: list[tuple[int, int]], size: int, start: int = 0, step: int = 1) -> int:
@@ -81,13 +106,13 @@ def _whole_bank_cycles(buffer: Buffer) -> Buffer:
     return replace(buffer, slot_bytes=round_up(buffer.slot_bytes, _BANK_CYCLE)) if pad else buffer
 
 
-def _read_together(section: Section) -> dict[str, list[str]]:
+def _read_together(
+    section: Section, hosts: Mapping[str, str], wanted: Mapping[str, Buffer]
+) -> dict[str, list[str]]:
     """For each large UB buffer, those that some vector call reads beside it."""
-    rivals: dict[str, list[str]] = {
-        name: [] for name, buffer in section.buffers.items() if _is_streamed(buffer)
-    }
+    rivals: dict[str, list[str]] = {name: [] for name, buffer in wanted.items() if _is_streamed(buffer)}
     for instruction in instructions(section.body):
-        names = dict.fromkeys(window.name for window in instruction.reads if window.name in rivals)
+        names = dict.fromkeys(hosts[x.name] for x in instruction.reads if hosts.get(x.name) in rivals)
         for first, second in permutations(names, 2):
             rivals[first].append(second)
     return rivals

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ascforge.compiler.lowering.allocate import first_fit
-from ascforge.compiler.lowering.launch import lower_kernel
+from ascforge.compiler.lowering.launch import lower_kernel, rings
 from ascforge.compiler.tiling.plan import Schedule
 from ascforge.ir.expr import round_up
 from ascforge.ir.graph import Graph, Node
@@ -44,7 +44,7 @@ def _declare_tensors(model: Graph, schedule: Schedule) -> tuple[dict[Node, Globa
                 label = graph.names.get(node, f"{node.origin.op} {'out' if data is None else 'weight'}")
                 tensors[node] = GlobalTensor(names.fresh(label), label, node.type, role, data=data)
                 listed.append(tensors[node])
-        for node, type in plan.rings.items():
+        for node, type in rings(plan).items():
             label = f"{node.origin.op} ring"
             tensors[node] = GlobalTensor(names.fresh(label), label, type, Role.WORKSPACE)
             listed.append(tensors[node])

@@ -5,7 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from ascforge.compiler.lowering.channels import ring_types
+from ascforge.compiler.lowering.program import lower_program
 from ascforge.compiler.tiling.plan import Plan
+from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.isa.cache import SetL2CacheHint
 from ascforge.ir.kernel import Kernel, Section, instructions
@@ -19,21 +22,27 @@ _OPS_IN_A_NAME = 4
 def lower_kernel(prefix: str, plan: Plan, tensors: Mapping[Node, GlobalTensor], target: Target) -> Kernel:
     origins = tuple(dict.fromkeys(origin for node in plan.nodes for origin in node.origin.parts))
     ops = list(dict.fromkeys(identifier(origin.op) for origin in origins))
+    options = {"depth": plan.tiling.depth, "landing_slots": plan.tiling.landing_slots}
+    sections = lower_program(plan.program, tensors, target, plan.names, **options)
     kernel = Kernel(
         name="_".join([prefix, *ops[:_OPS_IN_A_NAME]]),
-        sections=plan.lower(tensors, target),
+        sections=sections,
         reads=tuple(tensors[node].name for node in plan.reads),
-        writes=tuple(tensors[node].name for node in (*plan.writes, *plan.rings)),
+        writes=tuple(tensors[node].name for node in (*plan.writes, *rings(plan))),
         reference=_reference(plan, tensors),
         origins=origins,
-        space=plan.space,
+        space=plan.work.space,
         tile=plan.tile,
         notes=plan.notes,
     )
-    return bypass_l2(kernel, {tensors[node].name for node in plan.uncached})
+    return _bypass_l2(kernel, {tensors[node].name for node in plan.uncached})
 
 
-def bypass_l2(kernel: Kernel, names: set[str]) -> Kernel:
+def rings(plan: Plan) -> dict[Node, TensorType]:
+    return ring_types(plan.program, plan.tiling.landing_slots)
+
+
+def _bypass_l2(kernel: Kernel, names: set[str]) -> Kernel:
     def hinted(section: Section) -> Section:
         read = (window for instruction in instructions(section.body) for window in instruction.reads)
         whole = (replace(w, offset=0) for w in read if w.memory is Memory.GM and w.name in names)

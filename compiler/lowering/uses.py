@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 
+from ascforge.compiler.lowering.writer import Needs
 from ascforge.ir.isa.base import Instruction
 from ascforge.ir.kernel import Block, If, Loop, Section, Statement
 from ascforge.ir.target import Memory, Pipe
 
 Path = tuple[int, ...]
 """A statement's position in each enclosing block, outermost first. Paths sort in program order."""
+_Access = tuple[Path, Pipe, bool]
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Phase:
     pipe: Pipe
     first: int
     last: int
+    writes: bool
 
 
 @dataclass(frozen=True)
@@ -53,32 +57,33 @@ def with_paths(block: Block, prefix: Path = ()) -> Iterator[tuple[Path, Statemen
             yield from with_paths(statement.body, (*prefix, position))
 
 
-def find_uses(section: Section) -> dict[str, Use]:
+def find_uses(section: Section, needs: Needs | None = None) -> dict[str, Use]:
     """The scalar pipe counts as the vector pipe, whose turn it borrows."""
-    accesses: dict[str, list[tuple[Path, Pipe]]] = {}
+    needs = needs or Needs()
+    accesses: dict[str, list[_Access]] = {}
     loops = set()
     for path, statement in with_paths(section.body):
         if isinstance(statement, Loop):
             loops.add(path)
         elif isinstance(statement, Instruction):
             pipe = Pipe.V if statement.pipe is Pipe.S else statement.pipe
-            for window in (*statement.reads, *statement.writes):
-                if window.memory is not Memory.GM:
-                    accesses.setdefault(window.name, []).append((path, pipe))
+            for windows, writes in ((statement.reads, False), (statement.writes, True)):
+                for window in windows:
+                    if window.memory is not Memory.GM or window.name in needs.scratch:
+                        accesses.setdefault(window.name, []).append((path, pipe, writes))
+    for name in needs.carried & accesses.keys():
+        accesses[name] = [((0,), Pipe.V, True), *accesses[name], ((len(section.body) - 1,), Pipe.V, False)]
     return {name: _summarise(found, loops) for name, found in accesses.items()}
 
 
-def _summarise(accesses: list[tuple[Path, Pipe]], loops: set[Path]) -> Use:
+def _summarise(accesses: list[_Access], loops: set[Path]) -> Use:
     home, last_block = accesses[0][0][:-1], accesses[-1][0][:-1]
     while last_block[: len(home)] != home:
         home = home[:-1]
-    phases: list[Phase] = []
-    for path, pipe in accesses:
-        position = path[len(home)]
-        if phases and phases[-1].pipe is pipe:
-            phases[-1] = Phase(pipe, phases[-1].first, position)
-        else:
-            phases.append(Phase(pipe, position, position))
+    phases = []
+    for pipe, run in groupby(accesses, lambda access: access[1]):
+        paths, _, writes = zip(*run, strict=True)
+        phases.append(Phase(pipe, paths[0][len(home)], paths[-1][len(home)], any(writes)))
     loop = next((home[:depth] for depth in range(len(home), 0, -1) if home[:depth] in loops), None)
     return Use(home, loop, tuple(phases))
 

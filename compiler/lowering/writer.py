@@ -1,14 +1,32 @@
-"""Collects the buffers and statements of one section while a plan is lowered."""
+"""Collects the buffers and statements of one section while its instructions are selected."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import CORE, Expr, Var, chunks, round_up
+from ascforge.ir.expr import CORE, Expr, Var, round_up
 from ascforge.ir.isa.base import Window
 from ascforge.ir.kernel import Buffer, If, Let, Loop, Section, Statement, instructions
 from ascforge.ir.names import Names
 from ascforge.ir.target import Memory, Unit
+from ascforge.ir.tile.program import Grid
+
+
+@dataclass
+class Needs:
+    """What the passes that finish a section cannot tell from its instructions. All keys are names."""
+
+    slots: dict[str, int] = field(default_factory=dict)
+    """For the buffers that do not take the section's usual number."""
+    families: dict[str, str] = field(default_factory=dict)
+    """Buffers of one family take turns at the same bytes, as two products do at L0."""
+    carried: set[str] = field(default_factory=set)
+    """Buffers of the vector pipe whose values outlive the trips of every loop."""
+    scratch: set[str] = field(default_factory=set)
+    """Global tensors that a core reads back after it has written them."""
+    most_trips: dict[str, int] = field(default_factory=dict)
+    """For loops whose count is not constant."""
 
 
 class SectionWriter:
@@ -19,6 +37,7 @@ class SectionWriter:
         self.cores = cores
         self.names = Names()
         self.buffers: dict[str, Buffer] = {}
+        self.needs = Needs()
         self.block: list[Statement] = []
 
     def buffer(self, label: str, memory: Memory, dtype: DType, elements: int) -> Window:
@@ -51,7 +70,7 @@ class SectionWriter:
             self.block = outer
 
     @contextmanager
-    def loop(self, name: str, count: Expr) -> Iterator[Expr]:
+    def loop(self, name: str, count: Expr, most: int | None = None) -> Iterator[Expr]:
         """Yields the index. A single trip needs no loop."""
         if count == 1:
             yield 0
@@ -62,19 +81,21 @@ class SectionWriter:
         self.emit(Loop(var, count, tuple(body)))
         if len({instruction.pipe for instruction in instructions(body)}) == 1:  # no slot is named after it
             self.names.release(var.name)
+        elif most:
+            self.needs.most_trips[var.name] = most
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
         with self.into([]) as body:
             yield
         if not isinstance(condition, int):
-            self.emit(If(condition, tuple(body)))
+            self.emit(*([If(condition, tuple(body))] if body else []))
         elif condition:
             self.emit(*body)
 
-    def share(self, tiles: int) -> Expr:
-        """How many tiles this core gets when they are dealt out in turn: `CORE + step * cores`."""
-        return tiles // self.cores if tiles % self.cores == 0 else chunks(tiles - CORE, self.cores)
+    def share(self, points: int) -> Expr:
+        """How many of a grid's points this core gets."""
+        return Grid(points, self.cores).share(CORE)
 
     def finish(self) -> Section:
         return Section(self.unit, self.cores, dict(self.buffers), tuple(self.block))

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from ascforge.compiler.passes.matmuls import cube_matmul, pad_to_multiple
 from ascforge.compiler.tiling.blocking import window_fits
-from ascforge.compiler.tiling.product import FilterAxis
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.cube import block_elements
 from ascforge.ir.ops.cube import COLUMN_MULTIPLE
 from ascforge.ir.ops.moves import Widths
+from ascforge.ir.tile.dot import FilterAxis
 from ascforge.ir.value import Value
 
 _PACKED_COLUMNS = 128

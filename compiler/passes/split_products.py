@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ascforge.compiler.cube.ranking import rank_blockings
 from ascforge.compiler.tiling.product import BatchAxis, Product, can_read, describe
+from ascforge.compiler.tiling.search import product_us
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph, Node
@@ -52,11 +52,11 @@ def _best_parts(node: Node, target: Target) -> int:
     if not (counts := _counts(node, target)):
         return 1
     product = describe(node)
-    times = {1: rank_blockings(product, target)[0][0]}
+    times = {1: product_us(product, target)}
     if times[1] > 2 * LAUNCH_US:
         for count in counts:
             adding = LAUNCH_US + 2 * count * node.type.size * DType.F32.size / chip_of(target).l2_rate
-            times[count] = rank_blockings(_in_parts(product, count), target)[0][0] + adding
+            times[count] = product_us(_in_parts(product, count), target) + adding
     return min(times, key=times.__getitem__)
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from ascforge.compiler.passes.convolutions import Conv, convolve
-from ascforge.compiler.tiling.product import FilterAxis
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.expr import ceil_div
 from ascforge.ir.ops.adjoints import dilate
 from ascforge.ir.ops.moves import Widths
+from ascforge.ir.tile.dot import FilterAxis
 from ascforge.ir.value import Value
 
 _MOST_CONVOLUTIONS = 3

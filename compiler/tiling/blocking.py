@@ -1,15 +1,15 @@
-"""The ways in which a product can be cut up for the cores and for L1 and L0."""
+"""Proposes pieces for a product, and chunks and steps that fit L1 and L0."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ascforge.compiler.cube.slots import SLOTS
-from ascforge.compiler.tiling.product import FilterAxis, Image, Matrix, Product
+from ascforge.compiler.tiling.product import Product
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
-from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, block_elements
+from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
 from ascforge.ir.isa.cube_loads import MAX_DILATION, MAX_PADDING, MAX_STRIDE
 from ascforge.ir.target import Memory, Target
+from ascforge.ir.tile.dot import CUBE_SLOTS, Blocking, FilterAxis, Matrix, sum_bytes
 from ascforge.ir.timing.constants import chip_of
 
 _PIXELS = (512, 256, 128, 64, 32, 16)
@@ -23,53 +23,6 @@ _MAX_TAPS = 224
 _MAX_REACH = 4096
 
 
-@dataclass(frozen=True)
-class Blocking:
-    """A tile is `height` x `width` pixels by `columns`: whole rows of one image, or part of one row."""
-
-    height: int
-    width: int
-    columns: int
-    chunk: int
-    """The channels that are in L1 at a time."""
-    step: int
-    """The terms of each sum that are in L0 at a time."""
-    panel: int = 0
-    """How many strips of columns are finished, for all rows, before the next ones. 0 stands for all."""
-
-    @property
-    def rows(self) -> int:
-        return self.height * self.width
-
-    def shape(self, product: Product) -> tuple[int, int, int]:
-        """M, N and K of one `Mmad`."""
-        return self.rows, self.columns, min(self.step, product.depth(product.channels))
-
-    def grid(self, product: Product) -> tuple[int, int, int]:
-        """The tiles of one image and group, along its height, width and columns."""
-        return (
-            ceil_div(product.height, self.height),
-            ceil_div(product.width, self.width),
-            ceil_div(product.columns, self.columns),
-        )
-
-    def tiles(self, product: Product) -> int:
-        down, across, deep = self.grid(product)
-        return product.images * down * across * product.groups * deep
-
-    def overlaps_stores(self, target: Target) -> bool:
-        """Whether L0C holds two tiles, so that one is summed while the other is stored."""
-        return SLOTS * _sum_bytes(self.rows, self.columns) <= target.capacity(Memory.L0C)
-
-    def interlocks(self, product: Product, target: Target) -> bool:
-        """Whether a tile that fills L0C is handed to `Fixpipe` and back by unit flags, block by block.
-
-        Every block that is summed has to be stored, so no tile may end in part of a fractal.
-        """
-        whole = self.rows % FRACTAL_ROWS == _last_rows(product, self.height, self.width) % FRACTAL_ROWS == 0
-        return whole and not self.overlaps_stores(target)
-
-
 def window_fits(down: FilterAxis, across: FilterAxis) -> bool:
     """Whether the img2col load takes this filter, and some blocking fits it into L1."""
     for sweep in (down, across):
@@ -81,26 +34,17 @@ def window_fits(down: FilterAxis, across: FilterAxis) -> bool:
     return down.size * across.size <= _MAX_TAPS and down.reach(height) * across.reach(width) <= _MAX_REACH
 
 
-def weights_stay(product: Product, columns: int, chunk: int) -> bool:
+def _weights_stay(product: Product, columns: int, chunk: int) -> bool:
     """Whether every tile uses the same block of the right operand, which is then loaded once."""
     whole = product.groups == 1 and columns >= product.columns and chunk >= product.channels
     return whole and not any(axis.b_stride for axis in product.batch)
-
-
-def left_elements(product: Product, height: int, width: int, chunk: int) -> int:
-    """The size of one slot of the left operand in L1."""
-    if isinstance(product.a, Image):
-        return product.a.down.reach(height) * product.a.across.reach(width) * chunk
-    if product.is_gemv:  # the load to L0A takes whole fractals, wherever it starts
-        return chunk + FRACTAL_BYTES // product.dtype.size
-    return round_up(width, FRACTAL_ROWS) * chunk
 
 
 def candidates(product: Product, target: Target) -> Iterator[Blocking]:
     """Every one fits. Larger tiles come first, and so win a tie."""
     widths = {_even_split(product.columns, most, FRACTAL_ROWS) for most in _COLUMNS}
     for columns in sorted(widths.union(_divisors(product.columns, _COLUMNS[0])), reverse=True):
-        fullest = target.capacity(Memory.L0C) // _sum_bytes(FRACTAL_ROWS, columns) * FRACTAL_ROWS
+        fullest = target.capacity(Memory.L0C) // sum_bytes(FRACTAL_ROWS, columns) * FRACTAL_ROWS
         others = product.groups * ceil_div(product.columns, columns) * product.images
         share = ceil_div(product.height * product.width, max(target.cube_cores // others, 1))
         sizes = [
@@ -133,10 +77,6 @@ def _without_lone_tail(extent: int, piece: int) -> int:
     return piece
 
 
-def _sum_bytes(rows: int, columns: int) -> int:
-    return round_up(rows, FRACTAL_ROWS) * columns * DType.F32.size
-
-
 def fill_tile(product: Product, height: int, width: int, columns: int, target: Target) -> Blocking | None:
     """The deepest step and chunk that suit a tile, if it fits and leaves no tail of a single pixel."""
     if _last_rows(product, height, width) == 1 and not product.is_gemv:
@@ -144,14 +84,14 @@ def fill_tile(product: Product, height: int, width: int, columns: int, target: T
     if product.bias and columns * DType.F32.size > target.capacity(Memory.BT):
         return None
     step = _deepest_step(product, height * width, columns, target)
-    if not step or _sum_bytes(height * width, columns) > target.capacity(Memory.L0C):
+    if not step or sum_bytes(height * width, columns) > target.capacity(Memory.L0C):
         return None
     unit = _chunk_unit(product)
     whole = round_up(product.channels, unit)
-    if weights_stay(product, columns, whole) and _fits_l1(product, height, width, columns, whole, target):
+    if _weights_stay(product, columns, whole) and _fits_l1(product, height, width, columns, whole, target):
         chunk = whole
     else:
-        chunk = max(_STEPS_PER_CHUNK * step // product.taps, _SHORTEST_READ_BYTES // product.dtype.size)
+        chunk = max(_STEPS_PER_CHUNK * step // product.a.taps, _SHORTEST_READ_BYTES // product.dtype.size)
         chunk = chunk // unit * unit
         while chunk and not _fits_l1(product, height, width, columns, min(chunk, whole), target):
             chunk = chunk // 2 // unit * unit
@@ -159,13 +99,11 @@ def fill_tile(product: Product, height: int, width: int, columns: int, target: T
             return None
         chunk = _even_split(whole, chunk, unit)
     step = _even_split(product.depth(chunk), step, FRACTAL_ROWS)
-    return Blocking(height, width, columns, chunk, step, _panel(product, columns, _L2_SHARES[0], target))
+    return Blocking(height, width, columns, chunk, step)
 
 
 def neighbours(product: Product, blocking: Blocking, target: Target) -> Iterator[Blocking]:
-    """The same tile in other orders, and with other chunks and steps. Every one fits."""
-    for share in _L2_SHARES:
-        yield replace(blocking, panel=_panel(product, blocking.columns, share, target))
+    """The same tile with other chunks and steps. Every one fits."""
     unit = _chunk_unit(product)
     deepest = _deepest_step(product, blocking.rows, blocking.columns, target)
     for scale in _CHUNK_SCALES:
@@ -192,7 +130,17 @@ def _chunk_unit(product: Product) -> int:
 
 def _deepest_step(product: Product, rows: int, columns: int, target: Target) -> int:
     widest = max(round_up(rows, FRACTAL_ROWS), columns)
-    return target.capacity(Memory.L0A) // (SLOTS * widest * product.dtype.size) // FRACTAL_ROWS * FRACTAL_ROWS
+    return (
+        target.capacity(Memory.L0A)
+        // (CUBE_SLOTS * widest * product.dtype.size)
+        // FRACTAL_ROWS
+        * FRACTAL_ROWS
+    )
+
+
+def panels(product: Product, blocking: Blocking, target: Target) -> list[int]:
+    """The orders that are worth trying, the likeliest first."""
+    return list(dict.fromkeys(_panel(product, blocking.columns, share, target) for share in _L2_SHARES))
 
 
 def _panel(product: Product, columns: int, share: float, target: Target) -> int:
@@ -204,7 +152,7 @@ def _panel(product: Product, columns: int, share: float, target: Target) -> int:
 
 
 def _fits_l1(product: Product, height: int, width: int, columns: int, chunk: int, target: Target) -> bool:
-    left = SLOTS * left_elements(product, height, width, chunk)
-    right = (1 if weights_stay(product, columns, chunk) else SLOTS) * columns * product.depth(chunk)
-    bias = SLOTS * columns * DType.F32.size if product.bias else 0
+    left = CUBE_SLOTS * product.a.held(height, width, chunk)
+    right = (1 if _weights_stay(product, columns, chunk) else CUBE_SLOTS) * columns * product.depth(chunk)
+    bias = CUBE_SLOTS * columns * DType.F32.size if product.bias else 0
     return (left + right) * product.dtype.size + bias <= target.capacity(Memory.L1)

@@ -1,9 +1,11 @@
 """Tile partitioning: a plan for each op, before anything is fused."""
 
-from ascforge.compiler.cube.plan import plan_cube
+from collections.abc import Mapping, Sequence
+
 from ascforge.compiler.tiling.inline import NotAffineError
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
-from ascforge.compiler.vector.plan import plan_vector
+from ascforge.compiler.tiling.search import Chain
+from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir import ops
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
@@ -25,17 +27,22 @@ def partition(graph: Graph, target: Target) -> Schedule:
     while pending:
         node = pending.pop()
         try:
-            if ops.lookup(node.op).kind is ops.Kind.CUBE:
-                plans[node] = plan_cube(graph, node, target)
-            else:
-                nodes = sorted(_with_views(node, stored_views), key=position.__getitem__)
-                plans[node] = plan_vector(nodes, [node], graph.names, target)
+            nodes = sorted(_with_views(node, stored_views), key=position.__getitem__)
+            plans[node] = plan_nodes([nodes], [node], graph.names, target)
         except NotAffineError as error:
             stored_views.add(error.node)
             pending += [node, error.node]
         except PlanError as error:
             raise too_large(node, error) from None
     return Schedule(graph, tuple(plans[node] for node in graph.nodes if node in plans))
+
+
+def plan_nodes(
+    groups: Sequence[Sequence[Node]], writes: Sequence[Node], names: Mapping[Node, str], target: Target
+) -> Plan:
+    """Each group is one stage, in graph order: vector ops, or a product with the views of its operands."""
+    nodes = dict.fromkeys(node for group in groups for node in group)
+    return Plan.first(tuple(nodes), writes, Chain.of(groups, writes), names, target)
 
 
 def too_large(node: Node, error: PlanError) -> AscforgeError:
@@ -50,6 +57,9 @@ def _is_view(node: Node) -> bool:
 
 
 def _with_views(node: Node, stored: set[Node]) -> set[Node]:
+    """The cube's loads always go through the views."""
+    if ops.lookup(node.op).kind is ops.Kind.CUBE:
+        return {node, *(view for operand in node.inputs for view in view_chain(operand)[1:])}
     nodes = {node}
     for operand in node.inputs:
         while _is_view(operand) and operand not in stored:

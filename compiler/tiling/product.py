@@ -1,77 +1,17 @@
 """One description of a cube primitive, matmul or convolution, down to where its operands lie."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.compiler.tiling.strided import Strided, resolve
-from ascforge.ir.dtypes import DType, dense_strides
-from ascforge.ir.expr import round_up
-from ascforge.ir.graph import Node
+from ascforge.ir.dtypes import DType, TensorType, dense_strides
+from ascforge.ir.expr import ceil_div, round_up
+from ascforge.ir.graph import Node, Origin
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
 from ascforge.ir.ops.cube import PACKED_RANK
-
-
-@dataclass(frozen=True)
-class FilterAxis:
-    """How a filter moves along one axis of an image, with `before` and `after` zeros around it."""
-
-    extent: int
-    size: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    after: int = 0
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    @property
-    def positions(self) -> int:
-        return (self.before + self.extent + self.after - self.span) // self.stride + 1
-
-    @property
-    def is_identity(self) -> bool:
-        return (self.size, self.stride, self.before, self.after) == (1, 1, 0, 0)
-
-    @property
-    def overpadded(self) -> bool:
-        """Some window may hold nothing but padding."""
-        return max(self.before, self.after) >= self.span
-
-    def reach(self, positions: int) -> int:
-        """The most pixels that are loaded for this many neighbouring positions."""
-        if positions == self.positions:
-            return self.extent
-        return min((positions - 1) * self.stride + self.span, self.extent)
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """An operand with two axes: the summed one, k, and another. One of them is contiguous."""
-
-    base: Node
-    offset: int
-    pitch: int
-    k_contiguous: bool
-
-
-@dataclass(frozen=True)
-class Fractals(Matrix):
-    """A right operand in the order of L1: [groups, k / C0, columns, C0]. `pitch` is that of the strips."""
-
-
-@dataclass(frozen=True)
-class Image:
-    """A channels-last operand that a filter sweeps over."""
-
-    base: Node
-    offset: int
-    row_pitch: int
-    pitch: int
-    down: FilterAxis
-    across: FilterAxis
+from ascforge.ir.tile.dot import Blocking, FilterAxis, Fractals, Image, Matrix
 
 
 @dataclass(frozen=True)
@@ -96,12 +36,11 @@ class Product:
     columns: int
     channels: int
     """Of one group. A matmul's K."""
-    taps: int = 1
 
     @property
     def dtype(self) -> DType:
         """That of the operands."""
-        return self.node.inputs[0].dtype
+        return self.a.base.dtype
 
     @property
     def images(self) -> int:
@@ -113,9 +52,38 @@ class Product:
 
     def depth(self, channels: int) -> int:
         """The terms that this many channels add to each sum."""
-        if isinstance(self.a, Matrix):
-            return channels
-        return round_up(channels, block_elements(self.dtype)) * self.taps
+        return self.a.depth(channels)
+
+    def grid(self, blocking: Blocking) -> tuple[int, int, int]:
+        """The tiles of one image and group, along its height, width and columns."""
+        return (
+            ceil_div(self.height, blocking.height),
+            ceil_div(self.width, blocking.width),
+            ceil_div(self.columns, blocking.columns),
+        )
+
+    def tiles(self, blocking: Blocking) -> int:
+        return self.images * self.groups * math.prod(self.grid(blocking))
+
+    @cached_property
+    def outline(self) -> "Product":
+        """Equal for products that tile alike. It holds on to no node of the model, and so to no weight."""
+
+        def blank(node: Node) -> Node:
+            return _stand_in(node.type, bool(node.inputs))
+
+        return replace(
+            self,
+            node=_stand_in(self.node.type, computed=True),
+            a=replace(self.a, base=blank(self.a.base), offset=0),
+            b=replace(self.b, base=blank(self.b.base), offset=0),
+            bias=self.bias and blank(self.bias),
+        )
+
+
+@lru_cache(maxsize=4096)
+def _stand_in(type: TensorType, computed: bool) -> Node:
+    return Node("input", (_stand_in(type, False),) if computed else (), type, Origin("", ""))
 
 
 def can_read(op: str, position: int, operand: Node) -> bool:
@@ -216,5 +184,4 @@ def _describe_conv(node: Node, pixels: Matrix, filters: Matrix, bias: Node | Non
         groups=groups,
         columns=node.shape[3] // groups,
         channels=x.shape[3] // groups,
-        taps=down.size * across.size,
     )

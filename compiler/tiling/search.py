@@ -1,30 +1,167 @@
-"""Proposes tiles for a nest: which two axes, and how much of each."""
+"""The search over the tilings of a chain."""
 
-import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import islice
 
-from ascforge.compiler.tiling.estimate import bytes_per_element, estimate_us
-from ascforge.compiler.tiling.tile import MAX_GAP_BYTES, Tile, lanes
+from ascforge.compiler.lowering.landing import find_landing
+from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours, panels
+from ascforge.compiler.tiling.chain import chain_program
+from ascforge.compiler.tiling.coalesce import coalesce
+from ascforge.compiler.tiling.estimate import estimate_us, map_cycles
+from ascforge.compiler.tiling.inline import inline
+from ascforge.compiler.tiling.plan import PlanError, Tiling, Work
+from ascforge.compiler.tiling.product import Product, describe
+from ascforge.compiler.tiling.regions import row_strides
+from ascforge.compiler.tiling.tiles import even_share, propose_tiles
+from ascforge.ir import ops
+from ascforge.ir.dtypes import Shape
 from ascforge.ir.expr import ceil_div, round_up
-from ascforge.ir.target import MAX_REPEATS, Target
+from ascforge.ir.graph import Node
+from ascforge.ir.target import Arch, Target
+from ascforge.ir.tile.dot import Blocking, Image
+from ascforge.ir.tile.map import Map, Tile
 from ascforge.ir.tile.nest import Nest
+from ascforge.ir.tile.program import TileProgram
+from ascforge.ir.timing.constants import LAUNCH_US
 
-_SMALLEST = 256
-"""Elements below which another core costs more than it brings."""
-_LINE_BLOCKS = 16
-"""Split rows start on a multiple of this many blocks, which is a 512-byte line of global memory."""
-_NO_NEST = Nest({}, (), {})
+Ranked = list[tuple[float, Tiling]]
+
+_REFINED = 3
+"""How many of a product's best tiles are also tried with other chunks, steps and orders."""
+_WEIGHED, _WEIGHED_THOROUGHLY = 3, 6
+"""How many of the blockings that the cube likes best are weighed together with their vector work."""
+_LEAST_ROOM = 1 / 4
+"""The share of UB that landed blocks must leave for the work on them."""
 
 
-def rank_tiles(
-    nest: Nest, target: Target, ub_bytes: int, *, thorough: bool = False
-) -> list[tuple[float, Tile]]:
-    """Tiles that should fit `ub_bytes`, each with its estimated time, the fastest first."""
-    ranked = _rank(_Outlined(nest.outline, weakref.ref(nest)), target, ub_bytes, thorough)
-    return [(time, replace(tile, nest=nest)) for time, tile in ranked[: None if thorough else 1]]
+@dataclass(frozen=True, eq=False)
+class Chain(Work):
+    nests: tuple[Nest | None, ...]
+    """The vector work before each product, and after the last."""
+    products: tuple[Product, ...] = ()
+
+    @staticmethod
+    def of(groups: Sequence[Sequence[Node]], writes: Sequence[Node]) -> "Chain":
+        """Each group is one stage, and ends in its product if it has one."""
+        products: list[Product] = []
+        vector_ops: list[Sequence[Node]] = [()]
+        for group in groups:
+            if ops.lookup(group[-1].op).kind is ops.Kind.CUBE:
+                products.append(describe(group[-1]))
+                vector_ops.append(())
+            else:
+                vector_ops[-1] = group
+        if not products:
+            return Chain((coalesce(inline(set(vector_ops[0]), writes)),))
+        # A product counts among the nodes that follow it, so that a reshape splits their axes along its own.
+        sources = [(), *((product.node,) for product in products)]
+        stores = [*((product.a.base,) for product in products), writes]
+        stages = zip(vector_ops, sources, stores, strict=True)
+        nests = (inline({*nodes, *source}, stored) if nodes else None for nodes, source, stored in stages)
+        return Chain(tuple(nests), tuple(products))
+
+    @property
+    def space(self) -> Shape:
+        if self.products:
+            last = self.products[-1]
+            return last.images * last.height * last.width, last.node.shape[-1], last.depth(last.channels)
+        assert self.nests[0] is not None
+        return tuple(self.nests[0].extents.values()) or (1,)
+
+    def program(self, tiling: Tiling) -> TileProgram:
+        return chain_program(self.nests, self.products, tiling)
+
+    def rank(self, target: Target, ub_bytes: int, *, thorough: bool) -> Ranked:
+        if not self.products:
+            assert self.nests[0] is not None
+            return _rank_tiles(
+                _Outlined(self.nests[0].outline, weakref.ref(self.nests[0])), target, ub_bytes, thorough
+            )
+        if not any(self.nests):
+            return _rank_blockings(self.products[0].outline, target)
+        return _sorted(self._mixed(target, ub_bytes, thorough))
+
+    def _mixed(self, target: Target, ub_bytes: int, thorough: bool) -> Iterator[tuple[float, Tiling]]:
+        """A `thorough` search also varies the cube's chunks, and on 950 lets the result land in UB."""
+        cores = min(target.cube_cores, target.vector_cores // 2)
+        if not cores:
+            raise PlanError("a mix kernel takes two vector cores for each cube core")
+        target, product = replace(target, cube_cores=cores), self.products[-1].outline
+        for tiling, program in islice(self._agreed(target), _WEIGHED_THOROUGHLY if thorough else _WEIGHED):
+            tiling = replace(tiling, tiles=fit_tiles(program, target, ub_bytes))
+            if thorough:
+                nearby = _nearby(product, tiling.blockings[-1], target)
+                best = min(nearby, key=lambda other: _alone_us(product, other, target))
+                tiling = replace(tiling, blockings=best.blockings, panel=best.panel)
+            yield estimate_us(self.program(tiling), target), tiling
+            if thorough and target.arch is Arch.A950 and self.nests[-1]:
+                yield from self._landed(tiling, target, ub_bytes)
+
+    def _agreed(self, target: Target) -> Iterator[tuple[Tiling, TileProgram]]:
+        """The blockings under which the vector work can be cut too, each with its maps still uncut."""
+        found, failure = False, PlanError("no tile suits both the product and the vector work")
+        product = self.products[-1].outline
+        for blocking in self._blockings(target):
+            tiling = _tiling(product, blocking, target)
+            try:
+                yield tiling, self.program(tiling)
+                found = True
+            except PlanError as error:
+                failure = error
+        if not found:
+            raise failure
+
+    def _blockings(self, target: Target) -> list[Blocking]:
+        """The cube's own candidates, and their neighbours that end on whole steps of the vector work."""
+        last, (before, after) = self.products[-1], self.nests[-2:]
+        product, strides = last.outline, {1}
+        if before and not isinstance(last.a, Image):
+            strides.update(row_strides(before, last.a.base, (last.images, last.width, last.channels)))
+        if after:
+            shape = (last.images, last.height * last.width, last.node.shape[-1])
+            strides.update(row_strides(after, last.node, shape))
+        return _agreeing_blockings(product, tuple(sorted(strides)), bool(before), target)
+
+    def _landed(self, tiling: Tiling, target: Target, ub_bytes: int) -> Iterator[tuple[float, Tiling]]:
+        """The same tiling without the last ring, if UB has room for the blocks beside the work on them."""
+        program, block, blocking = self.program(tiling), self.products[-1].node, tiling.blockings[-1]
+        budget = ub_bytes // len(tiling.tiles)
+        for slots in range(min(2, program.grid.steps), 0, -1):
+            room = budget - slots * blocking.rows * blocking.columns * block.dtype.size // 2
+            if room < budget * _LEAST_ROOM:
+                continue
+            reader = program.users(block)[-1]
+            assert isinstance(reader, Map)
+            tiles = tiling.tiles[:-1]
+            cut = self.program(replace(tiling, tiles=(*tiles, _best_tile(program, reader, target, room))))
+            if landing := find_landing(cut, block):
+                landed = replace(tiling, tiles=(*tiles, landing.tile), landing_slots=slots)
+                yield estimate_us(self.program(landed), target, [block]), landed
+                return
+
+
+def product_us(product: Product, target: Target) -> float:
+    """The estimate for a kernel that does nothing else."""
+    return _rank_blockings(product.outline, target)[0][0]
+
+
+def fit_tiles(program: TileProgram, target: Target, ub_bytes: int) -> tuple[Tile, ...]:
+    """The likeliest piece for each map of a mix program, which all get the same share of UB."""
+    maps = [stage for stage in program.stages if isinstance(stage, Map)]
+    return tuple(_best_tile(program, stage, target, ub_bytes // len(maps)) for stage in maps)
+
+
+def _best_tile(program: TileProgram, stage: Map, target: Target, ub_bytes: int) -> Tile:
+    block = replace(stage.nest, extents={axis: stage.range(axis).size for axis in stage.nest.extents})
+    tiles = propose_tiles(block, program.team(stage.unit), ub_bytes, thorough=False)
+    return min(tiles, key=lambda tile: map_cycles(program, replace(stage, tile=tile), target))
+
+
+def _sorted(timed: Iterator[tuple[float, Tiling]]) -> Ranked:
+    return sorted(timed, key=lambda pair: pair[0])
 
 
 @dataclass(frozen=True)
@@ -36,108 +173,69 @@ class _Outlined:
 
 
 @lru_cache(maxsize=512)
-def _rank(key: _Outlined, target: Target, ub_bytes: int, thorough: bool) -> list[tuple[float, Tile]]:
+def _rank_tiles(key: _Outlined, target: Target, ub_bytes: int, thorough: bool) -> Ranked:
     """The cache outlives a compilation, so it keeps no nest: one would hold on to a model's weights."""
-    nest = key.nest()
+    nest, cores = key.nest(), target.vector_cores
     assert nest is not None
-    step = lanes(nest)
-    tiles: dict[Tile, None] = {}
-    for rows, columns in _axis_pairs(nest):
-        room = max(ub_bytes // bytes_per_element(nest, rows, columns), step)
-        for height, width in _sizes(nest, rows, columns, step, room, target.vector_cores, thorough):
-            tile = Tile(nest, rows if height > 1 else None, columns, height, width, step, target.vector_cores)
-            tiles[tile] = None
-        if thorough and not nest.requested and (even := _in_even_shares(tile)):
-            tiles[even] = None
-    timed = [(estimate_us(tile, target), replace(tile, nest=_NO_NEST)) for tile in tiles]
-    return sorted(timed, key=lambda pair: pair[0])
+    tilings = []
+    for tile in propose_tiles(nest, cores, ub_bytes, thorough=thorough):
+        tilings.append(Tiling(cores, (tile,)))
+        if thorough and (share := even_share(nest, tile, cores)):
+            tilings.append(Tiling(cores, (tile,), block=(share,)))
+    return _sorted((estimate_us(chain_program((nest,), (), x), target), x) for x in tilings)
 
 
-def _in_even_shares(tile: Tile) -> Tile | None:
-    """Large tiles leave cores idle in the last round, unless the cores split the axis first."""
-    axes = list(tile.looped(tile.nest.parallel))
-    if len(axes) != 1 or tile.size(axes[0]) == 1 or tile.steps == 1:
-        return None
-    unit = _LINE_BLOCKS * tile.lanes if axes[0] == tile.columns else 1
-    share = round_up(ceil_div(tile.nest.extents[axes[0]], tile.max_cores), unit)
-    return replace(tile, share=share) if share > tile.size(axes[0]) else None
+def _tiling(product: Product, blocking: Blocking, target: Target) -> Tiling:
+    return Tiling(target.cube_cores, blockings=(blocking,), panel=panels(product, blocking, target)[0])
 
 
-def _axis_pairs(nest: Nest) -> list[tuple[int | None, int | None]]:
-    """Never empty: a tile with no column axis suits any nest."""
-    axes = [axis for axis in reversed(list(nest.extents)) if nest.extents[axis] > 1]
-    near = [axis for axis in axes if any(address.stride(axis) == 1 for address in nest.maps())]
-    pairs = [
-        (rows, columns)
-        for columns in (*near, None)
-        if _suits_columns(nest, columns)
-        for rows in (*axes, None)
-        if rows is None or (rows != columns and _suits_rows(nest, rows))
-        if not any({rows, columns} <= guard.position.axes for guard in nest.guards)
-    ]
-    wide = sorted(axis for axis, size in nest.requested.items() if size > 1)
-    asked = (None, None, *wide)[-2:]
-    if wide and asked in pairs:
-        return [pair for pair in pairs if pair == asked]
-    has_rows = {columns for rows, columns in pairs if rows is not None}
-    has_columns = any(columns is not None for _, columns in pairs)
-    return [
-        (rows, columns)
-        for rows, columns in pairs
-        if (rows is not None or columns not in has_rows)
-        if columns is not None or not has_columns or rows in near
-    ]
+@lru_cache(maxsize=8192)
+def _alone_us(product: Product, tiling: Tiling, target: Target) -> float:
+    return estimate_us(chain_program((None, None), (product,), tiling), target)
 
 
-def _suits_rows(nest: Nest, axis: int) -> bool:
-    """A store takes all its rows in one call."""
-    return all(store.address.stride(axis) * store.node.dtype.size <= MAX_GAP_BYTES for store in nest.stores)
+def _nearby(product: Product, blocking: Blocking, target: Target) -> list[Tiling]:
+    """The same tile in other orders, and with other chunks and steps."""
+    own = _tiling(product, blocking, target)
+    orders = (replace(own, panel=panel) for panel in panels(product, blocking, target))
+    return [*orders, *(replace(own, blockings=(other,)) for other in neighbours(product, blocking, target))]
 
 
-def _suits_columns(nest: Nest, axis: int | None) -> bool:
-    """A store copies whole rows, and only floats can be reduced across the lanes of one."""
-    return all(store.address.stride(axis) in (0, 1) for store in nest.stores) and not any(
-        axis in term.over and term.dtype.is_integer for term in nest.reductions
-    )
+@lru_cache(maxsize=512)
+def _rank_blockings(product: Product, target: Target) -> Ranked:
+    tilings = [_tiling(product, blocking, target) for blocking in candidates(product, target)]
+    if not tilings:
+        raise PlanError("no tile of this product fits the cube's buffers")
+    for best in sorted(tilings, key=lambda tiling: _alone_us(product, tiling, target))[:_REFINED]:
+        tilings += _nearby(product, best.blockings[0], target)
+    return _sorted((_alone_us(product, tiling, target), tiling) for tiling in dict.fromkeys(tilings))
 
 
-def _sizes(
-    nest: Nest, rows: int | None, columns: int | None, step: int, room: int, cores: int, thorough: bool
-) -> Iterator[tuple[int, int]]:
-    height, width = (1 if axis is None else nest.extents[axis] for axis in (rows, columns))
-    if nest.requested:
-        height = min(height, nest.requested.get(-1 if rows is None else rows, height))
-        width = min(width, nest.requested.get(-1 if columns is None else columns, width))
-        yield _cut(height, width, step, room, room)
-        return
-    spanned = nest.parallel | {axis for axis in (rows, columns) if axis is not None}
-    share = math.prod(nest.extents[axis] for axis in spanned) // width * round_up(width, step) // cores
-    fewest = ceil_div(max(share, 1), room)
-    for steps in (fewest, fewest + 1, fewest + 2, 2 * fewest + 2, 4 * fewest + 4) if thorough else (fewest,):
-        for slack in (1.0, 1.15, 1.4) if thorough else (1.15,):
-            elements = min(max(int(share * slack) // steps, _SMALLEST), room)
-            yield _cut(height, width, step, elements, elements if columns in nest.parallel else room)
-    if rows is not None and columns in nest.parallel:
-        for length in _short_rows(nest, rows, width, step, room, cores):
-            yield _cut(height, width, step, room, round_up(length, step))
-    if thorough or rows not in nest.parallel:
-        yield _cut(height, width, step, room, room)
+@lru_cache(maxsize=512)
+def _agreeing_blockings(
+    product: Product, strides: Shape, has_prologue: bool, target: Target
+) -> list[Blocking]:
+    shapes = {(b.height, b.width, b.columns): None for b in candidates(product, target)}
+    for height, width, columns in list(shapes):
+        for rows in _agreeing(height * width, strides):
+            size = (rows // product.width, product.width) if rows >= product.width else (1, rows)
+            shapes.update(dict.fromkeys([(*size, columns), (*size, product.columns)]))
+
+    def cost(blocking: Blocking) -> float:
+        """A prologue is repeated for each strip of columns, and vector work is shared out by the tile."""
+        strips, tiles = product.grid(blocking)[2] if has_prologue else 1, product.tiles(blocking)
+        running = _alone_us(product, _tiling(product, blocking, target), target) - LAUNCH_US
+        return running * strips * round_up(tiles, target.cube_cores) / tiles
+
+    found = (fill_tile(product, *shape, target) for shape in shapes if shape[0] <= product.height)
+    return sorted(filter(None, found), key=cost)
 
 
-def _short_rows(nest: Nest, rows: int, width: int, step: int, room: int, cores: int) -> Iterator[int]:
-    """Row lengths for the nests in which whole rows do harm."""
-    if any(address.stride(rows) == 1 for address in nest.maps()):  # a transpose has bursts both ways
-        yield 1 << room.bit_length() // 2
-        yield 1 << room.bit_length() // 2 - 1
-    if rows not in nest.parallel:  # the cores can only share the columns
-        others = math.prod(nest.extents[axis] for axis in nest.parallel) // width
-        yield min(ceil_div(width, max(cores // others, 1)), room)
-
-
-def _cut(height: int, width: int, step: int, elements: int, longest_row: int) -> tuple[int, int]:
-    """Near-equal pieces of at most `elements`, keeping rows whole up to `longest_row`."""
-    if round_up(width, step) > longest_row:
-        unit = _LINE_BLOCKS * step if longest_row >= 2 * _LINE_BLOCKS * step else step
-        width = round_up(ceil_div(width, ceil_div(width, longest_row // unit * unit)), unit)
-    most = min(max(elements // round_up(width, step), 1), MAX_REPEATS)
-    return ceil_div(height, ceil_div(height, most)), width
+def _agreeing(rows: int, strides: Shape) -> Iterator[int]:
+    """Counts near `rows` that are a multiple or a divisor of each stride."""
+    for stride in strides:
+        if stride <= 2 * rows:
+            yield max(rows // stride, 1) * stride
+            yield ceil_div(rows, stride) * stride
+        else:
+            yield next(count for count in range(rows, 0, -1) if stride % count == 0)

@@ -1,10 +1,10 @@
-"""A loop nest: what one vector kernel computes, as terms over numbered axes.
+"""A loop nest: what a `Map` computes, as terms over numbered axes.
 
 Views have gone by now. They live on only in the affine address of each load and store.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ascforge.ir.affine import Affine
@@ -51,7 +51,7 @@ class Splat(Term):
 
 @dataclass(frozen=True, eq=False)
 class Load(Term):
-    """Reads `node` from global memory where the guards hold, and is junk elsewhere.
+    """Reads `node`, from global memory or as a block, where the guards hold, and is junk elsewhere.
 
     A gather has one operand, its index, which adds `index * stride` to the address.
     """
@@ -106,8 +106,6 @@ class Nest:
     """The tile that the user set, for the axes that have one."""
     coordinates: tuple[Affine, ...] = ()
     """Further functions of the axes, which have to stay affine when axes are merged."""
-    whole: Mapping[int, int] = field(default_factory=dict)
-    """The extents of the nest that this one is a block of, if any."""
 
     def map_terms(self, change: Callable[[Term], Term]) -> "Nest":
         """`change` gets each term with its operands already changed."""

@@ -7,10 +7,10 @@ from graph_tools import graph_of, normal
 from product_cases import CASES, conv
 
 from ascforge.codegen.emit import emit_kernel
-from ascforge.compiler.cube.plan import plan_cube
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours
 from ascforge.compiler.tiling.plan import PlanError
+from ascforge.compiler.tiling.product import describe
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import KernelError
 from ascforge.ir.isa.cube import Fixpipe, Mmad
@@ -96,12 +96,11 @@ def test_extreme_convolutions(x, w, options, target):
 def test_every_candidate_blocking_gives_the_same_result(case, target):
     (plan,) = cube_plans(case()[0], target)[1]
     inputs = {f"x{i}": np.round(normal(*node.shape, dtype=node.dtype)) for i, node in enumerate(plan.reads)}
-    results = []
+    results, (product,) = [], plan.work.products
     for blocking in dict.fromkeys(
-        (*candidates(plan.product, target), *neighbours(plan.product, plan.blocking, target))
+        (*candidates(product, target), *neighbours(product, *plan.tiling.blockings, target))
     ):
-        cores = min(blocking.tiles(plan.product), 7)
-        program = program_of(replace(plan, blocking=blocking, cores=cores), target)
+        program = program_of(plan.tiled(blockings=(blocking,), cores=7, panel=0), target)
         results.append(collect_outputs(program, run_sim(program, inputs))["y"])
     assert len(results) > 10
     for result in results:
@@ -114,9 +113,9 @@ def test_panels_only_change_the_order_of_the_tiles(panel, target):
     graph, _ = conv_case((2, 9, 11, 20), (96, 10, 3, 3), pads=1, groups=2)
     (plan,) = cube_plans(graph, target)[1]
     inputs = {f"x{i}": normal(*node.shape) for i, node in enumerate(plan.reads)}
-    plain = fill_tile(plan.product, 4, 11, 32, target)
+    plain = fill_tile(*plan.work.products, 4, 11, 32, target)
     programs = [
-        program_of(replace(plan, blocking=b, cores=5), target) for b in (plain, replace(plain, panel=panel))
+        program_of(plan.tiled(blockings=(plain,), cores=5, panel=size), target) for size in (0, panel)
     ]
     assert programs[0].kernels[0].sections != programs[1].kernels[0].sections
     np.testing.assert_array_equal(*(collect_outputs(p, run_sim(p, inputs))["y"] for p in programs))
@@ -126,7 +125,7 @@ def test_panels_only_change_the_order_of_the_tiles(panel, target):
 def test_a_large_f16_matmul_takes_the_vendors_blocking(target, tile):
     square = TensorType(DType.F16, (8192, 8192))
     (plan,) = cube_plans(graph_of(lambda a, b: a.op("matmul", b), a=square, b=square), target)[1]
-    assert (plan.tile, plan.cores) == (tile, target.cube_cores)
+    assert (plan.tile, plan.program.grid.cores) == (tile, target.cube_cores)
 
 
 def test_source_does_not_grow_with_the_batch():
@@ -138,7 +137,7 @@ def test_an_operand_that_needs_a_copy_is_refused():
     graph = decompose(graph_of(lambda x: conv(x, x.builder.const(normal(16, 4, 3, 3))), x=normal(1, 4, 8, 8)))
     (node,) = (node for node in graph.nodes if node.op == "cube_conv")
     with pytest.raises(PlanError, match="cannot read an operand through its views"):
-        plan_cube(graph, node, A2)
+        describe(node)
 
 
 def damaged(kind, change):

@@ -62,7 +62,7 @@ def landed_programs(function, x, ub_bytes=None):
     compilation = compiled(function, "950pr", 4, ub_bytes, x=x)
     target, (plan,) = compilation.program.target, compilation.fused.plans
     for variant in plan.variants(target, target.ub_bytes):
-        if variant.design.landing:
+        if variant.tiling.landing_slots:
             try:
                 yield assemble(
                     compilation.program.model, replace(compilation.fused, plans=(variant,)), target
@@ -107,7 +107,7 @@ def fault(kind, change, program=None):
     return error.value
 
 
-FULL, FREE = 2, 3
+FULL, FREE = 0, 1
 CROSS = CrossCoreSetFlag | CrossCoreWaitFlag
 
 

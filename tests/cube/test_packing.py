@@ -10,11 +10,11 @@ from program_tools import compiled
 
 from ascforge.compiler.passes import convolutions
 from ascforge.compiler.passes.decompose import decompose
-from ascforge.compiler.tiling.product import Fractals
 from ascforge.driver.program import Program
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.target import find_target
+from ascforge.ir.tile.dot import Fractals
 from ascforge.runtime.reference import evaluate_node
 
 both_architectures = pytest.mark.parametrize("target", ["a2", "950pr"])
@@ -26,7 +26,7 @@ def pack_all(monkeypatch):
 
 
 def is_packed(plan):
-    return isinstance(plan.product.b, Fractals)
+    return isinstance(plan.work.products[0].b, Fractals)
 
 
 def result_of(graph, inputs):

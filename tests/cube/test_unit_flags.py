@@ -26,8 +26,8 @@ def product(target="a2", rows=560):
     target = find_target(target).limited(1)
     a, b = (np.round(normal(*shape, dtype=DType.F16)) for shape in ((rows, 200), (200, 272)))
     (plan,) = cube_plans(graph_of(lambda a, b: a.op("matmul", b), a=a, b=b), target)[1]
-    blocking = fill_tile(plan.product, 1, 128 if target.name == "a2" else 256, 256, target)
-    return program_of(replace(plan, blocking=blocking), target), {"x0": a, "x1": b}
+    blocking = fill_tile(*plan.work.products, 1, 128 if target.name == "a2" else 256, 256, target)
+    return program_of(plan.tiled(blockings=(blocking,)), target), {"x0": a, "x1": b}
 
 
 def run(backend, program, inputs, folder):

@@ -5,7 +5,7 @@ import pytest
 from graph_tools import normal
 from program_tools import checked, compiled
 
-from ascforge.compiler.tiling.schedule_verify import verify_schedule
+from ascforge.compiler.tiling.plan import verify_schedule
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import VerifyError
 from ascforge.ir.graph import Origin

@@ -139,7 +139,7 @@ def test_cores_can_split_the_axis_before_they_tile_it(shape):
     stages = compile_graph(
         graph_of(lambda x: x.op("prelu", x.builder.const(normal(*shape[1:]))), x=x), target
     )
-    plan = next(v for v in stages.fused.plans[0].variants(target, target.ub_bytes // 2) if v.tiling.share)
+    plan = next(v for v in stages.fused.plans[0].variants(target, target.ub_bytes // 2) if v.tiling.block)
     program = assemble(stages.program.model, replace(stages.fused, plans=(plan,)), target)
     assert diff(program, run_sim(program, {"x": x}), {"x": x}).passed
 

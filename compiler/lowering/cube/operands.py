@@ -3,19 +3,14 @@
 from dataclasses import dataclass
 
 from ascforge.compiler.lowering.writer import SectionWriter
-from ascforge.compiler.tiling.product import FilterAxis, Image, Matrix
-from ascforge.ir.expr import Expr, chunks, maximum
+from ascforge.ir.expr import Expr, chunks
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
 from ascforge.ir.isa.cube_loads import MAX_PITCH, Load2D, Load2DV2, Load3D, Nd2Nz, Slide
 from ascforge.ir.target import Arch, Memory
-
-
-@dataclass(frozen=True)
-class Span:
-    start: Expr
-    count: Expr
+from ascforge.ir.tile.dot import Image, Matrix
+from ascforge.ir.tile.ranges import Range
 
 
 @dataclass(frozen=True)
@@ -50,23 +45,22 @@ class MatrixBlock:
 
     route: Route
     matrix: Matrix
-    offset: Expr
-    lines: Span
+    lines: Range
     padded_lines: Expr
 
-    def to_l1(self, k: Span) -> None:
+    def to_l1(self, k: Range) -> None:
         route, pitch = self.route, self.matrix.pitch
         outer, inner = (self.lines, k) if self.matrix.k_contiguous else (k, self.lines)
         strip = self.padded_lines if self.matrix.k_contiguous else padded(k.count)
-        source = route.gm[self.offset + outer.start * pitch + inner.start]
+        source = route.gm[self.matrix.offset + outer.start * pitch + inner.start]
         route.copy_rows(route.l1, source, outer.count, inner.count, pitch, strip)
 
-    def to_l0(self, held: Expr, k: Span) -> None:
+    def to_l0(self, held: Expr, k: Range) -> None:
         """`k` counts from the start of the `held` terms that are in L1."""
         load = self._straight(k) if self.matrix.k_contiguous else self._transposed(held, k)
         self.route.writer.emit(load)
 
-    def _straight(self, k: Span) -> Load2D | Load2DV2 | Load3D:
+    def _straight(self, k: Range) -> Load2D | Load2DV2 | Load3D:
         route, lines = self.route, self.padded_lines
         source, fractals, strips = (
             route.l1[k.start * lines],
@@ -81,7 +75,7 @@ class MatrixBlock:
         terms = strips * route.block
         return Load3D(route.l0, source, Slide(1), Slide(lines), terms, 0, lines, 0, terms)
 
-    def _transposed(self, held: Expr, k: Span) -> Load2DV2 | Load3D:
+    def _transposed(self, held: Expr, k: Range) -> Load2DV2 | Load3D:
         route, lines = self.route, self.padded_lines
         if route.arch is Arch.A950:
             sizes = (chunks(k.count, FRACTAL_ROWS), lines // route.block)
@@ -95,9 +89,11 @@ class MatrixBlock:
 class FractalBlock(MatrixBlock):
     """Some columns of a packed right operand. Their part of each strip is one plain copy."""
 
-    def to_l1(self, k: Span) -> None:
+    def to_l1(self, k: Range) -> None:
         route, pitch, length = self.route, self.matrix.pitch, self.lines.count * self.route.block
-        source = route.gm[self.offset + k.start * (pitch // route.block) + self.lines.start * route.block]
+        source = route.gm[
+            self.matrix.offset + k.start * (pitch // route.block) + self.lines.start * route.block
+        ]
         if length == pitch:
             route.writer.emit(DataCopy(route.l1, source, k.count * self.lines.count))
             return
@@ -112,10 +108,10 @@ class VectorBlock:
     route: Route
     offset: Expr
 
-    def to_l1(self, k: Span) -> None:
+    def to_l1(self, k: Range) -> None:
         self.route.copy_rows(self.route.l1, self.route.gm[self.offset + k.start], 1, k.count, 1, 1)
 
-    def to_l0(self, held: Expr, k: Span) -> None:
+    def to_l0(self, held: Expr, k: Range) -> None:
         route = self.route
         source, fractals = route.l1[k.start], chunks(k.count, FRACTAL_ROWS * route.block)
         if route.arch is Arch.A950:
@@ -125,48 +121,20 @@ class VectorBlock:
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """The pixels that a tile reads along one axis: where they start, and the filter's way over them."""
-
-    first: Expr
-    slide: Slide
-
-    @staticmethod
-    def under(
-        writer: SectionWriter, sweep: FilterAxis, positions: Span, names: tuple[str, str, str]
-    ) -> "Stretch":
-        """`names` are those of the axis and of its two ends."""
-        axis, low, high = names
-        first: Expr = 0
-        extent: Expr = sweep.extent
-        before: Expr = sweep.before
-        after: Expr = sweep.after
-        if positions.count != sweep.positions:
-            start = writer.let(f"window_{axis}", positions.start * sweep.stride - sweep.before)
-            span = (positions.count - 1) * sweep.stride + sweep.span
-            first = writer.let(f"in_{axis}", maximum(start, 0)) if sweep.before else start
-            before = writer.let(f"pad_{low}", first - start)
-            after = writer.let(f"pad_{high}", maximum(start + span - sweep.extent, 0)) if sweep.after else 0
-            extent = writer.let(f"in_{axis}_count", span - before - after)
-        return Stretch(first, Slide(extent, sweep.size, sweep.stride, sweep.dilation, before, after))
-
-
-@dataclass(frozen=True)
 class ImageBlock:
-    """The pixels under one tile. `Nd2Nz` lays them out as the [C1, H, W, C0] that img2col reads."""
+    """The pixels under one piece. `Nd2Nz` lays them out as the [C1, H, W, C0] that img2col reads."""
 
     route: Route
     image: Image
-    offset: Expr
-    down: Stretch
-    across: Stretch
+    corner: Expr
+    down: Slide
+    across: Slide
     rows: Expr
 
-    def to_l1(self, channels: Span) -> None:
+    def to_l1(self, channels: Range) -> None:
         route, image = self.route, self.image
-        height, width = self.down.slide.extent, self.across.slide.extent
-        corner = self.offset + self.down.first * image.row_pitch + self.across.first * image.pitch
-        source, pixels = route.gm[corner + channels.start], height * width
+        height, width = self.down.extent, self.across.extent
+        source, pixels = route.gm[self.corner + channels.start], height * width
         if width == image.across.extent and image.row_pitch == image.across.extent * image.pitch:
             route.copy_rows(route.l1, source, pixels, channels.count, image.pitch, pixels)
             return
@@ -174,9 +142,9 @@ class ImageBlock:
             row_l1, row_gm = route.l1[row * width * route.block], source[row * image.row_pitch]
             route.copy_rows(row_l1, row_gm, width, channels.count, image.pitch, pixels)
 
-    def to_l0(self, held: Expr, k: Span) -> None:
-        route, slides = self.route, (self.down.slide, self.across.slide)
-        channels = held // (self.image.down.size * self.image.across.size)
+    def to_l0(self, held: Expr, k: Range) -> None:
+        route, slides = self.route, (self.down, self.across)
+        channels = held // self.image.taps
         stride = chunks(self.rows, FRACTAL_ROWS) if route.arch is Arch.A950 else None
         route.writer.emit(
             Load3D(route.l0, route.l1, *slides, channels, 0, self.rows, k.start, k.count, dst_stride=stride)

@@ -1,247 +1,219 @@
-"""Writes the instructions that compute one tile of a product and store it."""
+"""Writes the loops of a `Dot`: over its pieces, the chunks of each sum, and the steps of a chunk."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ascforge.compiler.cube.slots import Slots, next_turn
 from ascforge.compiler.lowering.cube.operands import (
     FractalBlock,
     ImageBlock,
     MatrixBlock,
     Route,
-    Span,
-    Stretch,
     VectorBlock,
     padded,
 )
-from ascforge.compiler.lowering.finish import finish_section
+from ascforge.compiler.lowering.landing import Landing
 from ascforge.compiler.lowering.uses import map_body
 from ascforge.compiler.lowering.writer import SectionWriter
-from ascforge.compiler.tiling.blocking import Blocking, left_elements, weights_stay
-from ascforge.compiler.tiling.product import Fractals, Image, Matrix, Product
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import Expr, ceil_div, chunks, equal, less, maximum, minimum, round_up
+from ascforge.ir.expr import Expr, ceil_div, chunks, equal, less, round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
 from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, UNIT_FLIP, UNIT_KEEP, Fixpipe, Mmad
 from ascforge.ir.isa.sync import Flag, PipeBarrier
-from ascforge.ir.kernel import Block, Comment, Section
-from ascforge.ir.program import GlobalTensor
-from ascforge.ir.target import Memory, Pipe, Target
+from ascforge.ir.kernel import Block, Comment
+from ascforge.ir.target import Arch, Memory, Pipe
+from ascforge.ir.tile.dot import Dot, Fractals, Image, Matrix
+from ascforge.ir.tile.program import TileProgram
+from ascforge.ir.tile.ranges import Range, unravel
 
 LeftBlock = ImageBlock | MatrixBlock | VectorBlock
+Places = Mapping[Node, Window]
 
 
 @dataclass(frozen=True)
-class Tile:
-    """A block of the result seen as a matrix, with one row for each pixel of each image."""
+class Piece:
+    """What L0C holds: a matrix with a row for each of `m` pixels."""
 
-    rows: Span
-    columns: Span
-    padded_rows: Expr
-    image: Expr
-    group: Expr
-    down: Span
-    across: Span
+    down: Range
+    across: Range
+    columns: Range
+    m: Expr
+    padded_m: Expr
 
 
-class TileWriter:
-    """Call `preload` once, then `locate`, `compute` and `store` for each tile of a core, then `finish`."""
-
+class DotSelector:
     def __init__(
         self,
         writer: SectionWriter,
-        product: Product,
-        blocking: Blocking,
-        tensors: Mapping[Node, GlobalTensor],
-        target: Target,
-        *,
-        in_pieces: bool = False,
+        dot: Dot,
+        program: TileProgram,
+        arch: Arch,
+        sum_slots: int,
+        landing: Landing | None,
     ) -> None:
-        """`in_pieces` says that the caller takes the sums out of L0C itself, and maybe not all of them."""
-        self.writer, self.product, self.blocking = writer, product, blocking
-        self.target, self.slots = target, Slots(writer)
-        rows, columns = round_up(blocking.rows, FRACTAL_ROWS), blocking.columns
-
-        def route(base: Node, side: str, l0: Memory, held: int, lines: int) -> Route:
-            l1_window = writer.buffer(side, Memory.L1, product.dtype, held)
-            l0_window = writer.buffer(side, l0, product.dtype, lines * blocking.step)
-            return Route(writer, target.arch, global_window(tensors[base]), l1_window, l0_window)
-
-        left, right = ("image", "filter") if isinstance(product.a, Image) else ("left", "right")
-        left_held = left_elements(product, blocking.height, blocking.width, blocking.chunk)
-        self.left = route(product.a.base, left, Memory.L0A, left_held, rows)
-        self.right = route(
-            product.b.base, right, Memory.L0B, columns * product.depth(blocking.chunk), columns
+        self.writer, self.dot, self.arch, self.landing = writer, dot, arch, landing
+        blocking, left, columns = dot.blocking, dot.left, dot.columns
+        alone = sum(isinstance(stage, Dot) for stage in program.stages) == 1
+        self.right_stays = program.keeps_right(dot)
+        self.bias_stays = (
+            dot.bias is not None
+            and dot.trips[2] == 1
+            and program.stands_still(dot.bias.base, dot.bias.offset, columns.start, columns.count)
         )
-        self.sums = writer.buffer("sums", Memory.L0C, DType.F32, rows * columns)
-        self.bias: Route | None = None
-        if product.bias:
-            l1, table = (
-                writer.buffer("bias", memory, DType.F32, columns) for memory in (Memory.L1, Memory.BT)
-            )
-            self.bias = Route(writer, target.arch, global_window(tensors[product.bias]), l1, table)
-        self.weights_stay = weights_stay(product, columns, blocking.chunk)
-        self.interlocks = blocking.interlocks(product, target) and not in_pieces
-        self.bias_stays = product.groups * product.columns == columns
+        # A piece that fills L0C is handed to Fixpipe and back by unit flags, block by block.
+        # Every block that is summed then has to be stored.
+        self.interlocks = alone and sum_slots == 1 and dot.whole_fractals and not landing
 
-    def preload(self) -> None:
-        """Loads what all tiles share."""
-        columns = Span(0, self.product.columns)
+        def buffer(label: str, memory: Memory, dtype: DType, elements: int, family: str | None) -> Window:
+            window = writer.buffer(label, memory, dtype, elements)
+            if family and not alone:
+                writer.needs.families[window.name] = family
+            return window
+
+        rows, dtype = round_up(blocking.rows, FRACTAL_ROWS), dot.dtype
+        a, b = ("image", "filter") if isinstance(left, Image) else ("left", "right")
+        held = left.held(blocking.height, blocking.width, blocking.chunk)
+        self.left_l1 = buffer(a, Memory.L1, dtype, held, "operands")
+        self.left_l0 = buffer(a, Memory.L0A, dtype, rows * blocking.step, "operands")
+        held = blocking.columns * left.depth(blocking.chunk)
+        self.right_l1 = buffer(b, Memory.L1, dtype, held, None if self.right_stays else "operands")
+        self.right_l0 = buffer(b, Memory.L0B, dtype, blocking.columns * blocking.step, "operands")
+        self.sums = buffer("sums", Memory.L0C, DType.F32, rows * blocking.columns, "sums")
+        writer.needs.slots[self.sums.name] = sum_slots
+        if dot.bias:
+            family = None if self.bias_stays else "bias"
+            self.bias_l1 = buffer("bias", Memory.L1, DType.F32, blocking.columns, family)
+            self.bias_table = buffer("bias", Memory.BT, DType.F32, blocking.columns, family)
+            writer.needs.slots[self.bias_table.name] = 1  # L0A and L0B leave only one free id of M_MTE1
+
+    def preload(self, places: Places) -> None:
+        """Loads what all pieces share."""
+        dot = self.dot
         if self.bias_stays:
-            self._load_bias(columns)
-        if self.weights_stay:
+            self._load_bias(places, dot.columns)
+        if self.right_stays:
             self.writer.emit(Comment("The right operand stays in L1."))
-            self._right_block(0, 0, columns).to_l1(Span(0, self.product.depth(self.product.channels)))
+            self._right_block(places, dot.columns).to_l1(self._terms(dot.channels))
 
-    def locate(self, tile: Expr) -> Tile:
-        """Within a panel, tiles follow the order of the result: columns change fastest, images slowest."""
-        product, blocking, let = self.product, self.blocking, self.writer.let
-        down, across, deep = blocking.grid(product)
-        rows, strips = (product.images, down, across), (product.groups, deep)
-        if blocking.panel:
-            row, column = self._in_panel(tile, math.prod(rows), math.prod(strips))
-            image, band, part, group, strip = *unravel(row, rows), *unravel(column, strips)
-        else:
-            image, band, part, group, strip = unravel(tile, (*rows, *strips))
-        image, group = let("image", image), let("group", group)
-        is_conv = isinstance(product.a, Image)
-        y = self._piece(("out_y", "height"), band, blocking.height, product.height)
-        x = self._piece(("out_x", "width") if is_conv else ("row", "m"), part, blocking.width, product.width)
-        columns = self._piece(("column", "n"), strip, blocking.columns, product.columns)
-        count = let("m", y.count * x.count)
-        return Tile(
-            Span((image * product.height + y.start) * product.width + x.start, count),
-            Span(group * product.columns + columns.start, columns.count),
-            let("m_padded", padded(count)),
-            image,
-            group,
-            y,
-            x,
+    def select(self, places: Places) -> None:
+        """All pieces. Columns change fastest."""
+        dot, writer, blocking = self.dot, self.writer, self.dot.blocking
+        cuts = (
+            (dot.down, ("piece_y", "piece_height"), blocking.height),
+            (dot.across, ("piece_x", "piece_width"), blocking.width),
+            (dot.columns, ("piece_column", "piece_n"), blocking.columns),
         )
+        counts = [chunks(whole.count, size) if whole.size > size else 1 for whole, _, size in cuts]
+        # Only the count of the outermost axis can vary without a division by a variable.
+        outer = next((axis for axis, trips in enumerate(dot.trips) if trips > 1), 0)
+        with writer.loop("piece", counts[outer] * (dot.pieces // dot.trips[outer]), dot.pieces) as number:
+            indices = unravel(number, dot.trips)
+            down, across, columns = (
+                whole.piece(writer.let, names, index, size)
+                for (whole, names, size), index in zip(cuts, indices, strict=True)
+            )
+            wanted: Expr = 1
+            for axis in range(outer + 1, len(cuts)):
+                wanted *= 1 if isinstance(counts[axis], int) else less(indices[axis], counts[axis])
+            with writer.when(wanted):
+                self.store_piece(places, self.sum_piece(places, (down, across, columns)))
 
-    def compute(self, tile: Tile, turn: Expr) -> None:
-        """Leaves the tile's sums in L0C. `turn` counts the tiles of this core."""
-        product, blocking, writer = self.product, self.blocking, self.writer
-        a_offset, b_offset = self._batch_offsets(tile.image)
-        left = self._left_block(a_offset, tile)
-        right = self._right_block(b_offset, tile.group, tile.columns)
-        writer.emit(Comment(f"{product.node.origin.op} ({product.node.origin.where})"))
-        if blocking.overlaps_stores(self.target):
-            self.slots.alternate("tile", turn, self.sums)
-        if self.bias and not self.bias_stays:
-            # The bias table keeps one slot: L0A and L0B leave only one free id of M_MTE1.
-            self.slots.alternate("tile", turn, self.bias.l1)
-            self._load_bias(tile.columns)
-        count = ceil_div(product.channels, blocking.chunk)
-        with writer.loop("chunk", count) as chunk:
-            turn = next_turn(turn, count, chunk)
-            self.slots.alternate("chunk", turn, self.left.l1, *([] if self.weights_stay else [self.right.l1]))
-            channels = self._piece(("channel", "channels"), chunk, blocking.chunk, product.channels)
-            terms = Span(channels.start * product.taps, writer.let("terms", self._terms(channels.count)))
+    def sum_piece(self, places: Places, ranges: tuple[Range, Range, Range]) -> Piece:
+        """Leaves its sums in L0C."""
+        dot, writer, size = self.dot, self.writer, self.dot.blocking.chunk
+        m = writer.let("m", ranges[0].count * ranges[1].count)
+        piece = Piece(*ranges, m, writer.let("m_padded", padded(m)))
+        left, right = self._left_block(places, piece), self._right_block(places, piece.columns)
+        origin = dot.result.base.origin
+        writer.emit(Comment(f"{origin.op} ({origin.where})"))
+        if not self.bias_stays:
+            self._load_bias(places, piece.columns)
+        most = ceil_div(dot.channels.size, size)
+        with writer.loop("chunk", 1 if most == 1 else chunks(dot.channels.count, size), most) as chunk:
+            channels = dot.channels.piece(writer.let, ("channel", "channels"), chunk, size)
+            terms = self._terms(channels)
             left.to_l1(channels)
-            if not self.weights_stay:
+            if not self.right_stays:
                 right.to_l1(terms)
-            self._sum_chunk(tile, left, right, terms, turn)
+            self._sum_chunk(piece, left, right, terms)
+        return piece
 
-    def store(self, tile: Tile, destination: Window, pitch: Expr) -> None:
-        """`destination` is where the tile's first element goes."""
-        n, m = tile.columns.count, tile.rows.count
+    def store_piece(self, places: Places, piece: Piece) -> None:
+        result, n = self.dot.result, piece.columns.count
+        if self.landing:
+            self.landing.fill(self.writer, places[result.base], self.sums, piece.m, n, piece.padded_m)
+            return
+        pixel = piece.down.start * result.row_pitch + piece.across.start * result.pitch
+        destination = places[result.base][result.offset + pixel + piece.columns.start]
         unit_flag = UNIT_FLIP if self.interlocks else 0
-        self.writer.emit(Fixpipe(destination, self.sums, n, m, tile.padded_rows, pitch, unit_flag))
+        self.writer.emit(Fixpipe(destination, self.sums, n, piece.m, piece.padded_m, result.pitch, unit_flag))
 
-    def finish(self) -> Section:
-        """The section with its addresses and flags. Unit flags stand in for those between M and FIX."""
-        section = finish_section(self.writer.finish(), self.target, depth=1)
-        return replace(section, body=without_fixpipe_flags(section.body)) if self.interlocks else section
+    def _terms(self, channels: Range) -> Range:
+        left = self.dot.left
+        count = self.writer.let("terms", left.terms(channels.count))
+        return Range(channels.start * left.taps, count, left.depth(channels.size))
 
-    def _in_panel(self, tile: Expr, rows: int, strips: int) -> tuple[Expr, Expr]:
-        """A tile's row and strip in the grid. The last panel may be narrower."""
-        size, let = self.blocking.panel, self.writer.let
-        first, within = let("panel", tile // (rows * size) * size), let("in_panel", tile % (rows * size))
-        width = let("strips", maximum(minimum(strips - first, size), 1)) if strips % size else size
-        return within // width, first + within % width
-
-    def _piece(self, names: tuple[str, str], index: Expr, size: int, extent: Expr) -> Span:
-        if isinstance(extent, int) and extent <= size:
-            return Span(0, extent)
-        start = self.writer.let(names[0], index * size)
-        if isinstance(extent, int) and extent % size == 0:
-            return Span(start, size)
-        return Span(start, self.writer.let(names[1], minimum(extent - start, size)))
-
-    def _terms(self, channels: Expr) -> Expr:
-        if isinstance(self.product.a, Matrix):
-            return channels
-        return padded(channels, self.left.block) * self.product.taps
-
-    def _sum_chunk(self, tile: Tile, left: LeftBlock, right: MatrixBlock, terms: Span, turn: Expr) -> None:
-        size = self.blocking.step
-        most = ceil_div(self.product.depth(self.blocking.chunk), size)
-        with self.writer.loop("k_step", 1 if most == 1 else chunks(terms.count, size)) as step:
-            self.slots.alternate("k_step", next_turn(turn, most, step), self.left.l0, self.right.l0)
-            k = Span(0, terms.count) if most == 1 else self._piece(("k_start", "k"), step, size, terms.count)
+    def _sum_chunk(self, piece: Piece, left: LeftBlock, right: MatrixBlock, terms: Range) -> None:
+        size = self.dot.blocking.step
+        most = ceil_div(terms.size, size)
+        held = Range(0, terms.count, terms.size, terms.count if isinstance(terms.count, int) else 1)
+        with self.writer.loop("k_step", 1 if most == 1 else chunks(terms.count, size), most) as step:
+            k = held.piece(self.writer.let, ("k_start", "k"), step, size)
             left.to_l0(terms.count, k)
             right.to_l0(terms.count, k)
-            self._multiply(tile, Span(terms.start + k.start, k.count))
-
-    def _batch_offsets(self, image: Expr) -> tuple[Expr, Expr]:
-        a: Expr = 0
-        b: Expr = 0
-        batch = self.product.batch
-        for axis, index in zip(batch, unravel(image, tuple(axis.extent for axis in batch)), strict=True):
-            a, b = a + index * axis.a_stride, b + index * axis.b_stride
-        return a, b
-
-    def _left_block(self, offset: Expr, tile: Tile) -> LeftBlock:
-        a = self.product.a
-        offset = offset + a.offset
-        if isinstance(a, Matrix):
-            if self.product.is_gemv:
-                return VectorBlock(self.left, offset)
-            return MatrixBlock(self.left, a, offset, tile.across, tile.padded_rows)
-        down = Stretch.under(self.writer, a.down, tile.down, ("y", "top", "bottom"))
-        across = Stretch.under(self.writer, a.across, tile.across, ("x", "left", "right"))
-        offset = offset + tile.group * self.product.channels
-        return ImageBlock(self.left, a, offset, down, across, tile.rows.count)
-
-    def _right_block(self, offset: Expr, group: Expr, columns: Span) -> MatrixBlock:
-        product, b = self.product, self.product.b
-        if not isinstance(b, Fractals):
-            return MatrixBlock(self.right, b, offset + b.offset, columns, columns.count)
-        first = group * product.columns
-        within = Span(columns.start - first, columns.count)
-        return FractalBlock(self.right, b, first * product.depth(product.channels), within, columns.count)
-
-    def _load_bias(self, columns: Span) -> None:
-        if self.bias:
-            self.writer.emit(
-                Comment("Sums start from the bias."),
-                DataCopy(self.bias.l1, self.bias.gm[columns.start], columns.count),
-                DataCopy(self.bias.l0, self.bias.l1, columns.count),
+            self._multiply(
+                piece, terms.start + k.start - self.dot.channels.start * self.dot.left.taps, k.count
             )
 
-    def _multiply(self, tile: Tile, k: Span) -> None:
-        writer, m, n = self.writer, tile.rows.count, tile.columns.count
-        first, mmad = equal(k.start, 0), Mmad(self.sums, self.left.l0, self.right.l0, m, n, k.count)
+    def _left_block(self, places: Places, piece: Piece) -> LeftBlock:
+        left, let = self.dot.left, self.writer.let
+        route = Route(self.writer, self.arch, places[left.base], self.left_l1, self.left_l0)
+        if isinstance(left, Matrix):
+            if piece.across.size == 1:
+                return VectorBlock(route, left.offset + piece.across.start * left.pitch)
+            return MatrixBlock(route, left, piece.across, piece.padded_m)
+        down, slide_down = left.down.over(let, piece.down, ("y", "top", "bottom"))
+        across, slide_across = left.across.over(let, piece.across, ("x", "left", "right"))
+        corner = left.offset + down.start * left.row_pitch + across.start * left.pitch
+        return ImageBlock(route, left, corner, slide_down, slide_across, piece.m)
+
+    def _right_block(self, places: Places, columns: Range) -> MatrixBlock:
+        right = self.dot.right
+        route = Route(self.writer, self.arch, places[right.base], self.right_l1, self.right_l0)
+        return (FractalBlock if isinstance(right, Fractals) else MatrixBlock)(
+            route, right, columns, columns.count
+        )
+
+    def _load_bias(self, places: Places, columns: Range) -> None:
+        if bias := self.dot.bias:
+            self.writer.emit(
+                Comment("Sums start from the bias."),
+                DataCopy(self.bias_l1, places[bias.base][bias.offset + columns.start], columns.count),
+                DataCopy(self.bias_table, self.bias_l1, columns.count),
+            )
+
+    def _multiply(self, piece: Piece, done: Expr, k: Expr) -> None:
+        """Adds `k` more terms to the `done` that are in the sums."""
+        writer, dot, m, n = self.writer, self.dot, piece.m, piece.columns.count
+        first, mmad = equal(done, 0), Mmad(self.sums, self.left_l0, self.right_l0, m, n, k)
         if self.interlocks:
-            last = writer.let("last", equal(k.start + k.count, self.product.depth(self.product.channels)))
+            last = writer.let("last", equal(done + k, dot.left.terms(dot.channels.count)))
             mmad = replace(mmad, unit_flag=UNIT_KEEP + last * (UNIT_FLIP - UNIT_KEEP))
         if first != 1:
             self._order_small_sums(m, n)
-        if self.bias is None:
+        if dot.bias is None:
             writer.emit(replace(mmad, from_zero=first))
             return
         first = writer.let("first", first)
         with writer.when(first):
-            writer.emit(replace(mmad, bias=self.bias.l0))
+            writer.emit(replace(mmad, bias=self.bias_table))
         with writer.when(equal(first, 0)):
             writer.emit(mmad)
 
     def _order_small_sums(self, m: Expr, n: Expr) -> None:
-        largest = (self.blocking.rows // FRACTAL_ROWS) * (self.blocking.columns // FRACTAL_ROWS)
+        blocking = self.dot.blocking
+        largest = (blocking.rows // FRACTAL_ROWS) * (blocking.columns // FRACTAL_ROWS)
         fractals = largest if largest < ORDERED_FRACTALS else (m // FRACTAL_ROWS) * (n // FRACTAL_ROWS)
         with self.writer.when(less(fractals, ORDERED_FRACTALS)):
             self.writer.emit(PipeBarrier(Pipe.M))
@@ -256,18 +228,3 @@ def without_fixpipe_flags(block: Block) -> Block:
             isinstance(statement, Flag) and Pipe.FIX in (statement.event.source, statement.event.destination)
         )
     )
-
-
-def global_window(tensor: GlobalTensor) -> Window:
-    return Window(tensor.name, Memory.GM, tensor.type.dtype)
-
-
-def unravel(number: Expr, extents: tuple[int, ...]) -> list[Expr]:
-    """The row-major index of a number that is below the product of `extents`."""
-    index: list[Expr] = []
-    below = 1
-    for axis in reversed(range(len(extents))):
-        outermost = extents[axis] > 1 and all(extent == 1 for extent in extents[:axis])
-        index.append(number // below if outermost else number // below % extents[axis])
-        below *= extents[axis]
-    return index[::-1]

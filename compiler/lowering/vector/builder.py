@@ -1,4 +1,4 @@
-"""The state shared while one tiled nest is lowered: its scopes, and the values that lie in UB.
+"""The state shared while the instructions of one map are selected: its loops, and the values that lie in UB.
 
 Vector calls always run over a whole padded tile, so their counts are constants and a tail tile
 computes on some junk. Only the copies know the true extents, and reductions mask the rest.
@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from ascforge.compiler.lowering.writer import SectionWriter
-from ascforge.compiler.tiling.tile import Tile
 from ascforge.ir.affine import Affine
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, round_up
 from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.kernel import Statement
 from ascforge.ir.target import REPEAT_BYTES, Arch, Memory
+from ascforge.ir.tile.map import Map
 from ascforge.ir.tile.nest import Axes
 
 T = TypeVar("T")
@@ -102,16 +102,20 @@ def argument(operand: Operand) -> Window | Scalar:
 
 
 class VectorBuilder:
-    def __init__(self, writer: SectionWriter, tile: Tile, arch: Arch) -> None:
+    def __init__(self, writer: SectionWriter, stage: Map, arch: Arch) -> None:
         self.writer = writer
         self.emit = writer.emit
-        self.tile = tile
+        self.tile = stage.tile
+        self.extents = stage.nest.extents
         self.arch = arch
         self.root = self.scope = LoopBody()
         self.label = "tile"
         """What new buffers are named after."""
         self.lent: set[str] = set()
-        """Buffers that a cube core fills. It gets them back from the vector pipe, so no store reads them."""
+        """Buffers that hold blocks.
+
+        No store reads them, as only the vector pipe is ordered with their users.
+        """
 
     @contextmanager
     def at(self, scope: LoopBody, label: str | None = None) -> Iterator[None]:

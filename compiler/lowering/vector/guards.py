@@ -46,7 +46,7 @@ def _clip(builder: VectorBuilder, guards: Guards) -> Box:
         axis = next(iter(builder.tile.spanned(guard.position.axes)), None)
         if guard.position.stride(axis) < 0:
             guard = Guard(guard.position * -1 + (guard.extent - 1), guard.extent)
-        lowest, highest = guard.position.bounds(builder.tile.nest.whole or builder.tile.nest.extents)
+        lowest, highest = guard.position.bounds(builder.extents)
         first = builder.writer.let("at", builder.scope.evaluate(guard.position))
         if axis is None:
             present *= less(-1, first) if lowest < 0 else 1

@@ -1,15 +1,15 @@
-"""Lowers a tiled nest. Each term is computed in the outermost loop where it stands still."""
+"""Walks the nest of a `Map`. Each term is computed in the outermost loop where it stands still."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ascforge.compiler.lowering.vector import transfers
 from ascforge.compiler.lowering.vector.arithmetic import apply
-from ascforge.compiler.lowering.vector.arrange import expand, fill_window
+from ascforge.compiler.lowering.vector.arrange import copy, copy_window, expand, fill_window
 from ascforge.compiler.lowering.vector.builder import (
     Bounds,
     Layout,
@@ -25,143 +25,169 @@ from ascforge.compiler.lowering.vector.folds import fold_lanes, fold_rows, fold_
 from ascforge.compiler.lowering.vector.guards import Box, guarded_box, keep_box
 from ascforge.compiler.lowering.vector.logic import to_bits
 from ascforge.compiler.lowering.writer import SectionWriter
-from ascforge.compiler.tiling.tile import Tile
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import CORE, Expr, Var, ceil_div, chunks, less, minimum
+from ascforge.ir.expr import Expr, ceil_div, chunks, less
 from ascforge.ir.graph import Node, Origin
 from ascforge.ir.isa.base import Scalar, Window
-from ascforge.ir.kernel import Comment, Let, Section
+from ascforge.ir.kernel import Comment
 from ascforge.ir.ops.reductions import identity
-from ascforge.ir.target import Arch, Unit
+from ascforge.ir.target import Arch
+from ascforge.ir.tile.map import Map
 from ascforge.ir.tile.nest import Axes, Choose, Load, Reduce, Splat, Store, Term
+from ascforge.ir.tile.ranges import unravel
 
-Ranges = Mapping[int, tuple[Expr, Expr]]
-"""A start and a count for some axes."""
-
-
-def lower_tile(tile: Tile, arch: Arch, memory: Mapping[Node, Window], names: Mapping[Node, str]) -> Section:
-    """`memory` says where each loaded or stored node lies, and `names` what the model calls it."""
-    writer = SectionWriter(Unit.VECTOR, tile.cores)
-    lowering = NestLowering(VectorBuilder(writer, tile, arch), memory, names)
-    with lowering.tiles():
-        lowering.stores()
-    return writer.finish()
+_PIECE = -1
+"""An axis that only the loop over pieces binds. It keeps what reads a block inside that loop."""
 
 
-class NestLowering:
+@dataclass(frozen=True)
+class UbBlock:
+    """A block whose pieces lie in UB, `elements` apart. Without `strides`, each lies as the tile does."""
+
+    elements: int
+    strides: transfers.Strides | None
+
+
+class MapSelector:
+    """What stands still throughout the kernel is left in `builder.root`, for the caller to put first."""
+
     def __init__(
-        self, builder: VectorBuilder, memory: Mapping[Node, Window], names: Mapping[Node, str]
+        self,
+        writer: SectionWriter,
+        stage: Map,
+        blocks: Collection[Node],
+        arch: Arch,
+        names: Mapping[Node, str],
     ) -> None:
-        self.builder = builder
-        self.tile = builder.tile
-        self.memory = memory
-        self.names = names
-        nest = self.tile.nest
+        self.builder = VectorBuilder(writer, stage, arch)
+        self.stage, self.tile, self.blocks, self.names = stage, stage.tile, blocks, names
+        nest = stage.nest
         self.uses = Counter(operand for term in nest.terms for operand in term.operands)
         self.uses.update(store.term for store in nest.stores)
         self.announced: dict[LoopBody, Origin] = {}
+        self.from_blocks: set[Term] = set()
+        for term in nest.terms:
+            if (isinstance(term, Load) and term.node in blocks) or not self.from_blocks.isdisjoint(
+                term.operands
+            ):
+                self.from_blocks.add(term)
+        self.places: dict[Node, Window] = {}
+        self.in_ub: Mapping[Node, UbBlock] = {}
 
-    @contextmanager
-    def tiles(self) -> Iterator[None]:
-        """The loop over this core's tiles."""
-        builder, writer, root, tile = self.builder, self.builder.writer, self.builder.root, self.tile
-        axes = tile.looped(tile.nest.parallel)
-        number = Var(writer.names.fresh("tile"))
-        ranges: Ranges = {}
-        steps = writer.share(tile.count(axes))
-        if tile.share:
-            (axis,) = axes
-            share = builder.constant("core_share", tile.share)
-            with writer.into(root.head):
-                first = writer.let("first", CORE * share)
-                ranges = {axis: (first, writer.let("own", minimum(share, tile.nest.extents[axis] - first)))}
-            steps = chunks(ranges[axis][1], tile.size(axis))
-        with writer.into(root.body), writer.loop("step", steps) as step:
-            scope = root if step == 0 else LoopBody(root)
-            scope.head.append(Let(number, CORE * tile.steps + step if ranges else CORE + step * writer.cores))
-            self._bind(scope, axes, step if ranges else number, ranges)
-            with builder.at(scope):
-                yield
-            if scope is not root:
-                writer.emit(*scope.head, *scope.body, *scope.tail)
-        writer.emit(*root.head, *root.body, *root.tail)
+    def select(
+        self,
+        places: Mapping[Node, Window],
+        in_ub: Mapping[Node, UbBlock],
+        member: Expr,
+        team: int,
+        *,
+        only_once: bool = False,
+    ) -> None:
+        """The pieces, which `team` cores take in turn. This one is number `member` among them.
+
+        With `only_once` there is no outer loop, so the loads of a single piece can join those of the root.
+        """
+        builder, writer, stage = self.builder, self.builder.writer, self.stage
+        axes = stage.looped(stage.nest.parallel)
+        turns: Expr = ceil_div(stage.pieces, team)
+        counted = team == 1 and len(axes) == 1
+        if counted:
+            turns = chunks(stage.range(min(axes)).count, self.tile.size(min(axes)))
+        with writer.loop("turn", turns, ceil_div(stage.pieces, team)) as turn:
+            scope = builder.root if only_once and turn == 0 else LoopBody(builder.root)
+            number = writer.let("piece", member + turn * team)
+            self._bind(scope, axes, number, (*stage.ranges, *axes))
+            scope.starts[_PIECE] = 0
+            self.in_ub = in_ub
+            self.places = {**places, **{x: places[x][turn * block.elements] for x, block in in_ub.items()}}
+            builder.lent.update(places[node].name for node in in_ub)
+            if scope is builder.root:
+                self._stores()
+                return
+            wanted = less(number, stage.pieces) if stage.pieces % team else 1
+            with self._body(scope, wanted, () if counted else axes):
+                self._stores()
 
     @contextmanager
     def _loop(self, name: str, axes: Axes) -> Iterator[None]:
         """One loop over all the tiles along `axes`."""
-        builder, axes = self.builder, self.tile.looped(axes)
+        builder, axes = self.builder, self.stage.looped(axes)
         if not axes:
             yield
             return
-        with builder.writer.loop(name, self.tile.count(axes)) as trip:
+        with builder.writer.loop(name, self.stage.count(axes)) as trip:
             scope = LoopBody(builder.scope)
-            self._bind(scope, axes, trip)
-            with builder.at(scope):
+            self._bind(scope, axes, trip, axes)
+            with self._body(scope, 1, axes):
                 yield
-            builder.emit(*scope.head, *scope.body, *scope.tail)
 
     @contextmanager
-    def block(self, ranges: Ranges, lane: Expr) -> Iterator[Expr]:
-        """The tiles of one block of a larger nest, which two cores take in turn. `lane` is 0 or 1.
+    def _body(self, scope: LoopBody, wanted: Expr, axes: Iterable[int]) -> Iterator[None]:
+        """One tile's work, unless it lies beyond the end of a range along `axes`."""
+        writer = self.builder.writer
+        writer.emit(*scope.head)
+        scope.head.clear()
+        for axis in sorted(axes):
+            whole = self.stage.range(axis)
+            wanted *= 1 if whole.count == whole.size else less(0, scope.valid[axis])
+        with writer.when(wanted):
+            with self.builder.at(scope):
+                yield
+            writer.emit(*scope.head, *scope.body, *scope.tail)
 
-        Yields how many of them this core has had before.
-        """
-        builder, writer = self.builder, self.builder.writer
-        looped = self.tile.looped(self.tile.nest.parallel)
-        tiles = self.tile.count(looped)
-        with writer.loop("turn", ceil_div(tiles, 2)) as turn:
-            scope = LoopBody(builder.root)
-            number = writer.let("piece", lane + turn * 2)
-            self._bind(scope, looped, number, ranges)
-            writer.emit(*scope.head)
-            scope.head.clear()
-            wanted = less(number, tiles) if tiles % 2 else 1
-            for axis, valid in scope.valid.items():
-                wanted *= 1 if isinstance(ranges.get(axis, (0, 0))[1], int) else less(0, valid)
-            with writer.when(wanted):
-                with builder.at(scope):
-                    yield turn
-                writer.emit(*scope.head, *scope.body, *scope.tail)
-
-    def _bind(self, scope: LoopBody, axes: Axes, number: Expr, ranges: Ranges | None = None) -> None:
-        """Makes `scope` the place of tile `number` along `axes`, counted from the starts of `ranges`."""
-        builder, tile, ranges = self.builder, self.tile, ranges or {}
-        ordered = sorted(axes)
-        indices: dict[int, Expr] = dict.fromkeys(ranges, 0)
-        for position, axis in enumerate(ordered):
-            index = number // tile.count(ordered[position + 1 :])
-            indices[axis] = index % tile.trips[axis] if position else index
+    def _bind(self, scope: LoopBody, looped: Axes, number: Expr, axes: Iterable[int]) -> None:
+        """Puts `scope` at tile `number` along `looped`, and at the first tile along the other `axes`."""
+        builder, stage, tile = self.builder, self.stage, self.tile
+        ordered = sorted(looped)
+        indices = dict(
+            zip(ordered, unravel(number, tuple(stage.trips[axis] for axis in ordered)), strict=True)
+        )
         with builder.writer.into([]) as lets:
-            for axis, index in indices.items():
+            for axis in sorted(set(axes)):
                 name = {tile.rows: "row", tile.columns: "column"}.get(axis, "outer")
-                first, count = ranges.get(axis, (0, tile.nest.extents[axis]))
-                size = tile.size(axis)
-                named_size = builder.constant(f"tile_{name}s", size) if size > 1 and index != 0 else size
-                scope.starts[axis] = start = builder.writer.let(name, first + index * named_size)
-                if not isinstance(count, int) or count % size:
-                    left = count - (start if first == 0 else index * named_size)
-                    scope.valid[axis] = builder.writer.let(f"{name}s", minimum(named_size, left))
+                size, whole = tile.size(axis), stage.range(axis)
+                symbol = builder.constant(f"piece_{name}s", size) if size > 1 and axis in looped else size
+                part = whole.piece(builder.writer.let, (name, f"{name}s"), indices.get(axis, 0), size, symbol)
+                scope.starts[axis], scope.valid[axis] = part.start, part.count
         scope.head += lets
 
-    def stores(self) -> None:
+    def _stores(self) -> None:
+        builder, nest = self.builder, self.stage.nest
         by_loop: dict[Axes, list[Store]] = {}
-        for store in self.tile.nest.stores:
-            by_loop.setdefault(self.tile.looped(store.address.axes - self.tile.nest.parallel), []).append(
-                store
-            )
+        for store in nest.stores:
+            if store.node not in self.in_ub:
+                by_loop.setdefault(self.stage.looped(store.address.axes - nest.parallel), []).append(store)
         for axes, stores in by_loop.items():
             with self._loop("piece", axes):
                 for store in stores:
                     value = self.value(store.term)
-                    with self.builder.at(self.builder.scope, self._label(store.node)):
-                        transfers.store(self.builder, store, value, self.memory[store.node])
+                    with builder.at(builder.scope, self._label(store.node)):
+                        transfers.store(builder, store, value, self._window(store))
+        self._keep([store for store in nest.stores if store.node in self.in_ub])
+
+    def _keep(self, stores: list[Store]) -> None:
+        """Stores to blocks in UB. Every value is made first, as it may read what another store replaces."""
+        builder, values = self.builder, []
+        for store in stores:
+            value = expand(builder, self.value(store.term), builder.layout(store.address.axes))
+            values.append(copy(builder, value) if value.window.name in builder.lent else value)
+        for store, value in zip(stores, values, strict=True):
+            copy_window(builder, self.places[store.node], value.window, builder.count(value.layout))
+
+    def _window(self, access: Load | Store) -> Window:
+        """Where the access's address counts from."""
+        place = self.places[access.node]
+        if access.node not in self.blocks:
+            return place
+        return place[0 - sum(self.stage.range(axis).start * stride for axis, stride in access.address.terms)]
 
     def value(self, term: Term) -> Operand:
         if isinstance(term, Splat):
             return Scalar(np.asarray(term.value, term.dtype.numpy).item(), held_as(term.dtype))
-        label = self.memory[term.node].name if isinstance(term, Load) else self._label(term.node)
-        return self.builder.once(self.builder.scope.home(term.axes), term, lambda: self._compute(term), label)
+        label = self.places[term.node].name if isinstance(term, Load) else self._label(term.node)
+        home = self.builder.scope.home(term.axes | {_PIECE} if term in self.from_blocks else term.axes)
+        return self.builder.once(home, term, lambda: self._compute(term), label)
 
     def _label(self, node: Node) -> str:
         return self.names.get(node, node.op)
@@ -177,8 +203,10 @@ class NestLowering:
             return self._reduce(term)
         operands = [self.value(operand) for operand in term.operands]
         if isinstance(term, Load):
+            if block := self.in_ub.get(term.node):
+                return transfers.borrow(builder, term, self.places[term.node], block.elements, block.strides)
             index = expand(builder, operands[0], joint_layout(*operands)) if operands else None
-            return transfers.load(builder, term, self.memory[term.node], index)
+            return transfers.load(builder, term, self._window(term), index)
         self._announce(term.node)
         if not isinstance(term, Choose):
             return apply(builder, term.node, operands)
@@ -190,6 +218,8 @@ class NestLowering:
 
     def _owns(self, term: Term) -> bool:
         """Whether nothing else reads the term's buffer. A cast may hand on its operand's."""
+        if isinstance(term, Load) and term.node in self.in_ub and self.in_ub[term.node].strides is None:
+            return False
         return self.uses[term] == 1 and term.node.op != "cast" and not isinstance(term, Choose | Reduce)
 
     def _reduce(self, term: Reduce) -> UbValue:
@@ -203,7 +233,7 @@ class NestLowering:
         layout = builder.layout(source.axes) | reduced
         if dtype.is_integer and reduced:  # integers fold row by row, even when a row is one element
             layout = Layout.FULL
-        if self.tile.looped(term.over):
+        if self.stage.looped(term.over):
             total = builder.new(dtype, layout, "total")
             fill_window(builder, total.window, neutral, builder.count(layout))
             with self._loop("part", term.over):

@@ -8,13 +8,13 @@ from ascforge.compiler.lowering.vector.builder import Bounds, Layout, Operand, U
 from ascforge.compiler.lowering.vector.convert import cast, cast_window
 from ascforge.compiler.lowering.vector.guards import guarded_box
 from ascforge.compiler.lowering.vector.logic import to_bits, to_number
-from ascforge.compiler.tiling.tile import MAX_GAP_BYTES
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, Var, chunks, less, round_up
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import MAX_BURSTS, DataCopyPad
 from ascforge.ir.isa.scalar import ReadScalar
 from ascforge.ir.target import BLOCK_BYTES
+from ascforge.ir.tile.map import MAX_GAP_BYTES
 from ascforge.ir.tile.nest import Load, Store
 
 
@@ -44,18 +44,15 @@ def load(builder: VectorBuilder, term: Load, source: Window, index: UbValue | No
 Strides = Mapping[int | None, int]
 
 
-def borrow(builder: VectorBuilder, term: Load, held: Window, elements: int, strides: Strides) -> None:
-    """Serves a load, in the current scope, from `elements` that a cube core has put in UB."""
+def borrow(
+    builder: VectorBuilder, term: Load, held: Window, elements: int, strides: Strides | None
+) -> UbValue:
+    """Serves a load from `elements` that are in UB already. Without `strides` they lie as the tile does."""
     layout = builder.layout(term.axes)
-
-    def arrange() -> UbValue:
-        if strides == _tile_strides(builder, layout):
-            return UbValue(held, held.dtype, layout, builder.scope)
-        by_layout = (strides.get(builder.tile.rows, 0), strides.get(builder.tile.columns, 0))
-        return rearrange(builder, held, elements, layout, by_layout)
-
-    builder.lent.add(held.name)
-    builder.once(builder.scope, term, arrange, term.node.op)
+    if strides is None or strides == _tile_strides(builder, layout):
+        return UbValue(held, held.dtype, layout, builder.scope)
+    by_layout = (strides.get(builder.tile.rows, 0), strides.get(builder.tile.columns, 0))
+    return rearrange(builder, held, elements, layout, by_layout)
 
 
 def _tile_strides(builder: VectorBuilder, layout: Layout) -> Strides:

@@ -1,14 +1,17 @@
-"""A nest cut into two-dimensional tiles. Along every other axis a tile is one element thick."""
+"""The vector cores' stage: part of a loop nest, cut into two-dimensional pieces."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import ceil_div, round_up
-from ascforge.ir.target import BLOCK_BYTES
+from ascforge.ir.expr import Expr, ceil_div, round_up
+from ascforge.ir.graph import Node
+from ascforge.ir.target import BLOCK_BYTES, Unit
 from ascforge.ir.tile.nest import Axes, Load, Nest
+from ascforge.ir.tile.ranges import Range
 
 MAX_GAP_BYTES = 2**32 - 1
 """Between two rows of one copy, in global memory."""
@@ -27,17 +30,14 @@ def lanes(nest: Nest) -> int:
 
 @dataclass(frozen=True)
 class Tile:
-    nest: Nest
+    """The shape of a piece. Along every axis but two it is one element thick."""
+
     rows: int | None
     columns: int | None
-    """The two axes that a tile spans. Columns are adjacent in UB."""
+    """The axes that it spans. Columns are adjacent in UB."""
     height: int
     width: int
     lanes: int
-    max_cores: int
-    share: int | None = None
-    """If set, each core takes one run of this length along the one axis that cores share, and tiles it.
-    Otherwise the tiles are dealt out in turn."""
 
     @property
     def pitch(self) -> int:
@@ -47,31 +47,6 @@ class Tile:
         if axis is None:
             return 1
         return self.height if axis == self.rows else self.width if axis == self.columns else 1
-
-    @cached_property
-    def trips(self) -> dict[int, int]:
-        """How many tiles lie along each axis that has more than one."""
-        counts = {axis: ceil_div(extent, self.size(axis)) for axis, extent in self.nest.extents.items()}
-        return {axis: count for axis, count in counts.items() if count > 1}
-
-    def looped(self, axes: Iterable[int]) -> Axes:
-        return frozenset(axis for axis in axes if axis in self.trips)
-
-    def count(self, axes: Iterable[int]) -> int:
-        return math.prod(self.trips.get(axis, 1) for axis in axes)
-
-    @property
-    def cores(self) -> int:
-        if self.share:
-            return ceil_div(self.nest.extents[min(self.looped(self.nest.parallel))], self.share)
-        return min(self.max_cores, self.count(self.nest.parallel))
-
-    @property
-    def steps(self) -> int:
-        """The tiles of the busiest core."""
-        if self.share:
-            return ceil_div(self.share, self.size(min(self.looped(self.nest.parallel))))
-        return ceil_div(self.count(self.nest.parallel), self.cores)
 
     def spanned(self, axes: Axes) -> list[int]:
         """Those of the tile's axes that are among `axes`, the outer one first."""
@@ -99,3 +74,54 @@ class Tile:
         """Whether the copy lands in the tile's own layout, with no `Gather` to rearrange it."""
         last = self.spanned(load.axes)[-1:]
         return self.run(load) == last and all(load.address.stride(axis) == 1 for axis in last)
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """Runs the nest over `ranges`, and over the whole of its other axes.
+
+    An address into a block counts each axis from the start of its range. A reduction stays within the ranges
+    too. All loads of a block come before any store to it.
+    """
+
+    nest: Nest
+    tile: Tile
+    ranges: Mapping[int, Range] = field(default_factory=dict)
+    condition: Expr = 1
+    """0 at the points where a range is empty."""
+
+    unit: ClassVar[Unit] = Unit.VECTOR
+
+    @property
+    def reads(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(load.node for load in self.nest.loads))
+
+    @property
+    def writes(self) -> tuple[Node, ...]:
+        return tuple(store.node for store in self.nest.stores)
+
+    def range(self, axis: int) -> Range:
+        return self.ranges.get(axis) or Range.whole(self.nest.extents[axis])
+
+    @cached_property
+    def trips(self) -> dict[int, int]:
+        """How many pieces lie along each axis that has more than one."""
+        sizes = {**self.nest.extents, **{axis: part.size for axis, part in self.ranges.items()}}
+        counts = {axis: ceil_div(size, self.tile.size(axis)) for axis, size in sizes.items()}
+        return {axis: count for axis, count in counts.items() if count > 1}
+
+    def looped(self, axes: Iterable[int]) -> Axes:
+        return frozenset(axis for axis in axes if axis in self.trips)
+
+    def count(self, axes: Iterable[int]) -> int:
+        return math.prod(self.trips.get(axis, 1) for axis in axes)
+
+    @property
+    def pieces(self) -> int:
+        """Those that cores can share out. Each may be a whole row of tiles that a reduction runs along."""
+        return self.count(self.nest.parallel)
+
+    def expressions(self) -> Iterator[Expr]:
+        yield self.condition
+        for part in self.ranges.values():
+            yield from (part.start, part.count)

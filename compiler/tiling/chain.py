@@ -1,0 +1,211 @@
+"""Builds the tile program of a chain: loop nests and products, each of which feeds the next."""
+
+import math
+from dataclasses import dataclass, replace
+
+from ascforge.compiler.tiling.plan import PlanError, Tiling
+from ascforge.compiler.tiling.product import Product
+from ascforge.compiler.tiling.regions import Region, narrow
+from ascforge.ir.dtypes import Shape, dense_strides
+from ascforge.ir.expr import Expr, Var, ceil_div, maximum, minimum
+from ascforge.ir.graph import Node
+from ascforge.ir.kernel import Let
+from ascforge.ir.names import Names
+from ascforge.ir.tile.dot import Blocking, Dot, Fractals, Image, Rows
+from ascforge.ir.tile.map import Map, Tile
+from ascforge.ir.tile.nest import Nest
+from ascforge.ir.tile.program import POINT, Grid, Stage, TileProgram
+from ascforge.ir.tile.ranges import Range, unravel
+
+UNCUT = Tile(None, None, 1, 1, 1)
+"""Stands in for the tile of a map until its ranges are known."""
+
+
+class IndexWriter:
+    """Collects a program's index arithmetic."""
+
+    def __init__(self) -> None:
+        self.lets: list[Let] = []
+        self.names = Names()
+        self.names.reserve(POINT.name)
+
+    def let(self, name: str, value: Expr) -> Expr:
+        if isinstance(value, int | Var):
+            return value
+        self.lets.append(Let(Var(self.names.fresh(name)), value))
+        return self.lets[-1].var
+
+    def cut(self, extent: int, size: int, index: Expr, name: str) -> Range:
+        """Piece number `index` of an axis. Its size goes by a constant's name."""
+        symbol: Expr = size
+        if 1 < size < extent:
+            symbol = Var(self.names.fresh(f"tile_{name}s").upper())
+            self.lets.append(Let(symbol, size))
+        return Range.whole(extent).piece(self.let, (name, f"{name}s"), index, size, symbol)
+
+
+@dataclass(frozen=True)
+class ProductPart:
+    """The part of a product's result that one point of the grid computes. Columns count within the group."""
+
+    image: Expr
+    group: Expr
+    down: Range
+    across: Range
+    columns: Range
+
+
+def chain_program(
+    nests: tuple[Nest | None, ...], products: tuple[Product, ...], tiling: Tiling
+) -> TileProgram:
+    """A nest stands before each product and after the last, or None if there is no vector work there.
+
+    The grid is the tiles of the last product, or of the only nest. Each earlier stage covers what the next
+    one reads. Maps that `tiling` has no tile for are left uncut.
+    """
+    index = IndexWriter()
+    tiles = list(tiling.tiles or [UNCUT] * len(nests))
+    if not products:
+        assert nests[0] is not None
+        return _over_nest(index, nests[0], tiles[0], tiling)
+    (product,), (blocking,), (before, after) = products, tiling.blockings, nests
+    points, part = _locate(index, product, blocking, tiling.panel)
+    dot = _dot(product, part, blocking)
+    stages: list[Stage] = []
+    blocks: dict[Node, Shape] = {}
+    if before:
+        region = operand_region(index, product, part)
+        stages.append(narrow(before, product.a.base, region, tiles.pop(0), index.let))
+        dot, blocks[product.a.base] = _reading_block(dot, product, part, region), region.sizes
+    if after:
+        region = result_region(product, part)
+        dot, blocks[product.node] = _writing_block(dot), region.sizes
+    stages.append(dot)
+    if after:
+        stages.append(narrow(after, product.node, region, tiles.pop(0), index.let))
+    return TileProgram(Grid(points, min(points, tiling.cores)), (*index.lets, *stages), blocks)
+
+
+def _over_nest(index: IndexWriter, nest: Nest, tile: Tile, tiling: Tiling) -> TileProgram:
+    sizes = {axis: tile.size(axis) for axis in sorted(nest.parallel) if tile.size(axis) < nest.extents[axis]}
+    sizes |= zip(sizes, tiling.block, strict=False)
+    trips = tuple(ceil_div(nest.extents[axis], size) for axis, size in sizes.items())
+    ranges = {}
+    for (axis, size), position in zip(sizes.items(), unravel(POINT, trips), strict=True):
+        name = "share" if tiling.block else {tile.rows: "row", tile.columns: "column"}.get(axis, "outer")
+        ranges[axis] = index.cut(nest.extents[axis], size, position, name)
+    points = math.prod(trips)
+    return TileProgram(Grid(points, min(points, tiling.cores)), (*index.lets, Map(nest, tile, ranges)))
+
+
+def _locate(index: IndexWriter, product: Product, blocking: Blocking, panel: int) -> tuple[int, ProductPart]:
+    """Within a panel, tiles follow the order of the result: columns change fastest, images slowest."""
+    let, (down, across, deep) = index.let, product.grid(blocking)
+    rows, strips = (product.images, down, across), (product.groups, deep)
+    if panel:
+        each = math.prod(rows) * panel
+        first, within = let("panel", POINT // each * panel), let("in_panel", POINT % each)
+        left = math.prod(strips) - first
+        width = let("strips", maximum(minimum(left, panel), 1)) if math.prod(strips) % panel else panel
+        numbers = [*unravel(within // width, rows), *unravel(first + within % width, strips)]
+    else:
+        numbers = unravel(POINT, (*rows, *strips))
+    image, band, run, group, strip = numbers
+    across_names = ("out_x", "width") if isinstance(product.a, Image) else ("row", "m")
+    return product.tiles(blocking), ProductPart(
+        let("image", image),
+        let("group", group),
+        Range.whole(product.height).piece(let, ("out_y", "height"), band, blocking.height),
+        Range.whole(product.width).piece(let, across_names, run, blocking.width),
+        Range.whole(product.columns).piece(let, ("column", "n"), strip, blocking.columns),
+    )
+
+
+def _dot(product: Product, part: ProductPart, blocking: Blocking) -> Dot:
+    """With all its operands and its result in global memory."""
+    a, b, first_column = product.a, product.b, part.group * product.columns
+    a_offset, b_offset = a.offset + part.group * product.channels, b.offset
+    positions = unravel(part.image, tuple(axis.extent for axis in product.batch))
+    for axis, position in zip(product.batch, positions, strict=True):
+        a_offset, b_offset = a_offset + position * axis.a_stride, b_offset + position * axis.b_stride
+    b_offset += first_column * (product.depth(product.channels) if isinstance(b, Fractals) else b.pitch)
+    pitch = product.node.shape[-1]
+    result_offset = part.image * (product.height * product.width * pitch) + first_column
+    return Dot(
+        replace(a, offset=a_offset),
+        replace(b, offset=b_offset),
+        Rows(product.node, result_offset, pitch, product.width * pitch),
+        part.across,
+        part.columns,
+        Range.whole(product.channels),
+        blocking,
+        part.down,
+        Rows(product.bias, first_column) if product.bias else None,
+    )
+
+
+def _writing_block(dot: Dot) -> Dot:
+    pitch, row_pitch = dot.columns.size, dot.across.size * dot.columns.size
+    origin = dot.down.start * row_pitch + dot.across.start * pitch + dot.columns.start
+    return replace(dot, result=Rows(dot.result.base, 0 - origin, pitch, row_pitch))
+
+
+def _reading_block(dot: Dot, product: Product, part: ProductPart, region: Region) -> Dot:
+    within_image = replace(region, ranges=(Range.at(0), *region.ranges[1:]))
+    left = replace(dot.left, offset=part.group * product.channels - within_image.origin)
+    if isinstance(left, Image) and len(region.shape) == 4:
+        left = replace(left, row_pitch=dense_strides(region.sizes)[1])
+    return replace(dot, left=left)
+
+
+def _scaled(part: Range, factor: int) -> Range:
+    return Range(part.start * factor, part.count * factor, part.size * factor, part.grain * factor)
+
+
+def result_region(product: Product, part: ProductPart) -> Region:
+    """Images, pixels and columns. Only parts of image rows need the two pixel axes apart."""
+    columns = replace(part.columns, start=part.group * product.columns + part.columns.start)
+    grain = math.gcd(columns.size, product.columns) if product.groups > 1 else columns.size
+    extents, pixels = [product.height, product.width], [part.down, part.across]
+    if part.across.size == product.width:
+        extents, pixels = [product.height * product.width], [_scaled(part.down, product.width)]
+    return Region(
+        (product.images, *extents, product.groups * product.columns),
+        (Range.at(part.image), *pixels, columns),
+        (1, *(x.size for x in pixels), grain),
+    )
+
+
+def operand_region(index: IndexWriter, product: Product, part: ProductPart) -> Region:
+    """What a part reads of the left operand: every channel of the pixels under it."""
+    a, channels = product.a, product.groups * product.channels
+    extents, pixels, strides = [product.width], [part.across], [part.across.size]
+    if isinstance(a, Image):
+        axes = (
+            (a.down, part.down, ("top", "above", "below")),
+            (a.across, part.across, ("left", "start", "end")),
+        )
+        pixels = [axis.over(index.let, positions, names)[0] for axis, positions, names in axes]
+        extents, strides = [a.down.extent, a.across.extent], [1, 1]
+        # Along an axis that one block can cover, all of it is handed over, wherever the part starts reading.
+        pixels = [Range.whole(n) if x.size == n else x for x, n in zip(pixels, extents, strict=True)]
+        if part.across.size == product.width:
+            extents, pixels, strides = [math.prod(extents)], [_scaled(pixels[0], extents[1])], extents[1:]
+    shape = (product.images, *extents, channels)
+    if not _is_dense(product, shape):
+        raise PlanError("the product reads its operand through a view, and not as the vector work stores it")
+    return Region(shape, (Range.at(part.image), *pixels, Range.whole(channels)), (1, *strides, channels))
+
+
+def _is_dense(product: Product, shape: Shape) -> bool:
+    a, batch = product.a, [axis for axis in product.batch if axis.extent > 1]
+    strides = dense_strides((*(axis.extent for axis in batch), math.prod(shape[1:])))
+    if isinstance(a, Image):
+        rows_follow = a.down.extent == 1 or a.row_pitch == a.across.extent * shape[-1]
+    else:
+        rows_follow = a.k_contiguous
+    return (
+        rows_follow
+        and (a.offset, a.pitch, a.base.type.size) == (0, shape[-1], math.prod(shape))
+        and all(axis.a_stride == stride for axis, stride in zip(batch, strides, strict=False))
+    )

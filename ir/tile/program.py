@@ -1,0 +1,114 @@
+"""Tile programs: a grid, the stages that run at each of its points, and the blocks between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.expr import Expr, Var, ceil_div, chunks
+from ascforge.ir.graph import Node
+from ascforge.ir.kernel import Let
+from ascforge.ir.target import Unit
+from ascforge.ir.tile.dot import Dot
+from ascforge.ir.tile.map import Map
+
+POINT = Var("tile")
+"""The number of the grid's point."""
+
+Stage: TypeAlias = Map | Dot
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The points are dealt to the cores in turn. With a product in the program, those are cube cores."""
+
+    points: int
+    cores: int
+
+    @property
+    def steps(self) -> int:
+        """The points of the busiest core."""
+        return ceil_div(self.points, self.cores)
+
+    def share(self, core: Expr) -> Expr:
+        """How many points a core gets."""
+        return self.steps if self.points % self.cores == 0 else chunks(self.points - core, self.cores)
+
+    def point(self, core: Expr, step: Expr) -> Expr:
+        return core + step * self.cores
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """Runs its stages for `index` from 0 up to `count`, one trip after another."""
+
+    index: Var
+    count: Expr
+    most: int
+    """What `count` never exceeds."""
+    body: tuple[Let | Stage, ...]
+    carried: Mapping[Node, float | None] = field(default_factory=dict)
+    """The blocks that outlive a trip. Each starts full of this number, or as an earlier stage left it."""
+
+
+Statement: TypeAlias = Let | Stage | For
+
+
+@dataclass(frozen=True, eq=False)
+class TileProgram:
+    grid: Grid
+    body: tuple[Statement, ...]
+    blocks: Mapping[Node, Shape] = field(default_factory=dict)
+    """The values that exist only block by block, with the shape of one. All others are in global memory."""
+
+    @cached_property
+    def loop(self) -> For | None:
+        return next((statement for statement in self.body if isinstance(statement, For)), None)
+
+    @cached_property
+    def flat(self) -> tuple[Let | Stage, ...]:
+        """The statements in order, with those of the loop in its place."""
+        return tuple(inner for s in self.body for inner in (s.body if isinstance(s, For) else (s,)))
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        return tuple(statement for statement in self.flat if not isinstance(statement, Let))
+
+    @cached_property
+    def units(self) -> tuple[Unit, ...]:
+        """The cube first."""
+        return tuple(unit for unit in (Unit.CUBE, Unit.VECTOR) if any(s.unit is unit for s in self.stages))
+
+    @property
+    def kind(self) -> str:
+        return self.units[0].value if len(self.units) == 1 else "mix"
+
+    def team(self, unit: Unit) -> int:
+        """How many cores of a kind work on one point. A cube core has two vector cores."""
+        return 2 if unit is Unit.VECTOR and len(self.units) == 2 else 1
+
+    def in_loop(self, stage: Stage) -> bool:
+        return self.loop is not None and stage in self.loop.body
+
+    def users(self, block: Node) -> list[Stage]:
+        return [stage for stage in self.stages if block in stage.reads or block in stage.writes]
+
+    @cached_property
+    def reads(self) -> tuple[Node, ...]:
+        """From global memory."""
+        return tuple(dict.fromkeys(x for stage in self.stages for x in stage.reads if x not in self.blocks))
+
+    @cached_property
+    def writes(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(x for stage in self.stages for x in stage.writes if x not in self.blocks))
+
+    def stands_still(self, base: Node, *expressions: Expr) -> bool:
+        """Whether an operand at these offsets and counts is the same at every point and on every trip."""
+        return base not in self.blocks and all(isinstance(expression, int) for expression in expressions)
+
+    def keeps_right(self, dot: Dot) -> bool:
+        """Whether a product's right operand is loaded to L1 only once."""
+        fits = dot.trips[2] == 1 and dot.channels.size <= dot.blocking.chunk
+        where = (dot.columns.start, dot.columns.count, dot.channels.start, dot.channels.count)
+        return fits and self.stands_still(dot.right.base, dot.right.offset, *where)

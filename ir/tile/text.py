@@ -1,0 +1,110 @@
+"""Prints a tile program."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from ascforge.ir.dtypes import format_shape
+from ascforge.ir.expr import Expr, format_expr
+from ascforge.ir.graph import Node
+from ascforge.ir.kernel import Let
+from ascforge.ir.tile.dot import Dot, Fractals, Image, Matrix
+from ascforge.ir.tile.map import Map
+from ascforge.ir.tile.nest import Choose, Guards, Load, Reduce, Splat, Term
+from ascforge.ir.tile.program import POINT, For, Statement, TileProgram
+from ascforge.ir.tile.ranges import Range
+
+
+def format_tile_program(program: TileProgram, numbers: Mapping[Node, str] | None = None) -> str:
+    """`numbers` names the graph's values. Blocks that it lacks are numbered apart."""
+    names = dict(numbers or {})
+    unnamed = (node for node in (*program.reads, *program.writes, *program.blocks) if node not in names)
+    names |= {node: f"%b{n}" if numbers else f"%{n}" for n, node in enumerate(list(unnamed))}
+    grid = program.grid
+    lines = [f"grid {POINT.name} < {grid.points} on {grid.cores} {program.units[0].value} core(s)"]
+    lines += [f"block {names[x]}: {x.dtype}{format_shape(shape)}" for x, shape in program.blocks.items()]
+    return "\n".join([*lines, *_statements(program.body, names)])
+
+
+def _statements(body: Sequence[Statement], names: Mapping[Node, str]) -> Iterator[str]:
+    for statement in body:
+        if isinstance(statement, Let):
+            yield f"{statement.var.name} = {format_expr(statement.value)}"
+            continue
+        if isinstance(statement, For):
+            carried = (names[x] + ("" if v is None else f" = {v}") for x, v in statement.carried.items())
+            carrying = f" carrying {', '.join(carried)}" if statement.carried else ""
+            head = f"for {statement.index.name} < {format_expr(statement.count)}{carrying}"
+            inner = _statements(statement.body, names)
+        else:
+            head, inner = _map(statement, names) if isinstance(statement, Map) else _dot(statement, names)
+        yield f"{head}:"
+        yield from (f"  {line}" for line in inner)
+
+
+def _range(name: str, part: Range) -> str:
+    if part.start == 0 and part.count == part.size:
+        return f"{name} < {part.size}"
+    start = f"{name} = {format_expr(part.start)}"
+    if part.count == part.size:
+        return start if part.size == 1 else f"{start} : +{part.size}"
+    return f"{start} : +{format_expr(part.count, 4)} of {part.size}"
+
+
+def _map(stage: Map, names: Mapping[Node, str]) -> tuple[str, Iterator[str]]:
+    nest = stage.nest
+    axes = ", ".join(_range(f"i{axis}", stage.range(axis)) for axis in nest.extents)
+    pieces = format_shape(tuple(map(stage.tile.size, nest.extents)))
+    condition = "" if stage.condition == 1 else f" if {format_expr(stage.condition)}"
+    values = {term: f"t{n}" for n, term in enumerate(t for t in nest.terms if not isinstance(t, Splat))}
+    shown = {term: str(term.value) for term in nest.terms if isinstance(term, Splat)} | values
+
+    def lines() -> Iterator[str]:
+        yield from (f"{name} = {_term(term, shown, names)}" for term, name in values.items())
+        yield from (f"store {names[s.node]}[{s.address}] = {shown[s.term]}" for s in nest.stores)
+
+    return f"map {axes or 'once'} in pieces of {pieces}{condition}", lines()
+
+
+def _guards(guards: Guards) -> str:
+    return " and ".join(f"0 <= {guard.position} < {guard.extent}" for guard in guards)
+
+
+def _term(term: Term, shown: Mapping[Term, str], names: Mapping[Node, str]) -> str:
+    operands = [shown[operand] for operand in term.operands]
+    if isinstance(term, Load):
+        index = f" + {term.stride}*{operands[0]}" if operands else ""
+        where = f" where {_guards(term.guards)}" if term.guards else ""
+        return f"load {names[term.node]}[{term.address}{index}]{where}"
+    if isinstance(term, Choose):
+        return f"{operands[0]} if {_guards(term.guards)} else {operands[1]}"
+    if isinstance(term, Reduce):
+        return f"{term.node.op}({operands[0]}) over {', '.join(f'i{axis}' for axis in sorted(term.over))}"
+    retyped = f": {term.dtype}" if term.dtype is not term.operands[-1].dtype else ""
+    return f"{term.node.op}({', '.join(operands)}){retyped}"
+
+
+def _address(offset: Expr, **strides: int) -> str:
+    terms = [axis if stride == 1 else f"{stride}*{axis}" for axis, stride in strides.items() if stride]
+    return " + ".join(terms if offset == 0 else [format_expr(offset), *terms])
+
+
+def _operand(operand: Matrix | Image, other: str, names: Mapping[Node, str]) -> str:
+    name = names[operand.base]
+    if isinstance(operand, Image):
+        pixels = _address(operand.offset, row=operand.row_pitch, column=operand.pitch, k=1)
+        return f"{operand.down.size}x{operand.across.size} windows of {name}[{pixels}]"
+    if isinstance(operand, Fractals):
+        return f"fractals of {name}[{format_expr(operand.offset)}]"
+    outer, inner = (other, "k") if operand.k_contiguous else ("k", other)
+    return f"{name}[{_address(operand.offset, **{outer: operand.pitch, inner: 1})}]"
+
+
+def _dot(stage: Dot, names: Mapping[Node, str]) -> tuple[str, Iterator[str]]:
+    piece, result, is_conv = stage.blocking, stage.result, isinstance(stage.left, Image)
+    ranges = {"y": stage.down} if is_conv else {}
+    ranges |= {"x": stage.across, "n": stage.columns, "k": stage.channels}
+    head = f"dot {', '.join(_range(*item) for item in ranges.items())}"
+    place = _address(result.offset, y=result.row_pitch * is_conv, x=result.pitch, n=1)
+    bias = f"{names[stage.bias.base]}[{_address(stage.bias.offset, n=1)}] + " if stage.bias else ""
+    product = f"{_operand(stage.left, 'x', names)} * {_operand(stage.right, 'n', names)}"
+    line = f"store {names[result.base]}[{place}] = {bias}sum of {product}"
+    return f"{head} in pieces of {format_shape((piece.rows, piece.columns, piece.step))}", iter([line])

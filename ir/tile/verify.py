@@ -1,0 +1,111 @@
+"""The verifier for tile programs."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from ascforge.ir.errors import VerifyError
+from ascforge.ir.expr import Expr, variables
+from ascforge.ir.graph import Node
+from ascforge.ir.isa.cube import FRACTAL_ROWS
+from ascforge.ir.kernel import Let
+from ascforge.ir.target import MAX_REPEATS, Unit
+from ascforge.ir.tile.dot import Dot
+from ascforge.ir.tile.map import Map, lanes
+from ascforge.ir.tile.program import POINT, For, Statement, TileProgram
+from ascforge.ir.tile.ranges import Range
+
+
+def verify_tile_program(program: TileProgram) -> None:
+    grid = program.grid
+    _require(
+        1 <= grid.cores <= grid.points, f"{grid.cores} cores cannot each get one of {grid.points} points"
+    )
+    _require(sum(isinstance(s, For) for s in program.body) <= 1, "a program has at most one loop")
+    _require(bool(program.writes), "the program stores nothing to global memory")
+    _require(set(program.reads).isdisjoint(program.writes), "what one stage hands another must be a block")
+    _check_body(program, program.body, {POINT.name}, set())
+    carried = program.loop.carried if program.loop else {}
+    for block in program.blocks:
+        users = program.users(block)
+        _require(any(block in stage.reads for stage in users), f"no stage reads the block {block}")
+        if block in carried:
+            _require(
+                any(map(program.in_loop, users)), f"the loop does not use the block {block} that it carries"
+            )
+            _require(all(s.unit is Unit.VECTOR for s in users), f"a dot uses the carried block {block}")
+        else:
+            _require(sum(block in s.writes for s in users) == 1, f"two stages write the block {block}")
+    _require(program.blocks.keys() >= carried.keys(), "the loop carries something that is not a block")
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise VerifyError(message)
+
+
+def _check_defined(expressions: Iterable[Expr], names: set[str]) -> None:
+    for expression in expressions:
+        if missing := variables(expression) - names:
+            raise VerifyError(f"{min(missing)} is used where it is not defined")
+
+
+def _check_body(program: TileProgram, body: Sequence[Statement], names: set[str], ready: set[Node]) -> None:
+    """`ready` holds the blocks that have a value. A loop's own end with it, unless it carries them."""
+    for statement in body:
+        if isinstance(statement, Let):
+            _check_defined([statement.value], names)
+            _require(statement.var.name not in names, f"{statement.var.name} is defined twice")
+            names.add(statement.var.name)
+        elif isinstance(statement, For):
+            _check_defined([statement.count], names)
+            _check_count(statement.count, statement.most)
+            ready.update(block for block, initial in statement.carried.items() if initial is not None)
+            _require(ready >= statement.carried.keys(), "a carried block has no first value")
+            _check_body(program, statement.body, names | {statement.index.name}, set(ready))
+        else:
+            _check_defined(statement.expressions(), names)
+            for node in program.blocks.keys() & statement.reads:
+                _require(node in ready, f"the block {node} is read where it has no value")
+            ready.update(statement.writes)
+            if isinstance(statement, Map):
+                _check_map(program, statement)
+            else:
+                _check_dot(statement)
+
+
+def _check_count(count: Expr, most: int) -> None:
+    if isinstance(count, int):
+        _require(0 < count <= most, f"a count of {count} lies outside 1 to {most}")
+
+
+def _check_ranges(ranges: Iterable[Range]) -> None:
+    for part in ranges:
+        _check_count(part.count, part.size)
+
+
+def _check_map(program: TileProgram, stage: Map) -> None:
+    nest, tile = stage.nest, stage.tile
+    _check_ranges(stage.ranges.values())
+    axes = {*stage.ranges, tile.rows, tile.columns} - {None}
+    _require(axes <= nest.extents.keys(), "a map is cut along an axis that its nest lacks")
+    _require(tile.height <= MAX_REPEATS, f"a piece has {tile.height} rows, over {MAX_REPEATS}")
+    _require(tile.lanes % lanes(nest) == 0, "the rows of a piece do not all start on a block of UB")
+    sizes = {axis: stage.range(axis).size for axis in nest.extents}
+    plain = [(x.node, x.address) for x in nest.loads if not x.guards and not x.operands]
+    for node, address in (*plain, *((store.node, store.address) for store in nest.stores)):
+        if node not in program.blocks:
+            low, high = address.bounds(nest.extents)
+            _require(low >= 0 and high < node.type.size, f"a map reaches outside {node}")
+        else:
+            low, high = address.bounds(sizes)
+            _require(low >= 0 and high < math.prod(program.blocks[node]), f"a map overruns the block {node}")
+
+
+def _check_dot(stage: Dot) -> None:
+    _check_ranges((stage.down, stage.across, stage.columns, stage.channels))
+    _require(stage.dtype is stage.right.base.dtype, "the operands of a dot differ in dtype")
+    columns = math.gcd(stage.columns.grain, stage.blocking.columns)
+    _require(columns % FRACTAL_ROWS == 0, f"a dot stores columns that are no multiple of {FRACTAL_ROWS}")
+    if stage.blocking.height > 1:
+        dense = stage.across.count == stage.blocking.width == stage.result.row_pitch // stage.result.pitch
+        _require(dense, "a piece of several rows of pixels must take them whole")
