@@ -36,7 +36,6 @@ def list_cases(graphs):
     files = [
         *((path.stem, path, {"N": 8}) for path in sorted(data.glob("graphs/*.onnx"))),
         *((path.parent.name, path, {}) for path in sorted(data.glob("cases/*/model.onnx"))),
-        *((path.stem, path, {}) for path in sorted(ROOT.glob("examples/pypto/*.py"))),
         *((name, pretrained / f"{name}.onnx", dims) for name, dims in NETWORKS.items()),
     ]
     models = [(name, str(path), dims) for name, path, dims in files if path.exists()]

@@ -14,12 +14,13 @@ from ascforge.ir.graph import Node
 from ascforge.ir.program import Refusal
 from ascforge.ir.target import Target, Unit
 from ascforge.ir.tile.map import Map
-from ascforge.ir.timing.constants import LAUNCH_US
 
 _CYCLE = "another kernel has to run between them"
 _LARGE = 16
-_LONG_US = 4 * LAUNCH_US
+_LONG_US = 20
 _CLOSE = 1.5
+_WORTH_US = 2
+"""A merge may be this much slower than its parts. Modelled times leave out the host's work for a launch."""
 _Allow = Callable[[Node, Node], bool]
 """Given a value and its reader, whether to try to merge their plans now."""
 
@@ -143,12 +144,12 @@ class _Fuser:
             raise PlanError(_CYCLE)
         merged = self.merger.plan(dict.fromkeys((*self.members[first], *self.members[second])))
         together, apart = merged.estimate_us, first.estimate_us + second.estimate_us
-        if together >= apart and not self._models_faster(merged, first, second):
+        if together >= apart + _WORTH_US and not self._models_faster(merged, first, second):
             raise PlanError(f"one kernel is estimated at {together:.1f} us, and the two at {apart:.1f} us")
         return merged
 
     def _models_faster(self, merged: Plan, *parts: Plan) -> bool:
-        """The quick estimates are rough, so the pipeline model settles a close call on a long kernel."""
+        """The quick estimates are rough, so the time model settles a close call on a long kernel."""
         apart = sum(part.estimate_us for part in parts)
         if apart < _LONG_US or merged.estimate_us > _CLOSE * apart:
             return False
@@ -156,7 +157,7 @@ class _Fuser:
             whole, *separate = map(self.tuner.quick_us, (merged, *parts))
         except PlanError:
             return False
-        return whole < sum(separate)
+        return whole < sum(separate) + _WORTH_US
 
     def _has_detour(self, start: Plan, end: Plan) -> bool:
         """Whether other plans lead from `start` to `end`. Searches from both, to end with the shorter."""
@@ -194,7 +195,7 @@ class _Fuser:
         return list(nx.lexicographical_topological_sort(self.dag, lambda plan: position[plan.writes[-1]]))
 
     def settle(self, plan: Plan) -> list[Trial]:
-        """Tunes a plan. Its last merge is undone if the allocator refuses it, or the pipeline model does."""
+        """Tunes a plan. Its last merge is undone if the allocator refuses it, or the time model does."""
         try:
             whole = self.tuner.tune(plan, self.merger.read_only_by(self.members[plan], plan))
         except PlanError as error:
@@ -202,9 +203,9 @@ class _Fuser:
                 raise too_large(plan.writes[0], error) from None
             self._blame(plan, f"as one kernel, {error}")
             return [trial for part in self._halves(plan) for trial in self.settle(part)]
-        if plan in self.parts and whole.us > sum(part.estimate_us for part in self.parts[plan]):
+        if plan in self.parts and whole.us > sum(part.estimate_us for part in self.parts[plan]) + _WORTH_US:
             apart = [trial for part in self._halves(plan) for trial in self.settle(part)]
-            if (total := sum(trial.us for trial in apart)) < whole.us:
+            if (total := sum(trial.us for trial in apart)) + _WORTH_US < whole.us:
                 self._blame(
                     plan, f"one kernel is modelled at {whole.us:.1f} us, and apart they take {total:.1f} us"
                 )

@@ -10,8 +10,7 @@ from ascforge.compiler.tiling.plan import Plan, PlanError, Tiling
 from ascforge.ir.graph import Node
 from ascforge.ir.program import GlobalTensor, Role
 from ascforge.ir.target import Memory, Target
-from ascforge.ir.timing import time_kernel
-from ascforge.ir.timing.constants import LAUNCH_US
+from ascforge.ir.timing import launch_us, time_kernel
 
 _SMALLEST_BUDGET = 64
 _MOST_VARIANTS = 24
@@ -59,11 +58,12 @@ class Tuner:
 
 def tune(plan: Plan, target: Target, read_last: frozenset[Node]) -> Trial:
     best, budget = _first_that_fits(plan, target)
-    effort = min(int((best.us - LAUNCH_US) / _US_PER_VARIANT), _MOST_VARIANTS)
+    running = best.us - launch_us(target, best.plan.program.kind, best.plan.program.grid.cores)
+    effort = min(int(running / _US_PER_VARIANT), _MOST_VARIANTS)
     if effort >= _THOROUGH and read_last:
         best = _faster(best, _try(replace(best.plan, uncached=read_last), target))
     tried = {best.plan.tiling}
-    pending = best.plan.variants(target, budget) if effort else []
+    pending = _variants(best.plan, target, budget) if effort else []
     while pending and len(tried) <= effort:
         variant = pending.pop(0).tiled(depth=best.plan.tiling.depth)
         if variant.tiling not in tried:
@@ -73,11 +73,20 @@ def tune(plan: Plan, target: Target, read_last: frozenset[Node]) -> Trial:
             except PlanError as error:
                 if isinstance(error, CapacityError) and error.memory is Memory.UB:
                     budget = int(budget / error.excess)
-                    pending = best.plan.variants(target, budget)
+                    pending = _variants(best.plan, target, budget)
     if effort >= _THOROUGH and best.plan.tiling.depth == 2 and best.plan.tiling.tiles:
         with suppress(PlanError):
             best = _faster(best, _try(best.plan.tiled(depth=3), target))
     return best
+
+
+def _variants(plan: Plan, target: Target, ub_bytes: int) -> list[Plan]:
+    """In the order of their estimates, which are roughest on what more cores gain.
+
+    So the widest goes first.
+    """
+    ranked = plan.variants(target, ub_bytes)
+    return [max(ranked, key=lambda variant: variant.tiling.cores), *ranked]
 
 
 def _first_that_fits(plan: Plan, target: Target) -> tuple[Trial, int]:

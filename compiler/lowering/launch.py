@@ -12,20 +12,16 @@ from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.isa.cache import SetL2CacheHint
 from ascforge.ir.kernel import Kernel, Section, instructions
-from ascforge.ir.names import identifier
 from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import Memory, Target
 
-_OPS_IN_A_NAME = 4
 
-
-def lower_kernel(prefix: str, plan: Plan, tensors: Mapping[Node, GlobalTensor], target: Target) -> Kernel:
+def lower_kernel(name: str, plan: Plan, tensors: Mapping[Node, GlobalTensor], target: Target) -> Kernel:
     origins = tuple(dict.fromkeys(origin for node in plan.nodes for origin in node.origin.parts))
-    ops = list(dict.fromkeys(identifier(origin.op) for origin in origins))
     options = {"depth": plan.tiling.depth, "landing_slots": plan.tiling.landing_slots}
     sections = lower_program(plan.program, tensors, target, plan.names, **options)
     kernel = Kernel(
-        name="_".join([prefix, *ops[:_OPS_IN_A_NAME]]),
+        name=name,
         sections=sections,
         reads=tuple(tensors[node].name for node in plan.reads),
         writes=tuple(tensors[node].name for node in (*plan.writes, *rings(plan))),

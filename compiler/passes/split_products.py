@@ -8,7 +8,8 @@ from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.target import Target
-from ascforge.ir.timing.constants import LAUNCH_US, chip_of
+from ascforge.ir.timing import launch_us
+from ascforge.ir.timing.constants import chip_of
 from ascforge.ir.value import Value
 
 _SHORTEST_PART = 512
@@ -53,9 +54,10 @@ def _best_parts(node: Node, target: Target) -> int:
         return 1
     product = describe(node)
     times = {1: product_us(product, target)}
-    if times[1] > 2 * LAUNCH_US:
+    second_launch = launch_us(target, "vector", target.vector_cores // 2)
+    if times[1] > 2 * second_launch:
         for count in counts:
-            adding = LAUNCH_US + 2 * count * node.type.size * DType.F32.size / chip_of(target).l2_rate
+            adding = second_launch + 2 * count * node.type.size * DType.F32.size / chip_of(target).l2_rate
             times[count] = product_us(_in_parts(product, count), target) + adding
     return min(times, key=times.__getitem__)
 

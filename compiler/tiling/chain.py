@@ -83,7 +83,7 @@ def chain_program(
     stages.append(dot)
     if after:
         stages.append(narrow(after, product.node, region, tiles.pop(0), index.let))
-    return TileProgram(Grid(points, min(points, tiling.cores)), (*index.lets, *stages), blocks)
+    return TileProgram(Grid.dealt(points, tiling.cores), (*index.lets, *stages), blocks)
 
 
 def _over_nest(index: IndexWriter, nest: Nest, tile: Tile, tiling: Tiling) -> TileProgram:
@@ -95,7 +95,7 @@ def _over_nest(index: IndexWriter, nest: Nest, tile: Tile, tiling: Tiling) -> Ti
         name = "share" if tiling.block else {tile.rows: "row", tile.columns: "column"}.get(axis, "outer")
         ranges[axis] = index.cut(nest.extents[axis], size, position, name)
     points = math.prod(trips)
-    return TileProgram(Grid(points, min(points, tiling.cores)), (*index.lets, Map(nest, tile, ranges)))
+    return TileProgram(Grid.dealt(points, tiling.cores), (*index.lets, Map(nest, tile, ranges)))
 
 
 def _locate(index: IndexWriter, product: Product, blocking: Blocking, panel: int) -> tuple[int, ProductPart]:

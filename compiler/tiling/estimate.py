@@ -7,40 +7,24 @@ import math
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cache
 
-from ascforge.ir.dtypes import DType
+from ascforge.ir import ops
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.cube import FRACTAL_ROWS
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Target, Unit
 from ascforge.ir.tile.dot import Dot, Fractals, Image, Matrix
 from ascforge.ir.tile.map import Map, Tile
-from ascforge.ir.tile.nest import Apply, Axes, Choose, Load, Reduce, Splat, Term
+from ascforge.ir.tile.nest import Axes, Choose, Load, Reduce, Splat, Store, Term
 from ascforge.ir.tile.program import Stage, TileProgram
-from ascforge.ir.timing.constants import L0_LOAD_FIXED, L0A_RATE, LAUNCH_US, MMAD_FIXED, Chip, chip_of
+from ascforge.ir.timing import core_load_rate, launch_us
+from ascforge.ir.timing.constants import L0_LOAD_FIXED, L0A_RATE, MMAD_FIXED, Chip, chip_of
 
-# Round figures from the vendor's measurements, in cycles or bytes a cycle.
-_MEMORY_BYTES_PER_US = 1.5e6
-_CORE_BYTES = 60
-_COPY_LATENCY = 700
-_COPY_CALL = 40
-_BURST = 4
-_VECTOR_CALL = 25
-_GATHERED = 0.2
-_SCALAR = 34
-_CALLS = {
-    "prelu": 4,
-    "div": 4,
-    "exp": 2,
-    "log": 2,
-    "sqrt": 2,
-    "erf": 20,
-    "tanh": 10,
-    "sin": 20,
-    "cos": 20,
-    "pow": 20,
-}
-
+_COPY_CALL = 25
+"""The least cycles that a copy holds its pipe for."""
 _STEP_ISSUE = 45
 """The scalar cycles of one step of a dot: three calls, their flags and their index arithmetic."""
 
@@ -61,7 +45,8 @@ def estimate_us(program: TileProgram, target: Target, landed: Collection[Node] =
             busy[stage.unit] += round(_dot_cycles(program, stage, target))
     trips = max(_runs(program, stage) for stage in program.stages)
     slower = max(busy.values())
-    return LAUNCH_US + (slower + (busy.total() - slower) / trips) / target.clock_mhz
+    running = (slower + (busy.total() - slower) / trips) / target.clock_mhz
+    return launch_us(target, program.kind, program.grid.cores) + running
 
 
 def _runs(program: TileProgram, stage: Stage) -> int:
@@ -70,20 +55,71 @@ def _runs(program: TileProgram, stage: Stage) -> int:
 
 
 @dataclass
-class _Load:
-    """What a map puts on the pipes of one core."""
+class _Copies:
+    """Those of one pipe of one core."""
 
-    copy_cycles: float = 0
-    vector_cycles: float = 0
-    moved_bytes: float = 0
-    most_trips: int = 1
+    calls: float = 0
+    bursts: float = 0
+    nbytes: float = 0
+
+    def add(self, calls: int, bursts: int, burst_bytes: int) -> None:
+        self.calls += calls
+        self.bursts += bursts
+        self.nbytes += bursts * round_up(burst_bytes, BLOCK_BYTES)
+
+    def cycles(self, rate: float, chip: Chip) -> float:
+        """`rate` is in bytes a cycle."""
+        return max(self.calls * _COPY_CALL, self.bursts, self.bursts * chip.row_cycles + self.nbytes / rate)
 
 
 def map_cycles(program: TileProgram, stage: Map, target: Target, landed: Collection[Node] = ()) -> float:
     """`stage` may be a stage of the program with another tile."""
-    tile, nest, work = stage.tile, stage.nest, _Load()
-    seen: set[tuple[Term, _Loops]] = set()
+    tile, chip = stage.tile, chip_of(target)
     in_ub = {x for x in program.blocks if x in landed or all(isinstance(s, Map) for s in program.users(x))}
+    turns = ceil_div(stage.pieces, program.team(Unit.VECTOR))
+    cores = program.grid.points * stage.pieces / (program.grid.steps * turns)
+    loads, stores, vector, from_hbm = _Copies(), _Copies(), 0.0, 0.0
+    counts = _trips(stage, _runs(program, stage) * turns)
+    for item, trips in counts:
+        if isinstance(item, Store):
+            axes = tile.spanned(item.address.axes)
+            run = tile.size(axes[-1]) if axes and item.address.stride(axes[-1]) == 1 else 1
+            if item.node not in in_ub:
+                bursts = math.prod(map(tile.size, axes)) // run
+                stores.add(trips, trips * bursts, run * item.node.dtype.size)
+        elif not isinstance(item, Load):
+            vector += trips * _compute_cycles(tile, item, chip)
+        elif item.node not in in_ub:
+            before = loads.nbytes
+            _add_load(loads, tile, item, trips)
+            if item.node not in program.blocks and _starts_in_hbm(item.node, chip):
+                from_hbm += min(loads.nbytes - before, item.node.type.nbytes / cores)
+            if not tile.is_direct(item):
+                gather, repeats = chip.vector["Gather"], tile.elements(item.axes) * 4 / REPEAT_BYTES
+                vector += trips * (gather.fixed + repeats * gather.slope)
+    load_rate = core_load_rate(target, Unit.VECTOR, cores, from_hbm / max(loads.nbytes, 1)) / target.clock_mhz
+    loading = loads.cycles(load_rate, chip)
+    storing = stores.cycles(min(chip.store_rate, chip.l2_rate / cores / target.clock_mhz), chip)
+    shared = cores * (from_hbm / chip.hbm_rate + (loads.nbytes - from_hbm + stores.nbytes) / chip.l2_rate)
+    trips = max(trips for _, trips in counts)
+    # With two slots, two loads are under way. Only the first and last trips fail to overlap the pipes.
+    busiest = max(loading, vector, storing)
+    steady = max(busiest, shared * target.clock_mhz, (loading + vector + trips * chip.load_latency) / 2)
+    return steady + (loading + vector + storing - busiest) / trips + chip.load_latency + chip.store_latency
+
+
+def _starts_in_hbm(node: Node, chip: Chip) -> bool:
+    """What an earlier kernel wrote is taken to be in L2, if it fits."""
+    return not node.inputs or node.type.nbytes > chip.l2_bytes
+
+
+def _trips(stage: Map, pieces: int) -> list[tuple[Term | Store, int]]:
+    """How often a core does each step of the nest.
+
+    A term counts once for each loop that it is computed in.
+    """
+    nest = stage.nest
+    found: dict[tuple[Term | Store, _Loops], int] = {}
 
     def enter(loops: _Loops, axes: Axes) -> _Loops:
         return (*loops, (axes, loops[-1][1] * stage.count(axes)))
@@ -91,71 +127,63 @@ def map_cycles(program: TileProgram, stage: Map, target: Target, landed: Collect
     def visit(term: Term, loops: _Loops) -> None:
         while len(loops) > 1 and loops[-1][0].isdisjoint(term.axes):
             loops = loops[:-1]
-        if (term, loops) in seen or isinstance(term, Splat):
-            return
-        seen.add((term, loops))
-        if isinstance(term, Reduce):
-            loops = enter(loops, stage.looped(term.over))
-        for operand in term.operands:
-            visit(operand, loops)
-        if not isinstance(term, Load):
-            work.vector_cycles += loops[-1][1] * _compute_cycles(tile, term)
-        elif term.node not in in_ub:
-            _add_load(work, tile, term, loops[-1][1])
+        if (term, loops) not in found and not isinstance(term, Splat):
+            inner = enter(loops, stage.looped(term.over)) if isinstance(term, Reduce) else loops
+            found[term, loops] = inner[-1][1]
+            for operand in term.operands:
+                visit(operand, inner)
 
-    turns = ceil_div(stage.pieces, program.team(Unit.VECTOR))
-    varying = stage.looped(nest.parallel).union(stage.ranges)
-    outer: _Loops = ((frozenset(), 1), (varying, _runs(program, stage) * turns))
+    outer: _Loops = ((frozenset(), 1), (stage.looped(nest.parallel).union(stage.ranges), pieces))
     for store in nest.stores:
         loops = enter(outer, stage.looped(store.address.axes - nest.parallel))
         visit(store.term, loops)
-        axes = tile.spanned(store.address.axes)
-        run = tile.size(axes[-1]) if axes and store.address.stride(axes[-1]) == 1 else 1
-        if store.node not in in_ub:
-            _add_copy(
-                work, loops[-1][1], 1, math.prod(map(tile.size, axes)) // run, run * store.node.dtype.size
-            )
-    cores = program.grid.points * stage.pieces / (program.grid.steps * turns)
-    rate = (
-        chip_of(target).l2_rate / target.clock_mhz
-        if program.blocks
-        else _MEMORY_BYTES_PER_US / target.clock_mhz
-    )
-    copying = max(work.copy_cycles, work.moved_bytes * cores / rate)
-    # Only the first and last trips fail to overlap copying with computing.
-    exposed = min(copying, work.vector_cycles) / work.most_trips
-    waiting = _COPY_LATENCY * work.most_trips / 2  # with two slots, two loads are under way
-    return max(copying, work.vector_cycles, waiting) + exposed + _COPY_LATENCY
+        found[store, loops] = loops[-1][1]
+    return [(item, trips) for (item, _), trips in found.items()]
 
 
-def _add_load(work: _Load, tile: Tile, load: Load, trips: int) -> None:
+def _add_load(loads: _Copies, tile: Tile, load: Load, trips: int) -> None:
     run = tile.run(load)
     span = 1 + sum((tile.size(axis) - 1) * abs(load.address.stride(axis)) for axis in run)
     others = [axis for axis in tile.spanned(load.axes) if axis not in run]
     bursts = math.prod(map(tile.size, others))
     in_one_call = others and not load.operands and load.address.stride(others[-1]) >= span
     calls = bursts // tile.size(others[-1]) if in_one_call else bursts
-    _add_copy(work, trips, calls, bursts, span * load.dtype.size)
-    if not tile.is_direct(load):
-        work.vector_cycles += trips * (_VECTOR_CALL + tile.elements(load.axes) * _GATHERED)
+    loads.add(trips * calls, trips * bursts, span * load.dtype.size)
 
 
-def _add_copy(work: _Load, trips: int, calls: int, bursts: int, burst_bytes: int) -> None:
-    moved = bursts * max(burst_bytes, BLOCK_BYTES)
-    work.copy_cycles += trips * (calls * _COPY_CALL + bursts * _BURST + moved / _CORE_BYTES)
-    work.moved_bytes += trips * moved
-    work.most_trips = max(work.most_trips, trips)
-
-
-def _compute_cycles(tile: Tile, term: Term) -> float:
+def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
     source = term.operands[0]
     elements = tile.elements(term.axes | term.over if isinstance(term, Reduce) else term.axes)
     if source.dtype is DType.I64 or (term.node.op == "div" and term.dtype.is_integer):
-        return elements * _SCALAR
-    calls = _CALLS.get(term.node.op, 1) if isinstance(term, Apply) else 2
-    if isinstance(term, Choose) and any(tile.columns in guard.position.axes for guard in term.guards):
-        calls = 5
-    return calls * (_VECTOR_CALL + elements * max(source.dtype.size, 2) / REPEAT_BYTES)
+        return elements * chip.scalar_element
+    repeats = elements * max(source.dtype.size, term.dtype.size, 2) / REPEAT_BYTES
+    if isinstance(term, Choose):
+        by_lanes = any(tile.columns in guard.position.axes for guard in term.guards)
+        calls = ["Compare", "Compare", "And", "Select"] if by_lanes else ["Duplicate"]
+    elif isinstance(term, Reduce):
+        lines = tile.height if tile.rows in source.axes and tile.columns in term.over else 1
+        halvings, last = math.log2(max(repeats / lines, 1)), chip.vector["WholeReduce"]
+        folds = halvings * chip.simple_call.fixed + 2 * repeats * chip.simple_call.slope
+        return folds + last.fixed + lines * last.slope
+    else:
+        calls = list(_calls(term.node.op, len(term.operands)))
+        if source.dtype is DType.BF16 and term.node.op != "cast":
+            calls, repeats = [*calls, *["Cast"] * (len(term.operands) + 1)], 2 * repeats
+        calls += ["Brcb" for x in term.operands if tile.columns in term.axes - x.axes and x.axes]
+    costs = [chip.vector.get(call, chip.simple_call) for call in calls]
+    return sum(cost.fixed + repeats * cost.slope for cost in costs)
+
+
+@cache
+def _calls(op: str, operands: int) -> tuple[str, ...]:
+    """About what an elementwise op is selected as."""
+    schema = ops.lookup(op)
+    if schema.refine is None:
+        return ("Mul", "Compare", "Select") if schema.call == "Prelu" else (schema.call or op.title(),)
+    builder = Builder()
+    result = schema.refine(*(builder.input(str(n), TensorType(DType.F32, ())) for n in range(operands)))
+    steps = (node.op for node in builder.finish({"result": result}).nodes if node.inputs)
+    return tuple(ops.lookup(step).call or step.title() for step in steps)
 
 
 def _dot_cycles(program: TileProgram, dot: Dot, target: Target) -> float:
@@ -170,7 +198,7 @@ def _dot_cycles(program: TileProgram, dot: Dot, target: Target) -> float:
     steps = chunks * ceil_div(dot.left.depth(blocking.chunk), blocking.step)
 
     cores = program.grid.points / program.grid.steps
-    bus = _Bus(chip, cores * target.clock_mhz)
+    bus = _Bus(target, chip, cores)
     left, right = _fetch_cycles(dot, bus, trips * cores)
     fetch = left + (0 if program.keeps_right(dot) else right)
     feed = depth * size * (rows / L0A_RATE + columns / chip.l0b_rate) + steps * 2 * L0_LOAD_FIXED
@@ -199,17 +227,17 @@ def _dot_cycles(program: TileProgram, dot: Dot, target: Target) -> float:
 class _Bus:
     """Prices a copy of `rows` of `length` bytes, `pitch` apart, while the other cores copy too."""
 
+    target: Target
     chip: Chip
-    cycles_per_us: float
-    """Of all the working cores together."""
+    cores: float
 
     def load(self, rows: int, length: int, pitch: int, missed: float) -> float:
         """`missed` is the share that comes from HBM."""
-        shared = missed / self.chip.hbm_rate + (1 - missed) / self.chip.l2_rate
-        return self._copy(rows, length, pitch, max(1 / self.chip.load_rate, shared * self.cycles_per_us))
+        rate = core_load_rate(self.target, Unit.CUBE, self.cores, missed, self.chip)
+        return self._copy(rows, length, pitch, self.target.clock_mhz / rate)
 
     def store(self, rows: int, length: int, pitch: int) -> float:
-        per_byte = max(1 / self.chip.store_rate, self.cycles_per_us / self.chip.l2_rate)
+        per_byte = max(1 / self.chip.store_rate, self.cores * self.target.clock_mhz / self.chip.l2_rate)
         return self._copy(rows, length, pitch, per_byte)
 
     def _copy(self, rows: int, length: int, pitch: int, per_byte: float) -> float:
@@ -224,7 +252,7 @@ class _Bus:
 def _fetch_cycles(dot: Dot, bus: _Bus, pieces: float) -> tuple[float, float]:
     """For the left and right operands of one of all the `pieces`.
 
-    Each element of an input or a weight comes from HBM once. What a kernel wrote is taken to be in L2.
+    Each element that starts in HBM is taken to come from there once.
     """
     a, blocking, size = dot.left, dot.blocking, dot.dtype.size
     chunk = min(blocking.chunk, dot.channels.size)
@@ -232,7 +260,7 @@ def _fetch_cycles(dot: Dot, bus: _Bus, pieces: float) -> tuple[float, float]:
 
     def matrix(operand: Matrix, lines: int, terms: int) -> float:
         loaded = pieces * chunks * lines * terms
-        missed = 0 if operand.base.inputs else min(operand.base.type.size / loaded, 1)
+        missed = min(operand.base.type.size / loaded, 1) if _starts_in_hbm(operand.base, bus.chip) else 0
         if isinstance(operand, Fractals):
             strip = bus.load(1, lines * BLOCK_BYTES, operand.pitch * size, missed)
             return terms * size // BLOCK_BYTES * max(strip, bus.chip.least_copy)

@@ -1,10 +1,11 @@
 """The search over the tilings of a chain."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import islice
+from typing import Generic, TypeVar
 
 from ascforge.compiler.lowering.landing import find_landing
 from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours, panels
@@ -18,23 +19,41 @@ from ascforge.compiler.tiling.regions import row_strides
 from ascforge.compiler.tiling.tiles import even_share, propose_tiles
 from ascforge.ir import ops
 from ascforge.ir.dtypes import Shape
-from ascforge.ir.expr import ceil_div, round_up
+from ascforge.ir.expr import ceil_div
 from ascforge.ir.graph import Node
 from ascforge.ir.target import Arch, Target
 from ascforge.ir.tile.dot import Blocking, Image
 from ascforge.ir.tile.map import Map, Tile
 from ascforge.ir.tile.nest import Nest
-from ascforge.ir.tile.program import TileProgram
-from ascforge.ir.timing.constants import LAUNCH_US
+from ascforge.ir.tile.program import Grid, TileProgram
+from ascforge.ir.timing import launch_us
 
+T = TypeVar("T")
 Ranked = list[tuple[float, Tiling]]
 
 _REFINED = 3
 """How many of a product's best tiles are also tried with other chunks, steps and orders."""
 _WEIGHED, _WEIGHED_THOROUGHLY = 3, 6
 """How many of the blockings that the cube likes best are weighed together with their vector work."""
+_FEW_ROWS = 16
+"""A tile of fewer rows wastes the cube, but in a small product it brings in more vector cores."""
 _LEAST_ROOM = 1 / 4
 """The share of UB that landed blocks must leave for the work on them."""
+
+
+@dataclass(frozen=True)
+class _Outlined(Generic[T]):
+    """A key that is equal for things of one outline, as a network's repeated layers are.
+
+    The caches outlive a compilation, so they keep no nest: one would hold on to a model's weights.
+    """
+
+    outline: Hashable
+    subject: weakref.ref[T] = field(compare=False)
+
+
+def _outlined(nest: Nest) -> _Outlined[Nest]:
+    return _Outlined(nest.outline, weakref.ref(nest))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,15 +90,17 @@ class Chain(Work):
         assert self.nests[0] is not None
         return tuple(self.nests[0].extents.values()) or (1,)
 
+    @cached_property
+    def _coalesced(self) -> list[Nest | None]:
+        return [nest and coalesce(nest) for nest in self.nests]
+
     def program(self, tiling: Tiling) -> TileProgram:
         return chain_program(self.nests, self.products, tiling)
 
     def rank(self, target: Target, ub_bytes: int, *, thorough: bool) -> Ranked:
         if not self.products:
             assert self.nests[0] is not None
-            return _rank_tiles(
-                _Outlined(self.nests[0].outline, weakref.ref(self.nests[0])), target, ub_bytes, thorough
-            )
+            return _rank_tiles(_outlined(self.nests[0]), target, ub_bytes, thorough)
         if not any(self.nests):
             return _rank_blockings(self.products[0].outline, target)
         return _sorted(self._mixed(target, ub_bytes, thorough))
@@ -93,7 +114,7 @@ class Chain(Work):
         for tiling, program in islice(self._agreed(target), _WEIGHED_THOROUGHLY if thorough else _WEIGHED):
             tiling = replace(tiling, tiles=fit_tiles(program, target, ub_bytes))
             if thorough:
-                nearby = _nearby(product, tiling.blockings[-1], target)
+                nearby = _nearby(product, replace(tiling, tiles=()), target)
                 best = min(nearby, key=lambda other: _alone_us(product, other, target))
                 tiling = replace(tiling, blockings=best.blockings, panel=best.panel)
             yield estimate_us(self.program(tiling), target), tiling
@@ -103,9 +124,8 @@ class Chain(Work):
     def _agreed(self, target: Target) -> Iterator[tuple[Tiling, TileProgram]]:
         """The blockings under which the vector work can be cut too, each with its maps still uncut."""
         found, failure = False, PlanError("no tile suits both the product and the vector work")
-        product = self.products[-1].outline
-        for blocking in self._blockings(target):
-            tiling = _tiling(product, blocking, target)
+        product, vector_us = self.products[-1].outline, [_lone_core_us(x, target) for x in self._coalesced]
+        for _, tiling in _sorted(_sketch(product, x, target, *vector_us) for x in self._blockings(target)):
             try:
                 yield tiling, self.program(tiling)
                 found = True
@@ -123,7 +143,7 @@ class Chain(Work):
         if after:
             shape = (last.images, last.height * last.width, last.node.shape[-1])
             strides.update(row_strides(after, last.node, shape))
-        return _agreeing_blockings(product, tuple(sorted(strides)), bool(before), target)
+        return _agreeing_blockings(product, tuple(sorted(strides)), target)
 
     def _landed(self, tiling: Tiling, target: Target, ub_bytes: int) -> Iterator[tuple[float, Tiling]]:
         """The same tiling without the last ring, if UB has room for the blocks beside the work on them."""
@@ -154,39 +174,78 @@ def fit_tiles(program: TileProgram, target: Target, ub_bytes: int) -> tuple[Tile
     return tuple(_best_tile(program, stage, target, ub_bytes // len(maps)) for stage in maps)
 
 
+def _lone_core_us(nest: Nest | None, target: Target) -> float:
+    if nest is None:
+        return 0
+    ((time, _),) = _rank_tiles(_outlined(nest), replace(target, vector_cores=1), target.ub_bytes, False)
+    return time - launch_us(target, "vector", 1)
+
+
 def _best_tile(program: TileProgram, stage: Map, target: Target, ub_bytes: int) -> Tile:
+    sizes = {axis: stage.range(axis).size for axis in stage.nest.extents}
+    block_nodes = tuple(node in program.blocks for node in stage.reads)
+    key = (stage.nest.outline, *sizes.items(), *stage.ranges, block_nodes, program.grid)
+    return _best_outlined_tile(
+        _Outlined(key, weakref.ref(stage)), _Outlined((), weakref.ref(program)), target, ub_bytes
+    )
+
+
+@lru_cache(maxsize=2048)
+def _best_outlined_tile(
+    key: _Outlined[Map], within: _Outlined[TileProgram], target: Target, ub_bytes: int
+) -> Tile:
+    stage, program = key.subject(), within.subject()
+    assert stage is not None and program is not None
     block = replace(stage.nest, extents={axis: stage.range(axis).size for axis in stage.nest.extents})
     tiles = propose_tiles(block, program.team(stage.unit), ub_bytes, thorough=False)
     return min(tiles, key=lambda tile: map_cycles(program, replace(stage, tile=tile), target))
 
 
-def _sorted(timed: Iterator[tuple[float, Tiling]]) -> Ranked:
+def _sorted(timed: Iterable[tuple[float, Tiling]]) -> Ranked:
     return sorted(timed, key=lambda pair: pair[0])
 
 
-@dataclass(frozen=True)
-class _Outlined:
-    """A nest that is equal to those of the same outline, as a network's repeated layers are."""
-
-    outline: tuple[object, ...]
-    nest: weakref.ref[Nest] = field(compare=False)
-
-
 @lru_cache(maxsize=512)
-def _rank_tiles(key: _Outlined, target: Target, ub_bytes: int, thorough: bool) -> Ranked:
-    """The cache outlives a compilation, so it keeps no nest: one would hold on to a model's weights."""
-    nest, cores = key.nest(), target.vector_cores
+def _rank_tiles(key: _Outlined[Nest], target: Target, ub_bytes: int, thorough: bool) -> Ranked:
+    nest = key.subject()
     assert nest is not None
-    tilings = []
-    for tile in propose_tiles(nest, cores, ub_bytes, thorough=thorough):
-        tilings.append(Tiling(cores, (tile,)))
-        if thorough and (share := even_share(nest, tile, cores)):
-            tilings.append(Tiling(cores, (tile,), block=(share,)))
-    return _sorted((estimate_us(chain_program((nest,), (), x), target), x) for x in tilings)
+
+    def on(cores: int) -> Ranked:
+        tilings = []
+        for tile in propose_tiles(nest, cores, ub_bytes, thorough=thorough):
+            tilings.append(Tiling(cores, (tile,)))
+            if thorough and (share := even_share(nest, tile, cores)):
+                tilings.append(Tiling(cores, (tile,), block=(share,)))
+        programs = ((chain_program((nest,), (), tiling), tiling) for tiling in tilings)
+        return _sorted(
+            (estimate_us(x, target), replace(tiling, cores=x.grid.cores)) for x, tiling in programs
+        )
+
+    if thorough:
+        ((_, likeliest),) = _rank_tiles(key, target, ub_bytes, False)
+        counts = _near(likeliest.cores, target.vector_cores)
+        return _sorted(dict.fromkeys(timed for cores in counts for timed in on(cores)))
+    # A launch takes longer the more cores it starts, so they are cut down for as long as that gains.
+    ranked = on(target.vector_cores)
+    while (cores := ranked[0][1].cores) > 1 and (fewer := on(cores * 3 // 5))[0][0] < ranked[0][0]:
+        ranked = fewer
+    return ranked[:1]
+
+
+def _near(cores: int, most: int) -> list[int]:
+    return list(dict.fromkeys((cores, min(ceil_div(cores * 3, 2), most), ceil_div(cores * 3, 4), most)))
+
+
+def _fewer_cores(points: int, most: int) -> Iterator[Grid]:
+    """The grid on fewer and fewer cores."""
+    while most:
+        yield (grid := Grid.dealt(points, most))
+        most = grid.cores * 3 // 4
 
 
 def _tiling(product: Product, blocking: Blocking, target: Target) -> Tiling:
-    return Tiling(target.cube_cores, blockings=(blocking,), panel=panels(product, blocking, target)[0])
+    cores = Grid.dealt(product.tiles(blocking), target.cube_cores).cores
+    return Tiling(cores, blockings=(blocking,), panel=panels(product, blocking, target)[0])
 
 
 @lru_cache(maxsize=8192)
@@ -194,11 +253,32 @@ def _alone_us(product: Product, tiling: Tiling, target: Target) -> float:
     return estimate_us(chain_program((None, None), (product,), tiling), target)
 
 
-def _nearby(product: Product, blocking: Blocking, target: Target) -> list[Tiling]:
+def _nearby(product: Product, tiling: Tiling, target: Target) -> list[Tiling]:
     """The same tile in other orders, and with other chunks and steps."""
-    own = _tiling(product, blocking, target)
-    orders = (replace(own, panel=panel) for panel in panels(product, blocking, target))
-    return [*orders, *(replace(own, blockings=(other,)) for other in neighbours(product, blocking, target))]
+    (blocking,) = tiling.blockings
+    orders = (replace(tiling, panel=panel) for panel in panels(product, blocking, target))
+    return [
+        *orders,
+        *(replace(tiling, blockings=(other,)) for other in neighbours(product, blocking, target)),
+    ]
+
+
+def _sketch(
+    product: Product, blocking: Blocking, target: Target, prologue_us: float = 0, epilogue_us: float = 0
+) -> tuple[float, Tiling]:
+    """The best count of cores for a blocking and a rough time, given one vector core's times for all its
+    work.
+
+    A prologue is repeated for each strip of columns.
+    """
+    tiling, points = _tiling(product, blocking, target), product.tiles(blocking)
+    running = _alone_us(product, tiling, target) - launch_us(target, "cube", tiling.cores)
+    vector = (prologue_us * product.grid(blocking)[2] * product.groups + epilogue_us) / points / 2
+    faster, slower = sorted((running / ceil_div(points, tiling.cores), vector))
+    kind = "mix" if vector else "cube"
+    grids = _fewer_cores(points, tiling.cores)
+    time, cores = min((launch_us(target, kind, x.cores) + slower * x.steps + faster, x.cores) for x in grids)
+    return time, replace(tiling, cores=cores)
 
 
 @lru_cache(maxsize=512)
@@ -206,29 +286,30 @@ def _rank_blockings(product: Product, target: Target) -> Ranked:
     tilings = [_tiling(product, blocking, target) for blocking in candidates(product, target)]
     if not tilings:
         raise PlanError("no tile of this product fits the cube's buffers")
-    for best in sorted(tilings, key=lambda tiling: _alone_us(product, tiling, target))[:_REFINED]:
-        tilings += _nearby(product, best.blockings[0], target)
+    tilings += [_sketch(product, tiling.blockings[0], target)[1] for tiling in tilings]
+    for best in sorted(dict.fromkeys(tilings), key=lambda tiling: _alone_us(product, tiling, target))[
+        :_REFINED
+    ]:
+        tilings += _nearby(product, best, target)
     return _sorted((_alone_us(product, tiling, target), tiling) for tiling in dict.fromkeys(tilings))
 
 
 @lru_cache(maxsize=512)
-def _agreeing_blockings(
-    product: Product, strides: Shape, has_prologue: bool, target: Target
-) -> list[Blocking]:
+def _agreeing_blockings(product: Product, strides: Shape, target: Target) -> list[Blocking]:
     shapes = {(b.height, b.width, b.columns): None for b in candidates(product, target)}
-    for height, width, columns in list(shapes):
-        for rows in _agreeing(height * width, strides):
+    sizes = [(height * width, columns) for height, width, columns in shapes]
+    if product.images * product.height * product.width < _FEW_ROWS * target.cube_cores:
+        sizes += [(rows, columns) for rows in (_FEW_ROWS // 2, _FEW_ROWS // 4) for _, columns in sizes]
+    for count, columns in dict.fromkeys(sizes):
+        for rows in _agreeing(count, strides):
             size = (rows // product.width, product.width) if rows >= product.width else (1, rows)
             shapes.update(dict.fromkeys([(*size, columns), (*size, product.columns)]))
-
-    def cost(blocking: Blocking) -> float:
-        """A prologue is repeated for each strip of columns, and vector work is shared out by the tile."""
-        strips, tiles = product.grid(blocking)[2] if has_prologue else 1, product.tiles(blocking)
-        running = _alone_us(product, _tiling(product, blocking, target), target) - LAUNCH_US
-        return running * strips * round_up(tiles, target.cube_cores) / tiles
-
-    found = (fill_tile(product, *shape, target) for shape in shapes if shape[0] <= product.height)
-    return sorted(filter(None, found), key=cost)
+    found = (
+        fill_tile(product, *shape, target)
+        for shape in shapes
+        if shape[0] <= product.height and (shape[:2] != (1, 1) or product.is_gemv)
+    )
+    return list(filter(None, found))
 
 
 def _agreeing(rows: int, strides: Shape) -> Iterator[int]:

@@ -156,6 +156,7 @@ class Nest:
             tuple(self.requested.items()),
             tuple(affine.terms for affine in self.maps()),
             tuple(term.over for term in self.reductions),
+            tuple((bool(load.node.inputs), load.node.type.nbytes) for load in self.loads),
             tuple(len(term.guards) for term in self.terms if isinstance(term, Load | Choose)),
             tuple((number[store.term], store.node.dtype) for store in self.stores),
             tuple(

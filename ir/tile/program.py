@@ -26,6 +26,11 @@ class Grid:
     points: int
     cores: int
 
+    @staticmethod
+    def dealt(points: int, most_cores: int) -> "Grid":
+        """A core takes time to start, so none is started that would not shorten the busiest one's share."""
+        return Grid(points, ceil_div(points, ceil_div(points, most_cores)))
+
     @property
     def steps(self) -> int:
         """The points of the busiest core."""

@@ -16,9 +16,6 @@ from ascforge.ir.target import PARTS, Arch, Target, Unit
 
 MIB = 2**20
 
-LAUNCH_US = 5.0
-"""A round figure for the planners' quick estimates. The model itself uses `launch_us`."""
-
 CONTENTION = 0.6
 """Profile of 910B1: how much of another core's HBM time a load waits for, before HBM is saturated."""
 

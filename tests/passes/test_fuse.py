@@ -5,10 +5,12 @@ import pytest
 from graph_tools import normal
 from program_tools import checked, compiled
 
+from ascforge.compiler.fusion import tune
 from ascforge.compiler.tiling.plan import verify_schedule
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import VerifyError
 from ascforge.ir.graph import Origin
+from ascforge.ir.timing import time_program
 
 POOL = {"sizes": (3, 3), "strides": (2, 2), "dilations": (1, 1), "pads": ((1, 1), (0, 1))}
 
@@ -83,7 +85,7 @@ def test_a_merge_that_does_not_fit_is_undone():
 
 def test_a_long_reduction_is_shared_among_the_cores():
     program = checked(lambda x: x.reduce("sum", (0,)), x=normal(1_000_003, dtype=DType.F16))
-    assert program.kernels[0].blocks > 24
+    assert program.kernels[0].blocks >= 16
 
 
 def test_an_output_needs_no_copy_for_a_reshape_but_one_for_a_repeat():
@@ -105,3 +107,27 @@ def test_the_schedule_verifier_notices(damage, message):
     schedule = compiled(block, x=normal(4, 8), w=normal(8)).tiled
     with pytest.raises(VerifyError, match=message):
         verify_schedule(replace(schedule, plans=damage(schedule.plans)))
+
+
+@pytest.mark.parametrize("target", ["a2", "950pr"])
+def test_little_work_starts_few_cores(target):
+    program = compiled(lambda x: x.op("relu"), target, x=TensorType(DType.F32, (1031,))).program
+    assert program.kernels[0].blocks <= 4
+    assert time_program(program)[0].estimated_us < 2.5
+
+
+def test_equal_layers_are_tuned_once(monkeypatch):
+    def layers(count):
+        def model(x):
+            for layer in range(count):
+                x = step("relu", step("matmul", x, x.builder.const(normal(64, 64, seed=layer))))
+            return x
+
+        return model
+
+    tuned = []
+    monkeypatch.setattr(tune, "tune", lambda *args, honest=tune.tune: tuned.append(args) or honest(*args))
+    compiled(layers(8), x=normal(4096, 64))
+    for_eight = len(tuned)
+    compiled(layers(16), x=normal(4096, 64))
+    assert len(tuned) == 2 * for_eight < 16

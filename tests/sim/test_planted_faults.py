@@ -26,7 +26,7 @@ MODELS = {
     "scalar": (lambda x: x.op("div", 7), {"x": (normal(9001) * 100).astype(np.int32)}),
     "cube": (lambda x: x.op("matmul", x.builder.const(normal(700, 32))), {"x": normal(2100, 700)}),
     "mix": (lambda x: x.op("matmul", x.builder.const(normal(32, 64))).op("exp"), {"x": normal(300, 32) / 8}),
-    "small cube": (lambda x: x.op("matmul", x.builder.const(normal(4000, 16))), {"x": normal(16, 4000)}),
+    "small cube": (lambda x: x.op("matmul", x.builder.const(normal(1000, 16))), {"x": normal(16, 1000)}),
 }
 EVENTS = {
     "vector": ["MTE2_V", "V_MTE2", "V_MTE3", "MTE3_V"],

@@ -125,8 +125,7 @@ class DotSelector:
         m = writer.let("m", ranges[0].count * ranges[1].count)
         piece = Piece(*ranges, m, writer.let("m_padded", padded(m)))
         left, right = self._left_block(places, piece), self._right_block(places, piece.columns)
-        origin = dot.result.base.origin
-        writer.emit(Comment(f"{origin.op} ({origin.where})"))
+        writer.emit(Comment(str(dot.result.base.origin)))
         if not self.bias_stays:
             self._load_bias(places, piece.columns)
         most = ceil_div(dot.channels.size, size)

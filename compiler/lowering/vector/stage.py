@@ -195,7 +195,7 @@ class MapSelector:
     def _announce(self, node: Node) -> None:
         if self.announced.get(self.builder.scope) is not node.origin:
             self.announced[self.builder.scope] = node.origin
-            self.builder.emit(Comment(f"{node.origin.op} ({node.origin.where})"))
+            self.builder.emit(Comment(str(node.origin)))
 
     def _compute(self, term: Term) -> UbValue:
         builder = self.builder
