@@ -1,26 +1,37 @@
-"""Prints the time model's error on published measurements, or fits its constants afresh."""
+"""Prints the time model's error on device measurements, or fits its constants afresh."""
+
+from pathlib import Path
 
 import click
 from calibration import load_rows
+from calibration.compiled import compare_compiled
 from calibration.fit import FREE, fit
-from calibration.report import compare, format_table
+from calibration.report import compare, format_rows, format_summary
+from suite.table import rewrite_section
 
-HEADINGS = {"check": "Held out", "fit": "Used for fitting", "supply": "Supplying a constant"}
+PAGE = Path(__file__).parents[1] / "docs/timing.md"
 
 
 @click.command(help=__doc__)
-@click.option("--fit", "refit", is_flag=True, help="Print the constants that suit the odd rows best.")
-def main(refit: bool) -> None:
+@click.option("--rows", "each", is_flag=True, help="Print every row instead.")
+@click.option("--fit", "refit", is_flag=True, help="Print the constants that suit the odd rows best instead.")
+@click.option("--update-docs", is_flag=True, help="Rewrite the tables of docs/timing.md.")
+def main(each: bool, refit: bool, update_docs: bool) -> None:
     rows = load_rows()
     if refit:
         chips = fit(rows)
-        for name, archs in FREE:
+        for name, parts in FREE:
+            values = {f"{getattr(chips[part], name):.3g}": part for part in reversed(parts)}
             click.echo(
-                f"{'/'.join(arch.name for arch in archs):8} {name} = {getattr(chips[archs[0]], name):.3g}"
+                f"{name}: {', '.join(f'{value} on {part}' for value, part in reversed(values.items()))}"
             )
-        return
-    for use, heading in HEADINGS.items():
-        click.echo(f"### {heading}\n\n{format_table(compare([row for row in rows if row.use == use]))}\n")
+    elif each:
+        click.echo(format_rows(compare(rows)).markdown())
+    else:
+        for name, table in (("error", format_summary(compare(rows))), ("compiled", compare_compiled())):
+            click.echo(f"{table.markdown()}\n")
+            if update_docs:
+                rewrite_section(PAGE, name, table.markdown())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Published kernels rebuilt in the kernel IR, to fit the time model and to measure its error.
+"""Measured kernels rebuilt in the kernel IR, to fit the time model and to measure its error.
 
 `rebuild(find_row("add-a2-case6")).time()` times a vendor's schedule with our model.
 """

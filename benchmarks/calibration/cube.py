@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from ascforge.compiler.lowering.cube.stage import without_fixpipe_flags
 from ascforge.compiler.lowering.finish import finish_section
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir.dtypes import DType
@@ -13,8 +12,8 @@ from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
 from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, UNIT_FLIP, UNIT_KEEP, Fixpipe, Mmad
 from ascforge.ir.isa.cube_loads import Load2D, Load2DV2, Load3D, Nd2Nz, Slide
-from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, PipeBarrier
-from ascforge.ir.kernel import Let, Section
+from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag, Flag, PipeBarrier
+from ascforge.ir.kernel import Block, If, Let, Loop, Section
 from ascforge.ir.target import Arch, Memory, Pipe, Target, Unit
 
 from .copies import piece
@@ -110,8 +109,16 @@ def matmul(
     target = with_whole_memories(target)
     section = finish_section(writer.finish(), target, depth=1)
     if unit_flag:
-        section = replace(section, body=without_fixpipe_flags(section.body))
+        section = replace(section, body=_without_fixpipe_flags(section.body))
     return tensors.launch("matmul", target, [section, *([_gelu_section(grid, c, target)] if gelu else [])])
+
+
+def _without_fixpipe_flags(block: Block) -> Block:
+    return tuple(
+        replace(part, body=_without_fixpipe_flags(part.body)) if isinstance(part, Loop | If) else part
+        for part in block
+        if not (isinstance(part, Flag) and Pipe.FIX in (part.event.source, part.event.destination))
+    )
 
 
 def _gelu_section(grid: _Grid, result: Window, target: Target) -> Section:

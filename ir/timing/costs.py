@@ -17,11 +17,12 @@ from ascforge.ir.isa.operands import Repeats
 from ascforge.ir.isa.scalar import ReadScalar, ScalarLoop
 from ascforge.ir.isa.vector import Cast, Compare, Elementwise, HighLevel, Select, VectorInstruction
 from ascforge.ir.kernel import Buffer
-from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Arch, Memory
+from ascforge.ir.target import BLOCK_BYTES, Arch, Memory
 from ascforge.ir.timing import constants
 from ascforge.ir.timing.accesses import GlobalCopy, divisor, inline, rows_of
 from ascforge.ir.timing.banks import Stream, repeat_cycles
-from ascforge.ir.timing.constants import Chip, VectorCost
+from ascforge.ir.timing.constants import Chip
+from ascforge.ir.timing.vector_rates import PARTIAL_REPEAT, lanes_of, vector_cost
 
 
 class Cost(NamedTuple):
@@ -60,10 +61,6 @@ class CostTable:
             case SetL2CacheHint():
                 return _linear(0, 0)
         raise _unknown(instruction)
-
-    def vector_cost(self, call: VectorInstruction) -> VectorCost:
-        name = call.name if isinstance(call, Elementwise | HighLevel) else type(call).__name__
-        return self.chip.vector.get(name, self.chip.simple_call)
 
     def _global_copy(self, access: GlobalCopy, own: float, shared: float) -> Cost:
         chip, copy = self.chip, access.instruction
@@ -125,7 +122,7 @@ class CostTable:
         return Cost((mmad.m, mmad.n, mmad.k), cycles)
 
     def _vector(self, call: VectorInstruction) -> Cost:
-        slope = self.vector_cost(call).slope
+        slope = vector_cost(call, self.arch).slope
         match call:
             case Elementwise(extent=Repeats() as repeats) | Copy(repeats=repeats):
                 return self._strided(call, repeats, slope)
@@ -133,13 +130,13 @@ class CostTable:
                 return _linear(call.times, slope)
             case Elementwise(extent=count) | Compare(count=count):
                 assert not isinstance(count, Repeats)
-                slope = max(slope, self._bank_cycles(call, ((1, 8),) * 3, 8))
+                slope = self._in_banks(call, slope, ((1, 8),) * 3, 8)
             case Cast() | Select() | Gather() | Duplicate() | CreateVecIndex() | HighLevel():
                 count = call.count
             case _:
                 raise _unknown(call)
-        lanes = REPEAT_BYTES // max(operand.dtype.size for operand in (call.dst, *call.sources))
-        partial = constants.PARTIAL_REPEAT if len(call.reads) == 2 else 0
+        lanes = lanes_of(call)
+        partial = PARTIAL_REPEAT if len(call.reads) == 2 else 0
         return Cost((count,), lambda n: (max(ceil_div(n, lanes), 0) * slope + partial * (n % lanes > 0), 0))
 
     def _strided(self, call: VectorInstruction, repeats: Repeats, slope: float) -> Cost:
@@ -147,14 +144,14 @@ class CostTable:
 
         def cycles(mask: int, times: int) -> tuple[float, float]:
             blocks = max(ceil_div(mask * call.dst.dtype.size, BLOCK_BYTES), 1)
-            return max(times, 0) * max(slope, self._bank_cycles(call, strides, blocks)), 0
+            return max(times, 0) * self._in_banks(call, slope, strides, blocks), 0
 
         return Cost((repeats.mask, repeats.times), cycles)
 
-    def _bank_cycles(
-        self, call: VectorInstruction, strides: tuple[tuple[int, int], ...], blocks: int
+    def _in_banks(
+        self, call: VectorInstruction, slope: float, strides: tuple[tuple[int, int], ...], blocks: int
     ) -> float:
-        """At the addresses of the first trip, as a mean over the slots."""
+        """The slope with bank conflicts: at the addresses of the first trip, as a mean over the slots."""
         windows = (call.dst, *call.reads)
         buffers = [self.buffers[window.name] for window in windows]
         starts = [(b.address or 0) + _first_offset(w) for b, w in zip(buffers, windows, strict=True)]
@@ -166,7 +163,9 @@ class CostTable:
                 for start, buffer, stride in zip(starts, buffers, strides, strict=False)
             )
             total += repeat_cycles(self.arch, None if isinstance(call, Compare) else dst, sources, blocks)
-        return total / slots
+        if self.arch is Arch.A2 and len(call.reads) == 2:
+            return slope * total / slots  # in pto-isa's fits, conflicts double the time of Add and Div alike
+        return max(slope, total / slots)
 
 
 def _first_offset(window: Window) -> int:

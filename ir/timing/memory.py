@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ascforge.ir.expr import CORE, variables
 from ascforge.ir.timing.accesses import GlobalCopy
-from ascforge.ir.timing.constants import BYPASS_MOST_SPARED, BYPASS_SPARES, Chip
+from ascforge.ir.timing.constants import MOST_BYPASSED, Chip
 from ascforge.ir.timing.l2 import L2Contents, miss_ratios
 
 _REREAD = 1.5
@@ -68,7 +68,7 @@ def route_copies(
     fetched = sum(moved[copy] * share for copy, share in missed.items())
 
     bypassed = sum(read.get(name, 0) for name in {copy.tensor for copy in copies if copy.bypasses})
-    spared = min(results, overflow, BYPASS_SPARES * bypassed, BYPASS_MOST_SPARED, chip.l2_bytes)
+    spared = min(results, overflow, chip.bypass_spares * min(bypassed, MOST_BYPASSED), chip.l2_bytes)
     unkept = max(results - chip.l2_bytes, 0)
     pushed_out = max(evicted * (results - spared), unkept)
     cold = sum(nbytes * (1 - l2.share_of(name)) for name, nbytes in read.items())

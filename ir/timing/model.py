@@ -15,12 +15,11 @@ from ascforge.ir.timing.costs import CostTable
 from ascforge.ir.timing.l2 import L2Contents
 from ascforge.ir.timing.limit import limit_us
 from ascforge.ir.timing.memory import MemoryTraffic, route_copies
-from ascforge.ir.timing.outline import Outline
+from ascforge.ir.timing.outline import Outline, Region
 from ascforge.ir.timing.rates import core_load_rate, launch_us
 from ascforge.ir.timing.timeline import PIPES, PipeSpan, Timeline, play_together
-from ascforge.ir.timing.unroll import COUPLED_STRIDE, Unroller
+from ascforge.ir.timing.unroll import Unroller, find_cuts
 
-_FEWEST_COUPLED_TRIPS = 8
 _MEMORY_BOUND = 0.85
 """The share of the busiest pipe's time that the memory system must need to be named as the bound."""
 
@@ -149,19 +148,22 @@ def _prepare(
 def _play_whole(
     cores: Sequence[_TimedCore], target: Target, room: int
 ) -> tuple[list[float], tuple[PipeSpan, ...]]:
-    """The end and each lane's busy time. Coupled loops are played at two lengths and extrapolated."""
-    times, dropped, spans = _play(cores, target, room, _FEWEST_COUPLED_TRIPS + COUPLED_STRIDE)
-    if dropped:
-        shorter = _play(cores, target, 0, _FEWEST_COUPLED_TRIPS)[0]
-        times = [t + (t - s) * dropped / COUPLED_STRIDE for t, s in zip(times, shorter, strict=True)]
+    """The end and each lane's busy time. Long coupled loops are played at two lengths and extrapolated."""
+    cuts = find_cuts([(core.number, core.outline.parts) for core in cores])
+    dropped = {loop: cut.trips for cut in cuts for loop in cut.loops}
+    played, spans = _play(cores, target, room, dropped)
+    times = played
+    for loops, trips, stride in cuts:
+        shorter, _ = _play(cores, target, 0, dropped | dict.fromkeys(loops, trips + stride))
+        gains = (more - fewer for more, fewer in zip(played, shorter, strict=True))
+        times = [time + gain * trips / stride for time, gain in zip(times, gains, strict=True)]
     return times, spans
 
 
 def _play(
-    cores: Sequence[_TimedCore], target: Target, room: int, coupled_trips: int
-) -> tuple[list[float], int, tuple[PipeSpan, ...]]:
-    unrollers = [Unroller(core.number, core.period, coupled_trips) for core in cores]
-    traces = [unroller.unroll(core.outline.parts) for unroller, core in zip(unrollers, cores, strict=True)]
+    cores: Sequence[_TimedCore], target: Target, room: int, dropped: Mapping[Region, int]
+) -> tuple[list[float], tuple[PipeSpan, ...]]:
+    traces = [Unroller(core.number, core.period, dropped).unroll(core.outline.parts) for core in cores]
     timelines = [Timeline(core.outline.flags, core.lanes, target.clock_mhz, room) for core in cores]
     if len(cores) == 1:
         timelines[0].play(traces[0])
@@ -169,7 +171,7 @@ def _play(
         play_together(timelines, traces, HAND_OVER)
     cycles = [max(line.end for line in timelines), *(busy for line in timelines for busy in line.busy)]
     spans = tuple(span for line in timelines for span in line.spans)
-    return [c / target.clock_mhz for c in cycles], max(unroller.dropped for unroller in unrollers), spans
+    return [c / target.clock_mhz for c in cycles], spans
 
 
 def _bound(busy_us: Mapping[str, float], traffic: MemoryTraffic) -> str:

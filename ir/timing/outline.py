@@ -14,6 +14,7 @@ from ascforge.ir.target import Pipe
 from ascforge.ir.timing.constants import CALL_ISSUE, FLAG_ISSUE, SCALAR_STATEMENT
 from ascforge.ir.timing.costs import CostTable
 from ascforge.ir.timing.timeline import FIRST_FLAG, PIPES, PipeStep, StepKind, Steps
+from ascforge.ir.timing.vector_rates import vector_cost
 
 _IDS = 8
 
@@ -31,8 +32,10 @@ class VaryingStep:
     made: dict[tuple[int, ...], PipeStep] = field(default_factory=dict)
 
 
-@dataclass
+@dataclass(eq=False)
 class Region:
+    """A loop or a branch."""
+
     head: Loop | If
     body: list["Part"]
     couples: bool
@@ -70,17 +73,17 @@ class Outline:
                 self.issue += SCALAR_STATEMENT * (not isinstance(statement.value, int))
                 parts.append(statement)
             elif isinstance(statement, Loop | If):
-                parts += self._scope(statement)
+                parts += self._region(statement)
             else:
                 parts.append(self._instruction(statement))
         return parts
 
-    def _scope(self, head: Loop | If) -> list[Part]:
+    def _region(self, head: Loop | If) -> list[Part]:
         entry, crossings = PipeStep(StepKind.WORK, 0, self._issued(SCALAR_STATEMENT)), self.crossings
         if isinstance(head, Loop):
             self.issue, self.run = SCALAR_STATEMENT, None
             if first := _first_of_independent_calls(head):
-                fixed = self.costs.vector_cost(first).fixed
+                fixed = vector_cost(first, self.costs.arch).fixed
                 entry, self.run = entry._replace(pipe=PIPES.index(Pipe.V), cycles=fixed), (set(), set())
         body = self._block(head.body)
         return [entry, Region(head, body, self.crossings > crossings)]
@@ -133,7 +136,7 @@ class Outline:
             self.run[1].add(written)
             return 0
         self.run = reads, {written}
-        return self.costs.vector_cost(call).fixed
+        return vector_cost(call, self.costs.arch).fixed
 
 
 def _first_of_independent_calls(loop: Loop) -> VectorInstruction | None:

@@ -2,31 +2,41 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from ascforge.ir.expr import CORE, Var, evaluate
+from ascforge.ir.expr import CORE, Binary, Expr, Var, evaluate, variables
 from ascforge.ir.kernel import If, Let, Loop
+from ascforge.ir.timing.accesses import inline
 from ascforge.ir.timing.outline import Part, Region, VaryingStep
 from ascforge.ir.timing.timeline import PipeStep, Repeat, Steps
 
-COUPLED_STRIDE = 12
-"""Trips are left out in multiples of this, which keeps the turn of a ring of 2, 3 or 4 slots."""
 _CYCLE_TRIPS = 6
 """How many trips stand for a loop whose tails come round."""
+_FEWEST_COUPLED_TRIPS = 8
+_RING_TRIPS = 12
+"""After this many trips a ring of 2, 3 or 4 slots is back at the same slot."""
+
+
+class Cut(NamedTuple):
+    """What can be left out of a long loop with cross-core flags, and of its partner in the other section."""
+
+    loops: tuple[Region, ...]
+    trips: int
+    stride: int
+    """The trips after which the loops repeat themselves. `trips` is a multiple of it."""
 
 
 class Unroller:
     """`period` is the number of trips after which every buffer is back in its first slot.
 
-    An outermost loop with cross-core flags cannot be skipped by one core alone. It is cut to about
-    `coupled_trips` trips instead, and `dropped` says how many were left out.
+    A loop with cross-core flags cannot be skipped by one core alone. `dropped` says how many trips to
+    leave out of the middle of such loops, so that both sections leave out the same.
     """
 
-    def __init__(self, core: int, period: int, coupled_trips: int) -> None:
+    def __init__(self, core: int, period: int, dropped: Mapping[Region, int]) -> None:
         self.env = defaultdict(int, {CORE.name: core})  # an index loaded at run time counts as 0
-        self.period, self.coupled_trips = period, coupled_trips
-        self.dropped = 0
-        self.inside_coupled = False
+        self.period, self.dropped = period, dropped
 
     def unroll(self, parts: list[Part]) -> list[PipeStep | Repeat]:
         steps: list[PipeStep | Repeat] = []
@@ -40,43 +50,91 @@ class Unroller:
             elif isinstance(part, Let):
                 env[part.var.name] = evaluate(part.value, env)
             else:
-                steps += self._scope(part)
+                steps += self._region(part)
         return steps
 
-    def _scope(self, scope: Region) -> Steps:
-        if isinstance(scope.head, If):
-            return self.unroll(scope.body) if evaluate(scope.head.condition, self.env) else ()
-        if scope.couples:
-            return self._coupled(scope, scope.head)
-        key = tuple([self.env[name] for name in scope.needs])
-        if key not in scope.made:
-            scope.made[key] = self._rolled(scope, scope.head)
-        return scope.made[key]
+    def _region(self, region: Region) -> Steps:
+        if isinstance(region.head, If):
+            return self.unroll(region.body) if evaluate(region.head.condition, self.env) else ()
+        if region.couples:
+            return self._coupled(region, region.head)
+        key = tuple([self.env[name] for name in region.needs])
+        if key not in region.made:
+            region.made[key] = self._rolled(region, region.head)
+        return region.made[key]
 
-    def _rolled(self, scope: Region, loop: Loop) -> Steps:
+    def _rolled(self, region: Region, loop: Loop) -> Steps:
         """The first and last trips are often special, so they are always taken as they are."""
         count = evaluate(loop.count, self.env)
-        window = math.lcm(self.period, _CYCLE_TRIPS) if scope.cyclic else self.period
+        window = math.lcm(self.period, _CYCLE_TRIPS) if region.cyclic else self.period
         times, spare = divmod(count - 2, window)
         if times < 2:
-            return self._trips(scope, loop, range(count))
-        head = self._trips(scope, loop, range(1 + spare))
-        middle = self._trips(scope, loop, range(1 + spare, 1 + spare + window))
-        return [*head, Repeat(middle, times), *self._trips(scope, loop, [count - 1])]
+            return self._trips(region, loop, range(count))
+        head = self._trips(region, loop, range(1 + spare))
+        centre = 1 + spare + times // 2 * window  # where trips that grow steadily are at their mean
+        middle = self._trips(region, loop, range(centre, centre + window))
+        return [*head, Repeat(middle, times), *self._trips(region, loop, [count - 1])]
 
-    def _coupled(self, scope: Region, loop: Loop) -> Steps:
-        count, outermost = evaluate(loop.count, self.env), not self.inside_coupled
-        dropped = max(count - self.coupled_trips, 0) // COUPLED_STRIDE * COUPLED_STRIDE if outermost else 0
-        self.dropped = max(self.dropped, dropped)
+    def _coupled(self, region: Region, loop: Loop) -> Steps:
+        count, dropped = evaluate(loop.count, self.env), self.dropped.get(region, 0)
         half = (count - dropped) // 2
-        self.inside_coupled = True
-        steps = self._trips(scope, loop, [*range(half), *range(half + dropped, count)])
-        self.inside_coupled = not outermost
-        return steps
+        return self._trips(region, loop, [*range(half), *range(half + dropped, count)])
 
-    def _trips(self, scope: Region, loop: Loop, trips: Iterable[int]) -> list[PipeStep | Repeat]:
+    def _trips(self, region: Region, loop: Loop, trips: Iterable[int]) -> list[PipeStep | Repeat]:
         steps: list[PipeStep | Repeat] = []
         for trip in trips:
             self.env[loop.var.name] = trip
-            steps += self.unroll(scope.body)
+            steps += self.unroll(region.body)
         return steps
+
+
+def find_cuts(sections: Sequence[tuple[int, list[Part]]]) -> list[Cut]:
+    """Of each section, the core that is timed and its outline.
+
+    Partners may differ by a few trips, as software pipelining makes them. Sections whose long loops do not
+    pair off get no cuts, and are played whole.
+    """
+    long = [list(_long_coupled_loops(parts, defaultdict(int, {CORE.name: core}))) for core, parts in sections]
+    if len(set(map(len, long))) > 1:
+        return []
+    cuts = []
+    for partners in zip(*long, strict=True):
+        loops, counts, turns = zip(*partners, strict=True)
+        if max(counts) - min(counts) > _FEWEST_COUPLED_TRIPS:
+            return []
+        stride = math.lcm(_RING_TRIPS, *turns)
+        if (strides := (min(counts) - _FEWEST_COUPLED_TRIPS) // stride - 1) > 0:
+            cuts.append(Cut(loops, strides * stride, stride))
+    return cuts
+
+
+def _long_coupled_loops(parts: list[Part], env: dict[str, int]) -> Iterator[tuple[Region, int, int]]:
+    """The outermost ones, each with its trips and those after which its branches repeat."""
+    for part in parts:
+        if isinstance(part, Let):
+            env[part.var.name] = evaluate(part.value, env)
+        elif isinstance(part, Region) and part.couples:
+            if isinstance(part.head, If):
+                if evaluate(part.head.condition, env):
+                    yield from _long_coupled_loops(part.body, env)
+            elif (trips := evaluate(part.head.count, env)) >= _FEWEST_COUPLED_TRIPS + 2 * _RING_TRIPS:
+                known: dict[str, Expr] = {**env, part.head.var.name: part.head.var}
+                yield part, trips, math.lcm(*_branch_periods(part.body, known))
+
+
+def _branch_periods(parts: list[Part], known: dict[str, Expr]) -> Iterator[int]:
+    """A nest that is flattened into one loop has stages that run once in so many trips."""
+    for part in parts:
+        if isinstance(part, Let):
+            known[part.var.name] = inline(part.value, known)
+        elif isinstance(part, Region) and isinstance(part.head, If):
+            yield from _moduli(inline(part.head.condition, known))
+            yield from _branch_periods(part.body, known)
+
+
+def _moduli(expr: Expr) -> Iterator[int]:
+    if isinstance(expr, Binary):
+        if expr.op == "%" and variables(expr.left) and not variables(expr.right):
+            yield evaluate(expr.right, {})
+        yield from _moduli(expr.left)
+        yield from _moduli(expr.right)

@@ -1,4 +1,5 @@
 import json
+import math
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +17,15 @@ from ascforge.runtime.sim import run_sim
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
 
-from calibration import copies, cube, fit, load_rows, rebuild, vector  # noqa: E402
-from calibration.report import compare, format_table, median_and_worst  # noqa: E402
+from calibration import copies, cube, fit, load_rows, rebuild, streams, vector  # noqa: E402
+from calibration.library import load_library  # noqa: E402
+from calibration.report import BANDS, compare, format_summary, median_and_worst  # noqa: E402
 
 A2, A950 = find_target("a2"), find_target("950pr")
+
+
+def examples():
+    return [row for row in load_rows() if row.builder != "stream"]
 
 
 @pytest.fixture(scope="module")
@@ -27,43 +33,55 @@ def results():
     return compare(load_rows())
 
 
-@pytest.fixture(scope="module")
-def held_out(results):
-    return [result for result in results if result.row.use == "check"]
+@pytest.mark.parametrize("band", BANDS)
+def test_the_median_error_on_held_out_elementwise_work(results, band):
+    held_out = [r for r in results if (r.row.builder, r.row.use, r.band) == ("stream", "check", band)]
+    assert len(held_out) >= 8
+    assert median_and_worst(held_out)[0] <= 0.12
 
 
-def test_the_median_error_on_held_out_rows(held_out):
-    assert len(held_out) >= 15
-    assert median_and_worst(held_out)[0] <= 0.15
+def test_the_error_on_the_examples_that_were_not_fitted(results):
+    median, worst = median_and_worst([r for r in results if r.row.builder != "stream" and r.row.use != "fit"])
+    assert median <= 0.10 and worst <= 0.35
 
 
-def test_the_worst_error_on_held_out_rows(held_out):
-    assert median_and_worst(held_out)[1] <= 0.35
-
-
-@pytest.mark.parametrize("use", ["check", "fit", "supply"])
-def test_the_manual_has_the_current_table(results, use):
-    table = format_table([result for result in results if result.row.use == use])
-    assert table in (ROOT / "docs" / "timing.md").read_text(encoding="utf-8")
+def test_the_manual_has_the_current_table(results):
+    assert format_summary(results).markdown() in (ROOT / "docs" / "timing.md").read_text(encoding="utf-8")
 
 
 def test_the_fit_sees_only_the_odd_rows():
-    rows = load_rows()
+    rows = examples()
     assert [row for row in rows if row.use == "fit"] == sorted(rows, key=lambda row: row.id)[::2]
     few = [row for row in rows if row.id in ("copy-ub-a2a3-s2", "copy-ub-a2a3-s3")]
     spoilt = [row if row.use == "fit" else replace(row, time_us=1.0) for row in few]
     chips = fit.fit(spoilt)
     assert chips == fit.fit(few)
-    assert few[0].modelled_us(rebuild(few[0]), chips[A2.arch]) == pytest.approx(few[0].time_us, rel=0.01)
+    assert few[0].modelled_us(rebuild(few[0]), chips[A2.part]) == pytest.approx(few[0].time_us, rel=0.01)
 
 
 def test_the_rows_are_the_published_ones(shared):
     published = {row["id"]: row for row in json.loads((shared / "target" / "measured.json").read_bytes())}
-    for row in load_rows():
+    for row in examples():
         original = published[row.id]
         assert row.time_us == original["time_us"]
         assert row.source == "{source_repo}:{source_path}:{source_line}".format(**original)
         assert rebuild(row).kernel.blocks == original["cores"]
+
+
+def test_the_rows_from_networks_are_the_published_ones_in_their_places(shared):
+    def order(row):
+        tensors = row["inputs"] + row["outputs"]
+        nbytes = sum(streams.DTYPES[dtype].size * math.prod(shape) for dtype, shape in tensors)
+        return row["op"], row["part"], nbytes, json.dumps(row["inputs"])
+
+    lines = (shared / "target" / "device-times.jsonl").read_text(encoding="utf-8").splitlines()
+    published = {
+        f"{row['op']}-{place}": (row["part"], row["inputs"], row["blocks"], row["us"])
+        for place, row in enumerate(sorted(map(json.loads, lines), key=order), start=1)
+        if row["op"] in ("add", "mul", "cast", "matmul")
+    }
+    ours = (row for row in load_library() if row.source == "msopmodeling")
+    assert {row.id: (row.part, row.inputs, row.blocks, row.time_us) for row in ours} == published
 
 
 def test_every_rebuilt_kernel_is_legal():
@@ -90,6 +108,11 @@ def matmul(target, **options):
 
 
 SMALL = {
+    "stream": (lambda: streams.stream(A2, "maximum", ["bf16"] * 2, "bf16", 20001, 3), np.maximum),
+    "sigmoid": (
+        lambda: streams.stream(A950, "sigmoid", ["f32"], "f32", 70, 8),
+        lambda x: 1 / (1 + np.exp(-x)),
+    ),
     "add": (lambda: vector.add(A2, (7, 1024), 3, 768, 2, True, (0, 256, 0)), np.add),
     "gelu": (lambda: vector.gelu(A950, (16, 128), (8, 64), 2, 2), gelu),
     "strips": (

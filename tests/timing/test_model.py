@@ -8,14 +8,16 @@ from program_tools import compiled
 from ascforge.codegen.emit import emit_kernel
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import KernelError
-from ascforge.ir.expr import CORE, Var, evaluate, less
+from ascforge.ir.expr import CORE, Var, equal, evaluate, less
 from ascforge.ir.graph import Graph, Origin
+from ascforge.ir.isa.arrange import Gather
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.cache import SetL2CacheHint
+from ascforge.ir.isa.calls import CALLS
 from ascforge.ir.isa.copies import DataCopyPad
 from ascforge.ir.isa.scalar import ScalarLoop
 from ascforge.ir.isa.sync import CrossCoreSetFlag, CrossCoreWaitFlag
-from ascforge.ir.isa.vector import Elementwise
+from ascforge.ir.isa.vector import Elementwise, HighLevel
 from ascforge.ir.kernel import If, Kernel, Loop, Section
 from ascforge.ir.program import Role
 from ascforge.ir.target import Arch, Memory, Pipe, Unit, find_target
@@ -24,6 +26,7 @@ from ascforge.ir.timing.accesses import find_accesses
 from ascforge.ir.timing.banks import Stream, repeat_cycles
 from ascforge.ir.timing.constants import chip_of
 from ascforge.ir.timing.unroll import Unroller
+from ascforge.ir.timing.vector_rates import vector_cost
 from ascforge.ir.traffic import moved_bytes
 from ascforge.runtime.diff.check import diff
 from ascforge.runtime.sim import run_sim
@@ -79,11 +82,11 @@ def program(request):
 def test_extrapolation_agrees_with_walking_every_trip(program, monkeypatch):
     quick = [time.estimated_us for time in time_program(program)]
 
-    def every_trip(self, scope, loop):
-        return self._trips(scope, loop, range(evaluate(loop.count, self.env)))
+    def every_trip(self, region, loop):
+        return self._trips(region, loop, range(evaluate(loop.count, self.env)))
 
     monkeypatch.setattr(Unroller, "_rolled", every_trip)
-    monkeypatch.setattr(model, "_FEWEST_COUPLED_TRIPS", 10**9)
+    monkeypatch.setattr(model, "find_cuts", lambda sections: [])
     assert quick == pytest.approx([time.estimated_us for time in time_program(program)], rel=0.03)
 
 
@@ -151,7 +154,7 @@ def test_only_a_dependent_call_pays_its_fixed_part(target):
     first = Elementwise(y, (x,), "Abs", 4096)
     alone = cycles(bench, [first])
     assert cycles(bench, [first, Elementwise(z, (x,), "Abs", 4096)]) - alone == pytest.approx(64)
-    fixed = chip_of(bench.target).simple_call.fixed
+    fixed = vector_cost(first, bench.target.arch).fixed
     assert cycles(bench, [first, Elementwise(z, (y,), "Abs", 4096)]) - alone == pytest.approx(64 + fixed)
 
 
@@ -200,12 +203,12 @@ def test_short_and_unaligned_rows_cost_more():
 def test_a_ring_lets_the_two_sections_overlap(trips):
     bench = Bench()
     x, g = bench.buffer("x", F32, 2**15), bench.tensor("g", F32, 2**15, Role.INPUT)
-    produce, consume = copy(x, g, 2**15), Elementwise(x, (x, x), "Div", 2**15)
+    produce, consume = copy(x, g, 2**15), [Elementwise(x, (x, x), "Div", 2**15)] * 2
 
     def ring(slots):
         wait = If(less(slots - 1, STEP), (CrossCoreWaitFlag(1),))
         cube = Loop(STEP, trips, (wait, produce, CrossCoreSetFlag(Pipe.MTE2, 0)))
-        vector = Loop(STEP, trips, (CrossCoreWaitFlag(0), consume, CrossCoreSetFlag(Pipe.V, 1)))
+        vector = Loop(STEP, trips, (CrossCoreWaitFlag(0), *consume, CrossCoreSetFlag(Pipe.V, 1)))
         return timed(bench, [cube], [vector])
 
     serial, overlapped = ring(1), ring(2)
@@ -213,6 +216,75 @@ def test_a_ring_lets_the_two_sections_overlap(trips):
     assert overlapped.bound == "vector V"
     assert overlapped.busy_us["vector V"] < overlapped.estimated_us - overlapped.launch_us < 0.75 * both
     assert serial.estimated_us - serial.launch_us > both
+
+
+def exchange(bench, trips, lag=0, every=1):
+    """Flags both ways. The vector core is `lag` trips behind, and has more to do on one trip in `every`."""
+    x, g = bench.buffers["x"].window, Window("g", Memory.GM, F32)
+    wait = If(less(1, STEP), (CrossCoreWaitFlag(1),))
+    cube = Loop(STEP, trips, (wait, copy(x, g, 2**12), CrossCoreSetFlag(Pipe.MTE2, 0)))
+    rare = If(equal((STEP - lag) % every, every - 1), (Elementwise(x, (x,), "Exp", 2**15),))
+    work = (CrossCoreWaitFlag(0), Elementwise(x, (x,), "Abs", 2**12), rare, CrossCoreSetFlag(Pipe.V, 1))
+    return cube, Loop(STEP, trips + lag, (If(less(lag - 1, STEP), work),))
+
+
+@pytest.mark.parametrize(
+    "loops",
+    [
+        [{"trips": 43, "lag": 1}],
+        [{"trips": 31, "lag": 2}],
+        [{"trips": 640, "lag": 1, "every": 32}],
+        [{"trips": 700, "every": 7}],
+        [{"trips": 500, "every": 5}, {"trips": 60}],
+    ],
+    ids=str,
+)
+def test_pipelined_loops_are_extrapolated_as_they_play(loops, monkeypatch):
+    bench = Bench()
+    bench.buffer("x", F32, 2**15), bench.tensor("g", F32, 2**15, Role.INPUT)
+    bodies = list(zip(*(exchange(bench, **loop) for loop in loops), strict=True))
+    quick = cycles(bench, *bodies)
+    monkeypatch.setattr(model, "find_cuts", lambda sections: [])
+    assert quick == pytest.approx(cycles(bench, *bodies), rel=0.01)
+
+
+def test_an_inner_loop_that_grows_with_the_outer_one():
+    bench = Bench()
+    x = bench.buffer("x", F32, 4096)
+    inner = Loop(Var("key"), STEP + 1, (Elementwise(x, (x,), "Abs", 4096),))
+    assert cycles(bench, [Loop(STEP, 200, (inner,))]) == pytest.approx(88 * 200 * 201 / 2, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "dtype", "per_cycle"),
+    [
+        ("a2", "Abs", F16, 128),
+        ("a2", "Exp", F16, 32),
+        ("a2", "Sqrt", F32, 32),
+        ("a2", "Gather", F16, 5),
+        ("a2", "Gather", F32, 5),
+        ("950pr", "Ln", F16, 16),
+        ("950pr", "Abs", F32, 64),
+        ("950pr", "Abs", DType.I32, 32),
+        ("950pr", "Gather", F32, 32),
+    ],
+)
+def test_vector_calls_run_at_their_documented_rates(target, name, dtype, per_cycle):
+    bench = Bench(target)
+    x, y, offsets = (bench.buffer(*pair, 8192) for pair in [("x", dtype), ("y", dtype), ("at", DType.U32)])
+
+    def call(count):
+        return Gather(y, (x, offsets), count) if name == "Gather" else Elementwise(y, (x,), name, count)
+
+    assert cycles(bench, [call(8192)]) - cycles(bench, [call(4096)]) == pytest.approx(4096 / per_cycle)
+
+
+@pytest.mark.parametrize("arch", Arch)
+@pytest.mark.parametrize("name", [name for name, call in CALLS.items() if call.scratch])
+def test_a_high_level_call_costs_more_than_a_division(name, arch):
+    x, scratch = Window("x", Memory.UB, F32), Window("scratch", Memory.UB, DType.U8)
+    division = vector_cost(Elementwise(x, (x, x), "Div", 64), arch)
+    assert vector_cost(HighLevel(x, (x,), name, scratch, 64), arch).slope > 2 * division.slope
 
 
 @pytest.mark.parametrize(
