@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ascforge.codegen.cpp_text import literal, needs_bits
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Binary, Expr, Symbolic, format_expr, variables
-from ascforge.ir.isa.base import Argument, Call, Scalar, Text, Window
+from ascforge.ir.isa.base import Argument, CppCall, Scalar, Text, Window
 from ascforge.ir.kernel import Section, instructions
 from ascforge.ir.target import Memory
 
@@ -34,7 +34,7 @@ class Speller:
         match argument:
             case str():
                 return argument
-            case Call(name, arguments):
+            case CppCall(name, arguments):
                 return f"{name}({', '.join(map(self.spell, arguments))})"
             case Text(template, arguments, helper):
                 if helper:

@@ -111,7 +111,7 @@ class Builder:
 
     def replay(self, node: Node, operands: Sequence[Value]) -> Value:
         """Repeats a node of another graph on new operands."""
-        if node.op == "input":
+        if node.is_input:
             return self.input(node.attrs["name"], node.type)
         if node.is_constant:
             return self.const(node.data)

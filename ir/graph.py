@@ -61,6 +61,10 @@ class Node:
         return self.type.dtype
 
     @property
+    def is_input(self) -> bool:
+        return self.op == "input"
+
+    @property
     def is_constant(self) -> bool:
         """Whether the value is known at compile time."""
         return self.op == "const"

@@ -22,7 +22,7 @@ def _problem(graph: Graph, node: Node, defined: set[Node]) -> str | None:
         return "it is listed twice"
     if not defined.issuperset(node.inputs):
         return "an operand is not defined before it"
-    if node.op == "input":
+    if node.is_input:
         return None if graph.inputs.get(node.attrs["name"]) is node else "it is not among the graph's inputs"
     if node.is_constant:
         matches = (node.data.dtype, node.data.shape) == (node.dtype.numpy, node.shape)

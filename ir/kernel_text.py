@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ascforge.ir.dtypes import format_shape
 from ascforge.ir.expr import format_expr
-from ascforge.ir.isa.base import Argument, Call, Scalar, Text, Window
+from ascforge.ir.isa.base import Argument, CppCall, Scalar, Text, Window
 from ascforge.ir.kernel import Block, Buffer, Comment, If, Kernel, Let, Loop, Section
 from ascforge.ir.program import LoweredProgram, Role
 from ascforge.ir.target import Memory
@@ -62,7 +62,7 @@ def _argument(argument: Argument, section: Section) -> str:
     match argument:
         case str():
             return argument
-        case Call(name, arguments):
+        case CppCall(name, arguments):
             return f"{name}({', '.join(_argument(inner, section) for inner in arguments)})"
         case Text(template, arguments):
             return template.format(*(_argument(inner, section) for inner in arguments))

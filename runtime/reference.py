@@ -25,7 +25,7 @@ def interpret(graph: Graph, inputs: Mapping[str, T], rule: Callable[[Node, list[
     uses = Counter(operand for node in graph.nodes for operand in node.inputs)
     values = {node: inputs[name] for name, node in graph.inputs.items()}
     for node in graph.nodes:
-        if node.op != "input":
+        if not node.is_input:
             values[node] = rule(node, [values[operand] for operand in node.inputs])
         for operand in node.inputs:
             uses[operand] -= 1
@@ -57,5 +57,5 @@ def subgraph(graph: Graph, outputs: Mapping[str, Node]) -> Graph:
     """Only what these nodes are computed from. It takes the same inputs."""
     layers = nx.bfs_layers(graph.dag.reverse(copy=False), list(outputs.values()))
     needed = {node for layer in layers for node in layer}
-    nodes = [node for node in graph.nodes if node in needed or node.op == "input"]
+    nodes = [node for node in graph.nodes if node in needed or node.is_input]
     return Graph(graph.name, nodes, graph.inputs, outputs, graph.names)

@@ -28,16 +28,8 @@ def _operations(node: Node) -> int:
         return 0
     kind = ops.lookup(node.op).kind
     if kind is Kind.CUBE:
-        return 2 * node.type.size * _terms(node)
+        return 2 * node.type.size * ops.cube.terms_of(node)
     return {Kind.ELEMENTWISE: node.type.size, Kind.REDUCE: node.inputs[0].type.size}.get(kind, 0)
-
-
-def _terms(product: Node) -> int:
-    left, right = product.inputs[:2]
-    if product.op == "cube_matmul":
-        return left.shape[-1]
-    channels: int = left.shape[3] // product.attrs["groups"]
-    return channels * right.shape[2] * right.shape[3]
 
 
 def describe_roofs(target: Target) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def bind_inputs(graph: Graph, values: Mapping[str, Constant]) -> Graph:
         _check(graph, name, array)
 
     def bind(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
-        if node.op == "input" and node.attrs["name"] in values:
+        if node.is_input and node.attrs["name"] in values:
             return builder.const(values[node.attrs["name"]])
         return None
 

@@ -87,7 +87,7 @@ def guard_reads(graph: Graph) -> Graph:
     %4 = select(%2, %3, 0)  ->   %4 = gather(%0, %3)
                                  %5 = select(%2, %4, 0)
     """
-    reads = [node for node in graph.nodes if node.op == "gather" and not node.inputs[1].is_constant]
+    reads = [node for node in graph.nodes if (at := ops.indices_of(node)) and not at.is_constant]
     scratch = Builder()
     guards = find_guards(scratch, graph.nodes, graph.outputs.values()) if reads else {}
     safe = {}

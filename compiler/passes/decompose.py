@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ascforge.compiler.passes.convolutions import is_zero_border, lower_conv, takes_bias
 from ascforge.compiler.passes.matmuls import lower_matmul, multiplies_on_cube
-from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
+from ascforge.compiler.passes.products import channel_axis, is_product, per_channel
 from ascforge.compiler.passes.transposed import lower_conv_transpose
 from ascforge.compiler.passes.widen_integers import widen_integers
 from ascforge.ir import ops
@@ -31,7 +31,7 @@ def decompose(graph: Graph) -> Graph:
     """
     while any(map(_is_compound, graph.nodes)):
         graph = rewrite(graph, _expand)
-    if any(node.op in PRODUCTS for node in graph.nodes):
+    if any(map(is_product, graph.nodes)):
         graph = _lower_products(graph)
     return widen_integers(graph)
 
@@ -39,7 +39,7 @@ def decompose(graph: Graph) -> Graph:
 def _is_compound(node: Node) -> bool:
     if node.op == "concat":
         return len(node.inputs) > MAX_CONCAT_PARTS
-    return bool(node.inputs) and node.op not in PRODUCTS and ops.lookup(node.op).expand is not None
+    return bool(node.inputs) and ops.lookup(node.op).expand is not None
 
 
 def _expand(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
@@ -63,7 +63,7 @@ def _lower_products(graph: Graph) -> Graph:
     absorbed: dict[Node, Value] = {}
 
     def rule(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
-        if node.op not in PRODUCTS:
+        if not is_product(node):
             return absorbed.get(node)
         if any(operand.type.size == 0 for operand in node.inputs):
             return builder.const(0, node.dtype).broadcast(node.shape)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ascforge.compiler.passes.products import PRODUCTS, channel_axis, per_channel
+from ascforge.compiler.passes.products import channel_axis, is_product, per_channel
+from ascforge.ir import ops
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.constants import blocks
 from ascforge.ir.dtypes import FLOATS, Array, DType, widen
@@ -57,26 +58,25 @@ def _find_chains(graph: Graph) -> dict[Node, _Chain]:
 
 
 def _has_constant_weights(node: Node) -> bool:
-    if node.op not in PRODUCTS:
+    if not is_product(node):
         return False
     weights = node.inputs[1]
     return weights.is_constant and weights.type.size > 0 and weights.dtype is node.dtype in FLOATS
 
 
 def _extend(chain: _Chain, value: Node, user: Node, axis: int) -> _Chain | None:
-    if user.op not in ("add", "sub", "mul", "div"):
+    affine = ops.lookup(user.op).affine
+    if affine is None:
         return None
     first = user.inputs[0] is value
     numbers = per_channel(user.inputs[1 if first else 0], value, axis)
-    if numbers is None or (user.op in ("sub", "div") and not first):
-        return None
     with np.errstate(all="ignore"):
-        if user.op in ("add", "sub"):
-            scale, shift = chain.scale, chain.shift + (numbers if user.op == "add" else -numbers)
-        else:
-            factor = numbers if user.op == "mul" else 1 / numbers
-            scale, shift = chain.scale * factor, chain.shift * factor
-    return _Chain(chain.product, scale, shift, (*chain.steps, user.origin))
+        if numbers is None or (found := affine(numbers, first)) is None:
+            return None
+        scale, shift = found
+        return _Chain(
+            chain.product, chain.scale * scale, chain.shift * scale + shift, (*chain.steps, user.origin)
+        )
 
 
 def _scaled_weights(builder: Builder, chain: _Chain) -> Value:
@@ -84,14 +84,9 @@ def _scaled_weights(builder: Builder, chain: _Chain) -> Value:
     weights = builder.const(product.inputs[1].data)
     if (chain.scale == 1).all():
         return weights
-    if product.op == "matmul":
-        scale = chain.scale
-    elif product.op == "conv":
-        scale = chain.scale.reshape(-1, *(1,) * (weights.rank - 1))
-    else:
-        groups = product.attrs["groups"]
-        scale = np.repeat(chain.scale.reshape(groups, -1), weights.shape[0] // groups, axis=0)
-        scale = scale.reshape(*scale.shape, *(1,) * (weights.rank - 2))
+    spread = ops.lookup(product.op).channel_factors
+    assert spread is not None
+    scale = spread(chain.scale, weights.shape, **product.attrs)
     return (weights.widen() * builder.const(scale, DType.F32)).cast(weights.dtype)
 
 
@@ -115,5 +110,5 @@ def _rebuild(builder: Builder, chain: _Chain, data: Value) -> Value:
         result = data.op(product.op, _scaled_weights(builder, chain), **product.attrs)
     if not chain.shift.any():
         return result
-    trailing = () if product.op == "matmul" else (1,) * (result.rank - 2)
+    trailing = (1,) * (result.rank - 1 - channel_axis(product))
     return result + builder.const(chain.shift.reshape(-1, *trailing), result.dtype)

@@ -2,15 +2,19 @@
 
 import numpy as np
 
+from ascforge.ir import ops
 from ascforge.ir.dtypes import Array
 from ascforge.ir.graph import Node
 
-PRODUCTS = ("matmul", "conv", "conv_transpose")
+
+def is_product(node: Node) -> bool:
+    return bool(node.inputs) and ops.lookup(node.op).channel_axis is not None
 
 
 def channel_axis(product: Node) -> int:
-    """The axis of the result along which the weights differ."""
-    return product.type.rank - 1 if product.op == "matmul" else 1
+    axis = ops.lookup(product.op).channel_axis
+    assert axis is not None
+    return axis % product.type.rank
 
 
 def per_channel(constant: Node, value: Node, axis: int) -> Array | None:

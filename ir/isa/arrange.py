@@ -7,7 +7,7 @@ import numpy as np
 from ascforge.ir.dtypes import Array, DType, widen
 from ascforge.ir.errors import KernelError
 from ascforge.ir.expr import Expr
-from ascforge.ir.isa.base import Call, Core, call, require
+from ascforge.ir.isa.base import Core, CppCall, call, require
 from ascforge.ir.isa.calls import DUPLICATE_TYPES, INDEX_TYPES, MOVE_TYPES, REDUCE_TYPES
 from ascforge.ir.isa.data import Data, folded_junk
 from ascforge.ir.isa.operands import Repeats, check_apart, check_in_place, extent, read_operand
@@ -23,7 +23,7 @@ class Duplicate(VectorInstruction):
 
     count: Expr
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call("Duplicate", self.dst, *self.sources, self.count)
 
     def check(self, arch: Arch) -> None:
@@ -42,7 +42,7 @@ class CreateVecIndex(VectorInstruction):
 
     count: Expr
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call("CreateVecIndex", self.dst, *self.sources, self.count)
 
     def check(self, arch: Arch) -> None:
@@ -63,7 +63,7 @@ class Brcb(VectorInstruction):
     block_stride: int = 1
     repeat_stride: int = 8
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         strides = call("BrcbRepeatParams", self.block_stride, self.repeat_stride)
         return call("Brcb", self.dst, *self.sources, self.times, strides)
 
@@ -88,7 +88,7 @@ class Brcb(VectorInstruction):
 class Copy(VectorInstruction):
     repeats: Repeats
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call("Copy", self.dst, *self.sources, *self.repeats.spell("CopyRepeatParams"))
 
     def check(self, arch: Arch) -> None:
@@ -110,7 +110,7 @@ class Gather(VectorInstruction):
 
     count: Expr
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call("Gather", self.dst, *self.sources, 0, self.count)
 
     def check(self, arch: Arch) -> None:
@@ -161,7 +161,7 @@ class WholeReduce(VectorInstruction):
     times: Expr
     repeat_stride: int
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         order = () if self.fold == "Sum" else ("ReduceOrder::ORDER_ONLY_VALUE",)
         shape = (self.mask, self.times, 1, 1, self.repeat_stride)
         return call(f"WholeReduce{self.fold}", self.dst, *self.sources, *shape, *order)

@@ -39,7 +39,7 @@ class Scalar:
 
 
 @dataclass(frozen=True)
-class Call:
+class CppCall:
     """`name(arguments)`: a call, or a struct's constructor. Text arguments are printed as they are."""
 
     name: str
@@ -56,11 +56,11 @@ class Text:
     """Something that it names, which the kernel's file has to define."""
 
 
-Argument: TypeAlias = "Window | Scalar | Call | Text | Expr | str"
+Argument: TypeAlias = "Window | Scalar | CppCall | Text | Expr | str"
 
 
-def call(name: str, *arguments: Argument) -> Call:
-    return Call(name, arguments)
+def call(name: str, *arguments: Argument) -> CppCall:
+    return CppCall(name, arguments)
 
 
 class Core(Protocol):
@@ -132,13 +132,13 @@ class Instruction(ABC):
         return ()
 
     @abstractmethod
-    def spell(self) -> Call | Text:
+    def spell(self) -> CppCall | Text:
         """The statement without its semicolon, under `using namespace AscendC`."""
 
     def describe(self) -> str:
         """Short text for a message, such as `Add(y_ub <- x_ub, b_ub)`."""
         spelling = self.spell()
-        name = spelling.name if isinstance(spelling, Call) else type(self).__name__
+        name = spelling.name if isinstance(spelling, CppCall) else type(self).__name__
         sides = [", ".join(window.name for window in side) for side in (self.writes, self.reads) if side]
         return f"{name}({' <- '.join(sides)})" if sides else name
 

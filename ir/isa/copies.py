@@ -7,7 +7,7 @@ import numpy as np
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import KernelError
 from ascforge.ir.expr import Expr, round_up
-from ascforge.ir.isa.base import Call, Core, Instruction, Scalar, Window, call, require
+from ascforge.ir.isa.base import Core, CppCall, Instruction, Scalar, Window, call, require
 from ascforge.ir.isa.data import ALL_JUNK, Data
 from ascforge.ir.target import BLOCK_BYTES, Arch, Memory, Pipe
 
@@ -53,7 +53,7 @@ class DataCopy(Transfer):
 
     count: Expr
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call("DataCopy", self.dst, self.src, self.count)
 
     def check(self, arch: Arch) -> None:
@@ -78,7 +78,7 @@ class DataCopyPad(Transfer):
     left_padding: Expr = 0
     """Loads only: zeros before each row, in elements."""
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         shape = call("DataCopyExtParams", self.rows, self.row_bytes, self.src_gap, self.dst_gap, 0)
         if self.dst.memory is Memory.GM:
             return call("DataCopyPad", self.dst, self.src, shape)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ascforge.ir.dtypes import FLOATS, Array, DType, Shape, widen
 from ascforge.ir.expr import Expr, ceil_div, round_up
-from ascforge.ir.isa.base import Argument, Call, Core, Instruction, Text, Window, call, require
+from ascforge.ir.isa.base import Argument, Core, CppCall, Instruction, Text, Window, call, require
 from ascforge.ir.isa.copies import Transfer
 from ascforge.ir.isa.data import ALL_JUNK, Data, any_junk
 from ascforge.ir.target import BLOCK_BYTES, Arch, Memory, Pipe
@@ -79,7 +79,7 @@ class Mmad(Instruction):
     def writes(self) -> tuple[Window, ...]:
         return (self.dst,)
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         from_zero = self.from_zero if not isinstance(self.from_zero, int) else spell_bool(self.from_zero)
         params = call("MmadParams", self.m, self.n, self.k, self.unit_flag, spell_bool(self.bias), from_zero)
         return call("Mmad", self.dst, self.a, self.b, *([self.bias] if self.bias else []), params)
@@ -187,7 +187,7 @@ class Fixpipe(Transfer):
     """In elements."""
     unit_flag: Expr = 0
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         narrowing = _NARROWING.get(self.dst.dtype)
         plain = narrowing is None and self.unit_flag == 0
         options = () if plain else (narrowing or "QuantMode_t::NoQuant", 0, 1, 0, 0, self.unit_flag)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ascforge.ir.dtypes import FLOATS, Array
 from ascforge.ir.expr import Expr, ceil_div, round_up
-from ascforge.ir.isa.base import Argument, Call, Core, Text, call, require
+from ascforge.ir.isa.base import Argument, Core, CppCall, Text, call, require
 from ascforge.ir.isa.copies import Transfer
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements, extend, from_strips, spell_bool, to_strips
 from ascforge.ir.isa.data import Data
@@ -29,7 +29,7 @@ class Nd2Nz(Transfer):
     strip_rows: Expr
     """The distance between strips, in blocks."""
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         params = call("Nd2NzParams", 1, self.rows, self.columns, 0, self.src_pitch, self.strip_rows, 1, 0)
         return call("DataCopy", self.dst, self.src, params)
 
@@ -73,7 +73,7 @@ class Load2D(_ToL0):
 
     fractals: Expr
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         params = call("LoadData2DParams", 0, self.fractals, 1, 0, 0, "false", 0)
         return call("LoadData", self.dst, self.src, params)
 
@@ -94,7 +94,7 @@ class Load2DV2(_ToL0):
     """Both strides run from one strip to the next."""
     transpose: bool = False
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         sizes = (self.row_fractals, self.strips, self.src_stride, self.dst_stride)
         params = call("LoadData2DParamsV2", 0, 0, *sizes, spell_bool(self.transpose), 0)
         return call("LoadData", self.dst, self.src, params)
@@ -215,7 +215,7 @@ class Load3D(_ToL0):
     def _block(self, core: Core) -> Data | None:
         """The chosen rows and columns of the matrix. Nothing, if a size of zero skips the call."""
         width = block_elements(self.src.dtype)
-        down, across = _Axis.of(core, self.vertical, "H"), _Axis.of(core, self.horizontal, "W")
+        down, across = _KnownSlide.of(core, self.vertical, "H"), _KnownSlide.of(core, self.horizontal, "W")
         channels = core.field("channelSize", self.channels, _U16)
         top, rows = core.field("mStartPt", self.first_row, _I16), core.field("mExtension", self.rows, _U16)
         left = core.field("kStartPt", self.first_column, _U16)
@@ -238,7 +238,7 @@ class Load3D(_ToL0):
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _KnownSlide:
     """A `Slide` whose fields are known and in range."""
 
     extent: int
@@ -248,8 +248,8 @@ class _Axis:
     padding: tuple[int, int]
 
     @staticmethod
-    def of(core: Core, slide: Slide, letter: str) -> "_Axis":
-        return _Axis(
+    def of(core: Core, slide: Slide, letter: str) -> "_KnownSlide":
+        return _KnownSlide(
             core.field(f"l1{letter}", slide.extent, _I16),
             core.field(f"filter{letter}", slide.size, MAX_FILTER),
             core.field(f"stride{letter}", slide.stride, MAX_STRIDE, 1),
@@ -273,7 +273,7 @@ def _check_range(axis: str, start: int, count: int, extent: int, multiple: int) 
     require(aligned, "field", f"{axis}Extension is {count}, not a multiple of {multiple}, short of the edge")
 
 
-def _img2col(image: Array, down: _Axis, across: _Axis) -> Array:
+def _img2col(image: Array, down: _KnownSlide, across: _KnownSlide) -> Array:
     padded = _zero_pad(image, down.padding, across.padding, (0, 0))
     if down.size == across.size == 1:
         pixels = padded[:, :, :: down.stride, :: across.stride]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ascforge.ir.expr import Expr
-from ascforge.ir.isa.base import Call, Instruction, Text, call, require
+from ascforge.ir.isa.base import CppCall, Instruction, Text, call, require
 from ascforge.ir.target import EVENT_IDS, Arch, Pipe
 
 CROSS_CORE_IDS = 11
@@ -37,7 +37,7 @@ class Flag(Instruction):
     index: Expr
     """Which of the event's allocated ids."""
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         name = f"{type(self).__name__}<HardEvent::{self.event}>"
         return call(name, Text("{}[{}]", (self.event.ids, self.index)))
 
@@ -67,7 +67,7 @@ class PipeBarrier(Instruction):
     def pipe(self) -> Pipe:
         return self.on
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call(f"PipeBarrier<PIPE_{self.on.value}>")
 
     def check(self, arch: Arch) -> None:
@@ -85,7 +85,7 @@ class CrossCoreSetFlag(Instruction):
     def pipe(self) -> Pipe:
         return self.after
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call(f"CrossCoreSetFlag<2, PIPE_{self.after.value}>", self.id)
 
     def check(self, arch: Arch) -> None:
@@ -104,5 +104,5 @@ class CrossCoreWaitFlag(Instruction):
     def pipe(self) -> Pipe:
         return Pipe.S
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call("CrossCoreWaitFlag", self.id)

@@ -7,7 +7,7 @@ import numpy as np
 from ascforge.ir.dtypes import Array, DType, widen
 from ascforge.ir.errors import KernelError
 from ascforge.ir.expr import Expr, ceil_div
-from ascforge.ir.isa.base import Call, Core, Instruction, Scalar, Window, call, require
+from ascforge.ir.isa.base import Core, CppCall, Instruction, Scalar, Window, call, require
 from ascforge.ir.isa.calls import CALLS, COMPARE_TYPES, EQUAL_TYPES, SELECT_TYPES, Types, cast_modes
 from ascforge.ir.isa.casts import cast
 from ascforge.ir.isa.data import ALL_JUNK, UNSIGNED, Data, any_junk, chosen_junk, folded_junk
@@ -106,7 +106,7 @@ class Elementwise(VectorInstruction):
     name: str
     extent: "Expr | Repeats"
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         if not isinstance(self.extent, Repeats):
             return call(self.name, self.dst, *self.sources, self.extent)
         struct = "BinaryRepeatParams" if len(self.reads) == 2 else "UnaryRepeatParams"
@@ -178,7 +178,7 @@ class HighLevel(VectorInstruction):
     def writes(self) -> tuple[Window, ...]:
         return self.dst, self.scratch
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call(self.name, self.dst, *self.sources, self.scratch, self.count)
 
     def check(self, arch: Arch) -> None:
@@ -212,7 +212,7 @@ class Compare(VectorInstruction):
     mode: str
     count: Expr
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         name = "Compares" if isinstance(self.sources[1], Scalar) else "Compare"
         return call(name, self.dst, *self.sources, f"CMPMODE::{self.mode}", self.count)
 
@@ -246,7 +246,7 @@ class Select(VectorInstruction):
 
     count: Expr
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         other = "SCALAR" if isinstance(self.sources[2], Scalar) else "TENSOR"
         return call("Select", self.dst, *self.sources, f"SELMODE::VSEL_TENSOR_{other}_MODE", self.count)
 
@@ -279,7 +279,7 @@ class Cast(VectorInstruction):
     mode: str
     count: Expr
 
-    def spell(self) -> Call:
+    def spell(self) -> CppCall:
         return call("Cast", self.dst, *self.sources, f"RoundMode::{self.mode}", self.count)
 
     def check(self, arch: Arch) -> None:

@@ -1,4 +1,9 @@
-"""The op registry. Importing a family's module declares its ops."""
+"""The graph's ops. Each is declared once, as an `OpSchema`; importing a family's module declares its ops.
+
+A *primitive* is tiled as it is, and an elementwise one names its AscendC *call*. A *composition* is a
+function over other ops, which replaces the op before tiling. A *refinement* is the steps that a kernel
+takes around a call that is too crude. Passes ask a schema's fields for what they need to know, not its name.
+"""
 
 from ascforge.ir.ops import (
     bitwise,
@@ -15,7 +20,7 @@ from ascforge.ir.ops import (
     rounding,
     views,
 )
-from ascforge.ir.ops.schema import REGISTRY, Amp, Kind, OpSchema, Saves, lookup
+from ascforge.ir.ops.schema import REGISTRY, Amp, Kind, OpSchema, Saves, indices_of, lookup
 
 __all__ = [
     "REGISTRY",
@@ -27,6 +32,7 @@ __all__ = [
     "cube",
     "curves",
     "elementwise",
+    "indices_of",
     "linear",
     "lookup",
     "moves",

@@ -8,9 +8,10 @@ import numpy as np
 
 from ascforge.ir.dtypes import FLOATS, Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Node
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.moves import Widths, pad_array
-from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, register
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, lookup, register
 from ascforge.ir.ops.views import sliding_windows, window_count
 
 COLUMN_MULTIPLE = 16
@@ -41,7 +42,16 @@ def _matmul(a: Array, b: Array, bias: Array | None = None, *, dtype: DType) -> A
     return product if bias is None else product + bias
 
 
-register(OpSchema("cube_matmul", Kind.CUBE, _matmul_type, _matmul, Amp.KEEP_INPUT))
+register(
+    OpSchema(
+        "cube_matmul",
+        Kind.CUBE,
+        _matmul_type,
+        _matmul,
+        Amp.KEEP_INPUT,
+        terms=lambda a, *rest, **attrs: a.shape[-1],
+    )
+)
 
 
 def _conv_type(
@@ -93,4 +103,14 @@ def _conv(
     return product if bias is None else product + bias
 
 
-register(OpSchema("cube_conv", Kind.CUBE, _conv_type, _conv, Amp.KEEP_INPUT))
+def _conv_terms(x: TensorType, w: TensorType, *bias: TensorType, groups: int, **attrs: object) -> int:
+    return x.shape[3] // groups * w.shape[2] * w.shape[3]
+
+
+register(OpSchema("cube_conv", Kind.CUBE, _conv_type, _conv, Amp.KEEP_INPUT, terms=_conv_terms))
+
+
+def terms_of(node: Node) -> int:
+    """The products that each element sums, or 0 for anything but a cube primitive."""
+    terms = lookup(node.op).terms if node.inputs else None
+    return terms(*(operand.type for operand in node.inputs), **node.attrs) if terms else 0

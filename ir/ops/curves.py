@@ -64,8 +64,10 @@ def _log1p(x: Value) -> Value:
 _curve("exp2", np.exp2, Amp.FORCE_FP32, _exp2, lambda x: _exp2(x) * _LN2)
 _curve("expm1", np.expm1, Amp.FORCE_FP32, _expm1, lambda x: x.op("exp"))
 _curve("log1p", np.log1p, Amp.FORCE_FP32, _log1p, lambda x: 1 / (x + 1))
-_curve("log2", np.log2, Amp.FORCE_FP32, lambda x: x.op("log") / _LN2, lambda x: 1 / (x * _LN2))
-_curve("log10", np.log10, Amp.FORCE_FP32, lambda x: x.op("log") / _LN10, lambda x: 1 / (x * _LN10))
+_curve("log2", np.log2, Amp.FORCE_FP32, lambda x: x.op("log") / _LN2, lambda x: 1 / (x * _LN2), positive=True)
+_curve(
+    "log10", np.log10, Amp.FORCE_FP32, lambda x: x.op("log") / _LN10, lambda x: 1 / (x * _LN10), positive=True
+)
 
 
 def _bell(x: Value) -> Value:

@@ -69,6 +69,7 @@ declare(
     np.add,
     Amp.PROMOTE,
     call="Add",
+    affine=lambda other, first: (1, other),
     signless=True,
     commutes=True,
     wraps=True,
@@ -79,6 +80,7 @@ declare(
     np.subtract,
     Amp.PROMOTE,
     call="Sub",
+    affine=lambda other, first: (1, -other) if first else None,
     signless=True,
     wraps=True,
     gradient=lambda g, y, a, b: (g, -g),
@@ -88,6 +90,7 @@ declare(
     np.multiply,
     Amp.PROMOTE,
     call="Mul",
+    affine=lambda other, first: (other, 0),
     signless=True,
     commutes=True,
     wraps=True,
@@ -99,6 +102,7 @@ declare(
     _divide,
     Amp.PROMOTE,
     call="Div",
+    affine=lambda other, first: (1 / other, 0) if first else None,
     wraps=True,
     flushes=True,
     gradient=lambda g, y, a, b: (g / b, -(g / b * y)),
@@ -172,8 +176,12 @@ def declare_smooth(
 ERF_SLOPE = 2 / math.sqrt(math.pi)
 
 declare_smooth("exp", np.exp, Amp.FORCE_FP32, "Exp", Saves.OUTPUT, lambda g, y: g * y, flushes=True)
-declare_smooth("log", np.log, Amp.FORCE_FP32, "Ln", Saves.INPUTS, lambda g, x: g / x, flushes=True)
-declare_smooth("sqrt", np.sqrt, Amp.PROMOTE, "Sqrt", Saves.OUTPUT, lambda g, y: g / (y * 2), flushes=True)
+declare_smooth(
+    "log", np.log, Amp.FORCE_FP32, "Ln", Saves.INPUTS, lambda g, x: g / x, flushes=True, positive=True
+)
+declare_smooth(
+    "sqrt", np.sqrt, Amp.PROMOTE, "Sqrt", Saves.OUTPUT, lambda g, y: g / (y * 2), flushes=True, positive=True
+)
 declare_smooth(
     "erf",
     each_element(math.erf),
@@ -263,6 +271,6 @@ def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@composite(Amp.PROMOTE)
+@composite(Amp.PROMOTE, positive=True)
 def rsqrt(x: Value) -> Value:
     return (1 / x.widen().op("sqrt")).cast(x.dtype)

@@ -49,7 +49,15 @@ def _matmul_gradient(g: Value, y: Value, a: Value, b: Value, *, dtype: DType | N
 
 register(
     OpSchema(
-        "matmul", Kind.CUBE, _matmul_type, _matmul, Amp.PROMOTE, gradient=_matmul_gradient, saves=Saves.INPUTS
+        "matmul",
+        Kind.CUBE,
+        _matmul_type,
+        _matmul,
+        Amp.PROMOTE,
+        gradient=_matmul_gradient,
+        saves=Saves.INPUTS,
+        channel_axis=-1,
+        channel_factors=lambda factors, shape, **attrs: factors,
     )
 )
 
@@ -123,7 +131,17 @@ def _conv_gradient(g: Value, y: Value, x: Value, w: Value, **attrs: Any) -> list
 
 
 register(
-    OpSchema("conv", Kind.CUBE, _conv_type, _conv, Amp.PROMOTE, gradient=_conv_gradient, saves=Saves.INPUTS)
+    OpSchema(
+        "conv",
+        Kind.CUBE,
+        _conv_type,
+        _conv,
+        Amp.PROMOTE,
+        gradient=_conv_gradient,
+        saves=Saves.INPUTS,
+        channel_axis=1,
+        channel_factors=lambda factors, shape, **attrs: factors.reshape(-1, *(1,) * (len(shape) - 1)),
+    )
 )
 
 
@@ -176,6 +194,11 @@ def _take_or_zero(x: Array, axis: int, start: int, count: int) -> Array:
     return x.take(np.arange(count) + start + before, axis)
 
 
+def _conv_transpose_factors(factors: Array, shape: Shape, *, groups: int, **attrs: Any) -> Array:
+    spread = np.repeat(factors.reshape(groups, -1), shape[0] // groups, axis=0)
+    return spread.reshape(*spread.shape, *(1,) * (len(shape) - 2))
+
+
 def _conv_transpose_gradient(
     g: Value, y: Value, x: Value, w: Value, *, pads: Widths, **attrs: Any
 ) -> list[Value]:
@@ -194,6 +217,8 @@ register(
         _conv_transpose_type,
         _conv_transpose,
         Amp.PROMOTE,
+        channel_axis=1,
+        channel_factors=_conv_transpose_factors,
         gradient=_conv_transpose_gradient,
         saves=Saves.INPUTS,
     )

@@ -10,6 +10,7 @@ import numpy as np
 from ascforge.ir.affine import Index
 from ascforge.ir.dtypes import Array, DType, TensorType, widen
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Node
 from ascforge.ir.value import Value
 
 
@@ -74,6 +75,16 @@ class OpSchema:
     """Whether it gives the same bits for signed and unsigned operands."""
     indices: int | None = None
     """Which operand, if any, holds positions along the first operand's `axis`."""
+    positive: bool = False
+    """Whether it is undefined for a negative operand."""
+    affine: Callable[[Array, bool], tuple[Any, Any] | None] | None = None
+    """Given one operand's numbers, and whether the other comes first: the same as a scale and a shift."""
+    terms: Callable[..., int] | None = None
+    """A cube primitive: how many products each element of the result sums, given the operands' types."""
+    channel_axis: int | None = None
+    """A product as models write it: the axis of the result along which the weights differ."""
+    channel_factors: Callable[..., Array] | None = None
+    """Such a product: given a factor for each channel and the weights' shape, those for the weights."""
     source_index: Callable[..., Index] | None = None
     """View: given an index of the result and the operand's shape, the index of the operand."""
     flushes: bool = False
@@ -88,6 +99,11 @@ class OpSchema:
     @property
     def has_gradient(self) -> bool:
         return self.gradient is not None or self.kind is Kind.COMPOSITE
+
+    @property
+    def sums(self) -> bool:
+        """Whether it adds up many terms, in an order of its own choosing."""
+        return self.kind is Kind.CUBE or (self.kind is Kind.REDUCE and self.call == "add")
 
     def evaluate(self, type: TensorType, operands: Sequence[Array], attrs: Mapping[str, Any]) -> Array:
         """16-bit arithmetic is done in float32 and rounded once, as on the chips."""
@@ -109,6 +125,12 @@ def register(schema: OpSchema) -> OpSchema:
 
 def lookup(name: str) -> OpSchema:
     return REGISTRY[name]
+
+
+def indices_of(node: Node) -> Node | None:
+    """The operand that holds positions, if the node's op has one."""
+    position = lookup(node.op).indices if node.inputs else None
+    return None if position is None else node.inputs[position]
 
 
 def composite(

@@ -4,6 +4,7 @@ import math
 
 from ascforge.ir.graph import Node
 from ascforge.ir.kernel import Kernel
+from ascforge.ir.ops.cube import terms_of
 from ascforge.ir.target import PARTS, Target
 from ascforge.ir.timing.constants import Chip
 from ascforge.ir.timing.memory import MemoryTraffic
@@ -27,12 +28,7 @@ def limit_us(kernel: Kernel, traffic: MemoryTraffic, target: Target, chip: Chip)
 
 
 def _cube_cycles(node: Node, chip: Chip) -> float:
-    if node.op == "cube_matmul":
-        terms = node.inputs[0].shape[-1]
-    elif node.op == "cube_conv":
-        image, filters = node.inputs[:2]
-        terms = image.shape[3] // node.attrs["groups"] * filters.shape[2] * filters.shape[3]
-    else:
+    if not (terms := terms_of(node)):
         return 0
     size = node.inputs[0].dtype.size
     return node.type.size * terms / (16 * 16 * (chip.f32_depth if size == 4 else 32 // size))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import networkx as nx
 
+from ascforge.ir import ops
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
@@ -13,7 +14,7 @@ from ascforge.runtime.reference import run_graph
 
 def check_gathers(graph: Graph, inputs: Mapping[str, Array]) -> None:
     """Evaluates only what the indices are computed from, which is seldom more than an input."""
-    gathers = [node for node in graph.nodes if node.op == "gather" and not node.inputs[1].is_constant]
+    gathers = [node for node in graph.nodes if (at := ops.indices_of(node)) and not at.is_constant]
     for gather, indices in zip(
         gathers, _evaluate(graph, [x.inputs[1] for x in gathers], inputs), strict=True
     ):

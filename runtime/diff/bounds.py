@@ -60,13 +60,12 @@ def bound_node(node: Node, operands: list[Interval], flush: bool, rounding: Roun
     value = evaluate_node(node, [operand.value for operand in operands])
     if flush and schema.flushes:
         return _elementwise(node, value, [operand.flushed() for operand in operands], rounding).flushed()
-    sums = schema.kind is Kind.CUBE or (schema.kind is Kind.REDUCE and schema.call == "add")
-    rounds = node.dtype.is_float and (sums or schema.kind is Kind.ELEMENTWISE)
+    rounds = node.dtype.is_float and (schema.sums or schema.kind is Kind.ELEMENTWISE)
     if not rounds and all(operand.is_exact for operand in operands):
         return Interval.exactly(value)
     if schema.kind is Kind.ELEMENTWISE:
         return _with_sole_winners(node, _elementwise(node, value, operands, rounding), operands)
-    return _sum(node, value, operands, rounding) if sums else _monotone(node, value, operands)
+    return _sum(node, value, operands, rounding) if schema.sums else _monotone(node, value, operands)
 
 
 def _meaning(node: Node, operands: Sequence[Array]) -> Array:
@@ -206,7 +205,7 @@ def _radius(operand: Interval) -> Array:
 
 def _monotone(node: Node, value: Array, operands: list[Interval]) -> Interval:
     """Views, moves, maxima and minima: raising an element never lowers the result."""
-    if node.op == "gather" and not operands[1].is_exact:
+    if ops.indices_of(node) and not operands[1].is_exact:
         return _gather_in_doubt(node, value, *operands)
     choices = [[x.low for x in operands], [x.high for x in operands]]
     if any(x.nan is not None for x in operands):

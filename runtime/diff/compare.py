@@ -45,7 +45,4 @@ def largest_finite(array: Array) -> float:
 
 def is_sum(node: Node) -> bool:
     """Whether it adds up many terms, in an order of its own choosing."""
-    if not node.inputs:
-        return False
-    schema = ops.lookup(node.op)
-    return schema.kind is ops.Kind.CUBE or (schema.kind is ops.Kind.REDUCE and schema.call == "add")
+    return bool(node.inputs) and ops.lookup(node.op).sums

@@ -101,7 +101,7 @@ def _needs(graph: Graph, name: str) -> _Needs:
     source, needs = graph.inputs[name], _Needs()
     for value, user in _uses(graph, source):
         first, last = user.inputs[0] is value, user.inputs[-1] is value
-        if user.op == "gather" and last and source.dtype.is_integer:
+        if ops.indices_of(user) and last and source.dtype.is_integer:
             needs.limit(user.inputs[0].shape[user.attrs["axis"]])
         elif source.dtype.is_integer and (classes := _one_hot_classes(graph, user)):
             needs.limit(classes)
@@ -126,7 +126,7 @@ def _uses(graph: Graph, source: Node) -> Iterator[tuple[Node, Node]]:
             yield value, user
             moves = ops.lookup(user.op).kind in (Kind.VIEW, Kind.MOVE) or user.op in ("cast", "copy")
             moves |= user.op == "select" and value.dtype.is_integer and _is_guarded(user, value)
-            if moves and user not in seen and not (user.op == "gather" and user.inputs[1] is value):
+            if moves and user not in seen and ops.indices_of(user) is not value:
                 seen.add(user)
                 pending.append(user)
 
@@ -159,11 +159,11 @@ def _uses_as_mask(graph: Graph, source: Node, user: Node) -> bool:
 
 def _wants_positive(graph: Graph, user: Node) -> bool:
     if user.op == "add" and (_scalar(user.inputs[1]) or 0) > 0:  # a variance and its epsilon
-        return any(later.op in ("log", "sqrt", "rsqrt") for later in graph.users(user))
+        return any(ops.lookup(later.op).positive for later in graph.users(user))
     if user.op == "pow":
         exponent = _scalar(user.inputs[1])
         return exponent is None or not exponent.is_integer()
-    return user.op in ("log", "sqrt", "rsqrt")
+    return ops.lookup(user.op).positive
 
 
 def _scalar(node: Node) -> float | None:

@@ -128,7 +128,7 @@ def test_float_literals_keep_every_bit():
 
 
 def test_long_lines_break_between_arguments():
-    code = f"Call({'a' * 50}, Params({'b' * 30}, {'c' * 30}), {' + '.join(['term'] * 30)});"
+    code = f"CppCall({'a' * 50}, Params({'b' * 30}, {'c' * 30}), {' + '.join(['term'] * 30)});"
     lines = wrap(code, 1)
-    assert lines[0] == f"    Call({'a' * 50},"
+    assert lines[0] == f"    CppCall({'a' * 50},"
     assert max(map(len, lines)) <= WIDTH and " ".join(line.strip() for line in lines) == code

@@ -1,4 +1,8 @@
-"""The ONNX front end."""
+"""The ONNX front end: it walks a model's nodes in order, and builds the graph.
+
+A *converter* gives one op type its meaning in graph ops, and sees the node as a `Call`. An op without one is
+*inlined* from its function body, or *folded* if all its operands are known. *Contrib* ops are onnxruntime's.
+"""
 
 from ascforge.compiler.frontend.onnx.call import NotConstantError
 from ascforge.compiler.frontend.onnx.importer import check_importable, import_onnx, import_with_parameters

@@ -183,7 +183,7 @@ def _model_inputs_of(value: Value) -> list[str]:
         fresh = set(pending.pop().inputs) - seen
         seen |= fresh
         pending += fresh
-    return sorted(node.attrs["name"] for node in seen if node.op == "input")
+    return sorted(node.attrs["name"] for node in seen if node.is_input)
 
 
 Converter = Callable[[Call], Item | Sequence[Item]]

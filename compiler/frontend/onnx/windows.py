@@ -10,7 +10,7 @@ from ascforge.ir.value import Value
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
     """One entry for each axis after the first two. `pads` are the explicit ones."""
 
     sizes: Shape
@@ -37,7 +37,7 @@ class Window:
         )
 
 
-def read_window(call: Call, x: Value, sizes: Shape) -> Window:
+def read_window(call: Call, x: Value, sizes: Shape) -> SlidingWindow:
     count = x.rank - 2
     strides, dilations = (call.ints(name, ()) or (1,) * count for name in ("strides", "dilations"))
     pads = call.ints("pads", ()) or (0,) * 2 * count
@@ -50,4 +50,4 @@ def read_window(call: Call, x: Value, sizes: Shape) -> Window:
         )
     auto_pad = call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
     widths = ((0, 0),) * count if auto_pad == "VALID" else tuple(zip(pads[:count], pads[count:], strict=True))
-    return Window(sizes, strides, dilations, widths, auto_pad)
+    return SlidingWindow(sizes, strides, dilations, widths, auto_pad)

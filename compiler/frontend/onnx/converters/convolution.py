@@ -2,7 +2,7 @@
 
 from ascforge.compiler.frontend.arrange import align
 from ascforge.compiler.frontend.onnx.call import Call, converts
-from ascforge.compiler.frontend.onnx.windows import Window, read_window
+from ascforge.compiler.frontend.onnx.windows import SlidingWindow, read_window
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import Widths
@@ -40,7 +40,7 @@ def with_bias(result: Value, bias: Value | None) -> Value:
     return result + align(bias, 1, result.rank)
 
 
-def _cropping(call: Call, window: Window, extents: Shape) -> Widths:
+def _cropping(call: Call, window: SlidingWindow, extents: Shape) -> Widths:
     """How much of the full transposed convolution is cut from each end."""
     extra = call.ints("output_padding", ()) or (0,) * len(extents)
     wanted = call.ints("output_shape", ())[-len(extents) :]

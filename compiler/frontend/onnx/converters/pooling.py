@@ -10,7 +10,7 @@ from ascforge.compiler.frontend.arrange import check_table, positions
 from ascforge.compiler.frontend.compositions import first_maximum
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
-from ascforge.compiler.frontend.onnx.windows import Window, read_window
+from ascforge.compiler.frontend.onnx.windows import SlidingWindow, read_window
 from ascforge.ir.dtypes import Array, DType, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.adjoints import overlap_add
@@ -19,7 +19,7 @@ from ascforge.ir.ops.views import window_count
 from ascforge.ir.value import Value
 
 
-def _geometry(call: Call, x: Value) -> tuple[Window, dict[str, Any]]:
+def _geometry(call: Call, x: Value) -> tuple[SlidingWindow, dict[str, Any]]:
     """The window, and the attributes of the graph's pooling ops."""
     window = read_window(call, x, call.ints("kernel_shape"))
     pads = window.padding(x.shape[2:])
@@ -74,7 +74,7 @@ def average_pool(call: Call) -> Value:
     return in_f32(call.operand(), average)
 
 
-def _tap_counts(window: Window, extents: Shape, counts: Shape, include_pad: bool) -> Array:
+def _tap_counts(window: SlidingWindow, extents: Shape, counts: Shape, include_pad: bool) -> Array:
     """The divisor of each window. Declared padding may count; the overhang of ceil_mode never does."""
     check_table(math.prod(counts))
     per_axis = []
