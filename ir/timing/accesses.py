@@ -20,6 +20,8 @@ from ascforge.ir.target import Memory
 
 _SAMPLED_TRIPS = (128, 32, 8)
 """How many trips of the outermost loop, the next one and any deeper one are looked at for tails."""
+_SPREAD_TRIPS = 1024
+"""The same for an outermost loop whose trips take different branches, as under a causal mask."""
 
 
 class Rows(NamedTuple):
@@ -116,19 +118,32 @@ def divisor(expr: Expr) -> int:
 def _total(nbytes: Expr, nest: tuple[Level, ...], cores: int) -> Array:
     """Sums over the nest. A loop gets an axis only if the size or an inner count depends on it."""
     needed = variables(nbytes).union(*(variables(level.trips) for level in nest))
+    branching = set[str]().union(*(variables(level.trips) for level in nest if not level.name))
     env: dict[str, Array] = {CORE.name: np.arange(cores)}
-    counts = []
+    counts, weights = [], {}
     for level in nest:
-        counts.append(np.maximum(evaluate(level.trips, env), 0))
+        counts.append(count := np.maximum(evaluate(level.trips, env), 0))
         if level.name in needed:
-            most = _SAMPLED_TRIPS[min(len(env), len(_SAMPLED_TRIPS)) - 1]
-            env[level.name] = np.arange(min(counts[-1].max(), most)).reshape(-1, *[1] * len(env))
+            longest, most = int(count.max()), _SAMPLED_TRIPS[min(len(env), len(_SAMPLED_TRIPS)) - 1]
+            if level.name in branching and len(env) == 1 and longest > most:
+                trips = _spread(longest)
+                weights[level.name] = longest / len(trips)
+            else:
+                trips = np.arange(min(longest, most))
+                weights[level.name] = np.maximum(count / max(len(trips), 1), 1)
+            env[level.name] = trips.reshape(-1, *[1] * len(env))
     total = evaluate(nbytes, env) * np.ones(cores)
     for level, count in zip(reversed(nest), reversed(counts), strict=True):
         if level.name in needed:
-            trips = env[level.name]
-            total = (total * (trips < count)).sum(axis=0) * np.maximum(count / max(len(trips), 1), 1)
+            total = (total * (env[level.name] < count)).sum(axis=0) * weights[level.name]
         else:
             total = total * count
     result: Array = np.maximum(total, 0)
     return result
+
+
+def _spread(count: int) -> Array:
+    """Trips from all over a loop. Steps of the golden ratio fall in with no cycle of its branches."""
+    if count <= _SPREAD_TRIPS:
+        return np.arange(count)
+    return (np.arange(_SPREAD_TRIPS) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(np.int64)

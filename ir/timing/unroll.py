@@ -16,6 +16,8 @@ _CYCLE_TRIPS = 6
 _FEWEST_COUPLED_TRIPS = 8
 _RING_TRIPS = 12
 """After this many trips a ring of 2, 3 or 4 slots is back at the same slot."""
+_LONGEST_PERIOD = 768
+"""A longer cycle of trips is sampled and not played whole."""
 
 
 class Cut(NamedTuple):
@@ -99,17 +101,17 @@ def find_cuts(sections: Sequence[tuple[int, list[Part]]]) -> list[Cut]:
         return []
     cuts = []
     for partners in zip(*long, strict=True):
-        loops, counts, turns = zip(*partners, strict=True)
+        loops, counts, conditions = zip(*partners, strict=True)
         if max(counts) - min(counts) > _FEWEST_COUPLED_TRIPS:
             return []
-        stride = math.lcm(_RING_TRIPS, *turns)
+        stride = _stride([condition for found in conditions for condition in found])
         if (strides := (min(counts) - _FEWEST_COUPLED_TRIPS) // stride - 1) > 0:
             cuts.append(Cut(loops, strides * stride, stride))
     return cuts
 
 
-def _long_coupled_loops(parts: list[Part], env: dict[str, int]) -> Iterator[tuple[Region, int, int]]:
-    """The outermost ones, each with its trips and those after which its branches repeat."""
+def _long_coupled_loops(parts: list[Part], env: dict[str, int]) -> Iterator[tuple[Region, int, list[Expr]]]:
+    """The outermost ones, each with its trips and the conditions in it."""
     for part in parts:
         if isinstance(part, Let):
             env[part.var.name] = evaluate(part.value, env)
@@ -119,22 +121,39 @@ def _long_coupled_loops(parts: list[Part], env: dict[str, int]) -> Iterator[tupl
                     yield from _long_coupled_loops(part.body, env)
             elif (trips := evaluate(part.head.count, env)) >= _FEWEST_COUPLED_TRIPS + 2 * _RING_TRIPS:
                 known: dict[str, Expr] = {**env, part.head.var.name: part.head.var}
-                yield part, trips, math.lcm(*_branch_periods(part.body, known))
+                yield part, trips, list(_decisions(part.body, known))
 
 
-def _branch_periods(parts: list[Part], known: dict[str, Expr]) -> Iterator[int]:
-    """A nest that is flattened into one loop has stages that run once in so many trips."""
+def _decisions(parts: list[Part], known: dict[str, Expr]) -> Iterator[Expr]:
+    """The conditions of the branches, in terms of the loop's index."""
     for part in parts:
         if isinstance(part, Let):
             known[part.var.name] = inline(part.value, known)
         elif isinstance(part, Region) and isinstance(part.head, If):
-            yield from _moduli(inline(part.head.condition, known))
-            yield from _branch_periods(part.body, known)
+            yield inline(part.head.condition, known)
+            yield from _decisions(part.body, known)
 
 
-def _moduli(expr: Expr) -> Iterator[int]:
-    if isinstance(expr, Binary):
-        if expr.op == "%" and variables(expr.left) and not variables(expr.right):
-            yield evaluate(expr.right, {})
-        yield from _moduli(expr.left)
-        yield from _moduli(expr.right)
+def _stride(conditions: Sequence[Expr]) -> int:
+    """A nest that is flattened into one loop has branches that come round, and some that follow a trend.
+
+    Half of a stride is sampled at each end of the loop, so each half must hold whole periods.
+    """
+    if not (periods := sorted({period for condition in conditions for period in _periods(condition)})):
+        return _RING_TRIPS
+    half = _RING_TRIPS // 2
+    for period in periods:
+        if (longer := math.lcm(half, period)) > _LONGEST_PERIOD:
+            return 2 * half * max(_LONGEST_PERIOD // half, 1)
+        half = longer
+    return 2 * half
+
+
+def _periods(expr: Expr) -> set[int]:
+    """Those of its quotients and remainders. `step / 8 % 3` changes every 8 trips, and repeats after 24."""
+    if not isinstance(expr, Binary):
+        return set()
+    inner = _periods(expr.left)
+    if expr.op in "/%" and variables(expr.left) and not variables(expr.right):
+        return inner | {max(inner, default=1) * evaluate(expr.right, {})}
+    return inner | _periods(expr.right)

@@ -248,6 +248,29 @@ def test_pipelined_loops_are_extrapolated_as_they_play(loops, monkeypatch):
     assert quick == pytest.approx(cycles(bench, *bodies), rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("points", "keys", "blocks"), [(16, 16, 16), (90, 12, 5), (150, 32, 150), (400, 7, 97)]
+)
+def test_a_flattened_causal_loop(points, keys, blocks, monkeypatch):
+    bench = Bench()
+    x, g = bench.buffer("x", F32, 2**14), bench.tensor("g", F32, 2**14, Role.INPUT)
+
+    def due(step, *work):
+        return If(less(step % keys * blocks, (step // keys + CORE) % blocks * keys + 1), work)
+
+    load, wait = due(STEP, copy(x, g, 2**14)), If(less(1, STEP), (CrossCoreWaitFlag(1),))
+    cube = Loop(STEP, points * keys, (wait, load, CrossCoreSetFlag(Pipe.MTE2, 0)))
+    work = due(STEP - 1, Elementwise(x, (x,), "Exp", 2**14))
+    behind = If(less(0, STEP), (CrossCoreWaitFlag(0), work, CrossCoreSetFlag(Pipe.V, 1)))
+    bodies = [cube], [Loop(STEP, points * keys + 1, (behind,))]
+    (access,) = find_accesses(Section(Unit.CUBE, 1, bench.buffers, (cube,)))
+    loads = sum(evaluate(load.condition, {"step": step, CORE.name: 0}) for step in range(points * keys))
+    assert access.moved.sum() == pytest.approx(loads * 2**16, rel=0.05)
+    quick = cycles(bench, *bodies)
+    monkeypatch.setattr(model, "find_cuts", lambda sections: [])
+    assert quick == pytest.approx(cycles(bench, *bodies), rel=0.03)
+
+
 def test_an_inner_loop_that_grows_with_the_outer_one():
     bench = Bench()
     x = bench.buffer("x", F32, 4096)
