@@ -120,7 +120,7 @@ def _total(nbytes: Expr, nest: tuple[Level, ...], cores: int) -> Array:
     needed = variables(nbytes).union(*(variables(level.trips) for level in nest))
     branching = set[str]().union(*(variables(level.trips) for level in nest if not level.name))
     env: dict[str, Array] = {CORE.name: np.arange(cores)}
-    counts, weights = [], {}
+    counts, weights = [], dict[str, Array | float]()
     for level in nest:
         counts.append(count := np.maximum(evaluate(level.trips, env), 0))
         if level.name in needed:
@@ -146,4 +146,5 @@ def _spread(count: int) -> Array:
     """Trips from all over a loop. Steps of the golden ratio fall in with no cycle of its branches."""
     if count <= _SPREAD_TRIPS:
         return np.arange(count)
-    return (np.arange(_SPREAD_TRIPS) * (math.sqrt(5) - 1) / 2 % 1 * count).astype(np.int64)
+    shares: Array = np.arange(_SPREAD_TRIPS) * (math.sqrt(5) - 1) / 2 % 1
+    return (shares * count).astype(np.int64)

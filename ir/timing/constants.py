@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ascforge.ir.target import PARTS, Arch, Target, Unit
+from ascforge.ir.timing.vector_rates import VectorCost, cost_by_name, costs_in_f32
 
 MIB = 2**20
 
@@ -74,6 +75,9 @@ class Chip:
     f32_depth: int
     """The terms of each f32 sum that the cube adds in a cycle. 16-bit types add 16."""
     scalar_element: float
+    vector: Mapping[str, VectorCost]
+    simple_call: VectorCost
+    """For quick estimates: what calls on f32 cost by name, and what any other does."""
 
 
 _A2 = Chip(
@@ -99,6 +103,8 @@ _A2 = Chip(
     l0b_rate=128,  # documented
     f32_depth=4,  # documented
     scalar_element=34,  # read off add-a2-case0
+    vector=costs_in_f32(Arch.A2),
+    simple_call=cost_by_name("Add", Arch.A2),
 )
 
 _950 = Chip(
@@ -124,6 +130,8 @@ _950 = Chip(
     l0b_rate=256,  # documented
     f32_depth=1,  # documented
     scalar_element=30,  # read off add-950-case0
+    vector=costs_in_f32(Arch.A950),
+    simple_call=cost_by_name("Add", Arch.A950),
 )
 
 

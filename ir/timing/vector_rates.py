@@ -59,21 +59,31 @@ def lanes_of(call: VectorInstruction) -> int:
 
 
 def vector_cost(call: VectorInstruction, arch: Arch) -> VectorCost:
-    if isinstance(call, HighLevel):
-        return _high_level(_IMPLEMENTATIONS[call.name], lanes_of(call), arch)
-    name = call.name if isinstance(call, Elementwise) else type(call).__name__
+    name = call.name if isinstance(call, Elementwise | HighLevel) else type(call).__name__
+    if arch is Arch.A950 and name in _SLOW_ON_INTEGERS:
+        source, result = call.sources[0].dtype, call.dst.dtype
+        if not (source.is_float and result.is_float) or (isinstance(call, Cast) and source is result):
+            return VectorCost(2, _PLAIN_FIXED[arch])
+    return cost_by_name(name, arch, lanes_of(call))
+
+
+def costs_in_f32(arch: Arch) -> dict[str, VectorCost]:
+    """By name, the calls that may cost more than `Add`: for estimates that have no instructions yet."""
+    names = (*_SLOW_ELEMENTS[arch], *_SLOW_REPEATS[arch], *_FIXED, *_IMPLEMENTATIONS, "CreateVecIndex")
+    return {name: cost_by_name(name, arch) for name in names}
+
+
+def cost_by_name(name: str, arch: Arch, lanes: int = REPEAT_BYTES // 4) -> VectorCost:
+    """On floats, `lanes` of which make a repeat."""
+    if name in _IMPLEMENTATIONS:
+        return _high_level(_IMPLEMENTATIONS[name], lanes, arch)
     plain = _PLAIN_FIXED[arch]
     if arch is Arch.A2 and name == "CreateVecIndex":
         # It is a chain of dependent `Adds`: seven that fill the first repeat, then one for each further one.
         return VectorCost(1 + plain, 7 * plain)
-    fixed = _FIXED.get(name, plain)
-    if elements := _SLOW_ELEMENTS[arch].get(name):
-        return VectorCost(lanes_of(call) / elements, fixed)
-    if arch is Arch.A950 and name in _SLOW_ON_INTEGERS:
-        source, result = call.sources[0].dtype, call.dst.dtype
-        if not (source.is_float and result.is_float) or (isinstance(call, Cast) and source is result):
-            return VectorCost(2, fixed)
-    return VectorCost(_SLOW_REPEATS[arch].get(name, 1), fixed)
+    elements = _SLOW_ELEMENTS[arch].get(name)
+    slope = lanes / elements if elements else _SLOW_REPEATS[arch].get(name, 1)
+    return VectorCost(slope, _FIXED.get(name, plain))
 
 
 def _high_level(calls: _Implementation, lanes: int, arch: Arch) -> VectorCost:
