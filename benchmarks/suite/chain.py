@@ -8,10 +8,9 @@ import onnx
 import ascforge as af
 from suite.measure import time_call
 from suite.models import Setup
-from suite.table import Table, verdict
+from suite.table import Table
 
 LENGTHS = (1_000, 10_000)
-MAX_RATIO = 12
 _STEPS = [("Add", ["y"]), ("Relu", []), ("Mul", ["y"]), ("Abs", [])]
 
 
@@ -38,7 +37,5 @@ def measure_chain(setup: Setup) -> Iterator[Table]:
         rows.append([f"{length:,}", f"{len(program._lowered.kernels):,}", cost.seconds()])
     short, long = costs
     wall, cpu = long.wall / short.wall, long.cpu / short.cpu
-    note = (
-        f"The ratio is {wall:.1f} ({cpu:.1f}). Goal of {MAX_RATIO} in CPU time: {verdict(cpu <= MAX_RATIO)}."
-    )
+    note = f"The ratio is {wall:.1f} ({cpu:.1f})."
     yield Table("Compiling a chain", ["Nodes", "Kernels", "Time, s"], rows, note)

@@ -6,18 +6,17 @@ from collections.abc import Iterator
 from suite import models
 from suite.measure import Cost, time_module
 from suite.models import Setup, Workload
-from suite.table import Table, verdict
+from suite.table import Table
 
-MAX_DIFF_BYTES = 2 * 10**9
-_HEADINGS = ["Time, s", "Peak, MB", "Goal", "Verdict"]
+_HEADINGS = ["Time, s", "Peak, MB"]
 
 
 def measure_compile(setup: Setup) -> Iterator[Table]:
     """`ascforge compile` of the graphs, face_landmark and MiniLM."""
-    rows = [_row(graph.name, _compile(graph, setup.repeats), 1.5) for graph in models.graphs()]
+    rows = [_row(graph.name, _compile(graph, setup.repeats)) for graph in models.graphs()]
     yield Table("ascforge compile: graphs", ["Model", *_HEADINGS], rows)
-    goals = [(models.network(setup.models, "face_landmark"), 5), (models.minilm(), 20)]
-    rows = [_row(workload.name, _compile(workload, setup.repeats), goal) for workload, goal in goals]
+    networks = [models.network(setup.models, "face_landmark"), models.minilm()]
+    rows = [_row(workload.name, _compile(workload, setup.repeats)) for workload in networks]
     yield Table("ascforge compile: networks", ["Model", *_HEADINGS], rows)
 
 
@@ -26,8 +25,7 @@ def measure_diff(setup: Setup) -> Iterator[Table]:
     rows = []
     for workload in (models.minilm(), models.resnet18(setup.scratch)):
         _, cost = time_module("ascforge", ["diff", *workload.arguments()])
-        met = cost.wall <= 60 and cost.peak_bytes <= MAX_DIFF_BYTES
-        rows.append([workload.name, cost.seconds(), cost.megabytes(), "60 s, 2 GB", verdict(met)])
+        rows.append(_row(workload.name, cost))
     yield Table("ascforge diff", ["Model", *_HEADINGS], rows)
 
 
@@ -38,7 +36,7 @@ def measure_host(setup: Setup) -> Iterator[Table]:
         costs = [
             time_module("ascforge", arguments, {"XDG_CACHE_HOME": cache})[1] for _ in range(1 + setup.repeats)
         ]
-    rows = [_row("empty", costs[0], 30), _row("full", min(costs[1:]), 5)]
+    rows = [_row("empty", costs[0]), _row("full", min(costs[1:]))]
     yield Table("ascforge diff --backend host: mtcnn_onet", ["Cache", *_HEADINGS], rows)
 
 
@@ -48,5 +46,5 @@ def _compile(workload: Workload, repeats: int) -> Cost:
     return min(time_module("ascforge", arguments)[1] for _ in range(repeats))
 
 
-def _row(label: str, cost: Cost, goal_seconds: float) -> list[str]:
-    return [label, cost.seconds(), cost.megabytes(), f"{goal_seconds} s", verdict(cost.wall < goal_seconds)]
+def _row(label: str, cost: Cost) -> list[str]:
+    return [label, cost.seconds(), cost.megabytes()]

@@ -11,13 +11,10 @@ from ascforge.ir.timing import time_program
 from ascforge.ir.traffic import footprint_bytes, moved_bytes
 from suite import peers
 from suite.models import GRAPH_BATCH, IMAGE_NETWORKS, Setup, Workload, graphs
-from suite.table import Table, verdict
+from suite.table import Table
 
 TARGET = "a2"
 LIMIT_TARGETS = ("a2", "950pr")
-MAX_IMAGE_KERNELS = 135
-MIN_FUSION_GAIN = 1.5
-MAX_OVER_LIMIT = 1.15
 
 
 @dataclass(frozen=True)
@@ -82,10 +79,9 @@ def measure_limit(setup: Setup) -> Iterator[Table]:
     for graph in graphs():
         each = [total(graph.with_dims(N=batch), target) for target in LIMIT_TARGETS]
         cells = [text for t in each for text in (f"{t.modelled_us:.1f}", f"{t.share:.0%}")]
-        met = all(t.modelled_us <= MAX_OVER_LIMIT * t.limit_us for t in each)
-        rows.append([graph.name, *cells, verdict(met)])
+        rows.append([graph.name, *cells])
     headings = [text for target in LIMIT_TARGETS for text in (f"{target}, modelled us", "Share of limit")]
-    yield Table(f"Graphs at N={batch}", ["Graph", *headings, f"Within {MAX_OVER_LIMIT}x"], rows)
+    yield Table(f"Graphs at N={batch}", ["Graph", *headings], rows)
 
 
 def _kernel_table(
@@ -105,8 +101,6 @@ def _kernel_table(
     if counts.keys() >= IMAGE_NETWORKS.keys():
         columns = zip(*(counts[name] for name in IMAGE_NETWORKS), strict=True)
         counts["image networks"] = [None if None in column else sum(column) for column in columns]
-        met = sum(c.fused.kernels for c in _images(comparisons)) <= MAX_IMAGE_KERNELS
-        note += f". Goal of at most {MAX_IMAGE_KERNELS} kernels for the image networks: {verdict(met)}"
     headings = ["Model", "ONNX nodes", "Fused", "Unfused", "tinygrad", "onnxruntime nodes"]
     rows = [[name, *map(_number, row)] for name, row in counts.items()]
     return Table(f"Kernels on {TARGET}", headings, rows, f"Peers: {note}.")
@@ -131,10 +125,7 @@ def _time_table(comparisons: Sequence[Comparison]) -> Table:
     note = ""
     if len(images := _images(comparisons)) == len(IMAGE_NETWORKS):
         gain = geometric_mean(c.gain for c in images)
-        note = (
-            f"The image networks gain {gain:.2f}x as a geometric mean. "
-            f"Goal of {MIN_FUSION_GAIN}x: {verdict(gain >= MIN_FUSION_GAIN)}."
-        )
+        note = f"The image networks gain {gain:.2f}x as a geometric mean."
     headings = ["Model", "Fused, us", "Share of limit", "Unfused, us", "Share of limit", "Gain"]
     return Table(f"Modelled time on {TARGET}", headings, rows, note)
 

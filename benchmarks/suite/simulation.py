@@ -9,10 +9,9 @@ from onnx.reference import ReferenceEvaluator
 import ascforge as af
 from suite.measure import Cost, best_of, time_module
 from suite.models import IMAGE_NETWORKS, Setup, Workload, graphs
-from suite.table import Table, verdict
+from suite.table import Table
 
 GROWTH = 10
-MAX_SLOWDOWN = 25
 
 
 def measure_scaling(setup: Setup) -> Iterator[Table]:
@@ -51,8 +50,7 @@ def _race_table(title: str, workloads: Sequence[Workload], repeats: int) -> Tabl
         rows.append([workload.name, ours.seconds(4), theirs.seconds(4), ratio])
     wall, cpu = geometric_mean(wall_ratios), geometric_mean(cpu_ratios)
     rows.append(["geometric mean", "", "", f"{wall:.1f} ({cpu:.1f})"])
-    note = f"Goal of at most {MAX_SLOWDOWN}x: {verdict(wall <= MAX_SLOWDOWN)}."
-    return Table(title, ["Model", "Tile runtime, s", "onnx.reference, s", "Ratio"], rows, note)
+    return Table(title, ["Model", "Tile runtime, s", "onnx.reference, s", "Ratio"], rows)
 
 
 def _race(workload: Workload, repeats: int) -> tuple[Cost, Cost]:

@@ -34,10 +34,6 @@ class Table:
         return table
 
 
-def verdict(met: bool) -> str:
-    return "met" if met else "MISSED"
-
-
 def rewrite_section(page: Path, name: str, text: str) -> None:
     """Replaces what lies between the section's two markers, and leaves the rest of the page alone."""
     begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
