@@ -56,6 +56,9 @@ def compile_command(**arguments: Any) -> Status:
 @click.option("--kernel", metavar="NAME|N", help="One kernel: its buffers and its source.")
 @click.option("--html", type=FILE, metavar="FILE", help="Write the whole report as one page.")
 @click.option("--trace", type=FILE, metavar="FILE", help="Write the modelled timeline for Perfetto.")
+@click.option(
+    "--profile", type=FILE, metavar="CSV", help="Set msprof's op_summary beside the modelled times."
+)
 @reported
 @compile_options
 def inspect_command(**arguments: Any) -> None:

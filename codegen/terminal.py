@@ -64,6 +64,29 @@ def show_kernel(kernel: Record) -> None:
     show_code(kernel["text"], "cpp")
 
 
+def show_profile(summary: Record) -> None:
+    profile, count = summary["profile"], counted(len(summary["kernels"]), "kernel")
+    _line(f"{summary['model']} for {_chip(summary)}: {len(profile['launches'])} of {count} matched", "bold")
+    if launches := profile["launches"]:
+        error = profile["estimated_us"] / profile["measured_us"] - 1
+        total = {**profile, "name": "total", "error": error, "runs": ""}
+        rows = [
+            (
+                x["name"],
+                f"{x['estimated_us']:,.2f}",
+                f"{x['measured_us']:,.2f}",
+                f"{x['error']:+.0%}",
+                x["runs"],
+            )
+            for x in (*launches, total)
+        ]
+        _table(("launch", ">modelled us", ">measured us", ">error", ">runs"), rows)
+        _line(f"The median error is {profile['median_error']:.0%}.")
+    _paragraph("Not matched", [f"{launch['name']}: {launch['reason']}" for launch in profile["unmatched"]])
+    others = [f"{name}: {counted(rows, 'row')}" for name, rows in profile["other_ops"].items()]
+    _paragraph("In the profile, but not in this model with these options", others)
+
+
 def show_code(text: str, language: str) -> None:
     """Highlighted on a terminal, and byte for byte anywhere else."""
     if not sys.stdout.isatty():

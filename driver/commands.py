@@ -62,22 +62,33 @@ def _report_stale(folder: Path, stale: dict[str, str], options: Options, name: s
 
 
 def inspect_command(
-    model: str, stage: str | None, kernel: str | None, options: Options, as_json: bool, **files: Path | None
+    model: str,
+    stage: str | None,
+    kernel: str | None,
+    profile: Path | None,
+    options: Options,
+    as_json: bool,
+    **files: Path | None,
 ) -> None:
     from ascforge.driver.inspect import inspect_model, stage_text
 
     written = [str(path) for path in files.values() if path]
     if stage and written:
         raise AscforgeError("--stage only prints text; drop it to write --html or --trace")
+    if profile and (stage or kernel is not None):
+        raise AscforgeError("--profile compares every launch; drop --stage and --kernel")
     with terminal.progress_bar():
         if stage:
             report = stage_text(model, options, stage, kernel)
         else:
-            report = inspect_model(model, options, kernel, **files)
+            report = inspect_model(model, options, kernel, profile=profile, **files)
     if as_json:
         _print_json(report)
-    elif written and kernel is None:
-        click.echo(printable(f"Wrote {' and '.join(written)}"))
+    elif (profile or written) and kernel is None:
+        if profile:
+            terminal.show_profile(report)
+        if written:
+            click.echo(printable(f"Wrote {' and '.join(written)}"))
     elif stage:
         terminal.show_code(report["text"], "cpp" if stage == "source" else "text")
     elif kernel is not None:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ascforge.codegen.emit import emit_kernel
+from ascforge.codegen.profile import compare_profile, read_profile
 from ascforge.codegen.report import format_report, format_trace
 from ascforge.codegen.summary import find_kernel, summarise
 from ascforge.driver.files_read import files_read
@@ -23,9 +24,11 @@ def inspect_model(
     kernel: str | None = None,
     html: Path | None = None,
     trace: Path | None = None,
+    profile: Path | None = None,
 ) -> dict[str, Any]:
     """The summary of the whole program, or of one kernel with its source `text`. The files cover it all."""
-    check_outputs([html, trace], [model, options.weights])
+    check_outputs([html, trace], [model, options.weights, profile])
+    tasks = read_profile(profile) if profile else None
     with files_read() as sources:
         loaded = load_model(model, options)
     check_outputs([html, trace], sources)
@@ -36,6 +39,8 @@ def inspect_model(
     if trace:
         write_whole(trace, format_trace(program))
     summary = {**summarise(program), "notes": loaded.notes}
+    if tasks is not None:
+        summary["profile"] = compare_profile(summary["kernels"], tasks)
     if number is None:
         return summary
     entry = summary["kernels"][number]
