@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # rich is imported where it draws, since `compile` into a log
 
 Record = Mapping[str, Any]
 
-_LOG_WIDTH = 160
+_LOG_WIDTH = 190
 _LISTED_LAUNCHES = 12
 _SUMMED = ("footprint_bytes", "moved_bytes", "estimated_us")
 _VERDICTS = {
