@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 from rich.console import Console
-from suite import chain, commands, kernels, simulation
+from suite import chain, commands, kernels, large, simulation
 from suite.measure import describe_machine
 from suite.models import NETWORKS, ROOT, Setup, UnavailableError
 from suite.table import Table, rewrite_section
@@ -24,6 +24,7 @@ SECTIONS: dict[str, Callable[[Setup], Iterator[Table]]] = {
     "scaling": simulation.measure_scaling,
     "runtime": simulation.measure_runtime,
     "compile": commands.measure_compile,
+    "large": large.measure_large,
     "diff": commands.measure_diff,
     "chain": chain.measure_chain,
     "host": commands.measure_host,
