@@ -1,6 +1,5 @@
 """Runs the command line, and then prints how many kernels the tuner searched."""
 
-import sys
 from unittest import mock
 
 from ascforge.cli import main
@@ -8,6 +7,7 @@ from ascforge.compiler.fusion import tune
 
 if __name__ == "__main__":
     with mock.patch.object(tune, "tune", wraps=tune.tune) as searches:
-        status = main(sys.argv[1:], standalone_mode=False)
-    print(searches.call_count)
-    sys.exit(status)
+        try:
+            main()
+        finally:
+            print(searches.call_count)
