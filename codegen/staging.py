@@ -50,13 +50,13 @@ def roll_back(folder: Path) -> None:
 
     A file that the user has changed or made since then stays.
     """
-    if (folder / _JOURNAL).is_file():
-        with suppress(ValueError):  # the journal was cut short, so nothing had moved yet
-            journal = dict(json.loads((folder / _JOURNAL).read_bytes()))
+    old = folder / STAGING / "old"
+    if (folder / _JOURNAL).is_file() and not (old.is_symlink() or old.parent.is_symlink()):
+        with suppress(ValueError, TypeError):  # the journal was cut short, so nothing had moved yet
+            journal = {**json.loads((folder / _JOURNAL).read_bytes())}
             for path in sorted(journal, key=lambda path: path not in _ENTRY_POINTS):
                 if is_inside(folder, path) and file_digest(folder, path) == journal[path]:
                     (folder / path).unlink()
-        old = folder / STAGING / "old"
         moved = [file.relative_to(old).as_posix() for file in old.rglob("*") if not file.is_dir()]
         for path in sorted(moved, key=lambda path: path in _ENTRY_POINTS):
             if not os.path.lexists(folder / path):

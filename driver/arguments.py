@@ -125,7 +125,7 @@ def reported(command: Command) -> Command:
         except KernelError as error:
             _stop(Status.FAILED, str(error), as_json)
         except MemoryError:
-            _stop(Status.REFUSED, "out of memory; use a smaller batch", as_json)
+            _stop(Status.REFUSED, "out of memory; free some, or give the model smaller shapes", as_json)
         except BrokenPipeError:
             raise
         except Exception:

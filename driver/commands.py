@@ -41,8 +41,8 @@ def compile_command(
     for note in (*loaded.notes, *(f"{k.name}: {note}" for k in program.kernels for note in k.notes)):
         say("note", note)
     kernels = counted(len(program.sources), "kernel")
-    if len(program.kernels) > len(program.sources):
-        kernels += f" in {len(program.kernels)} launches"
+    if len(program.sources) < len(program.kernels):
+        kernels = f"{len(program.kernels)} launches of {kernels}"
     done = f"Wrote {kernels} for {program.target.name} to {output}"
     click.echo(cast(bytes, files[MANIFEST]).decode().rstrip() if as_json else printable(done))
     return Status.PASSED

@@ -28,6 +28,7 @@ _OPTION_TYPES: dict[str, Any] = {
     "seed": int,
 }
 _DTYPES = {dtype.short: dtype for dtype in DType}
+_MAX_BLOCKS = 1024
 _CORES_PER_BLOCK = {
     "vector": {Unit.VECTOR: 1},
     "cube": {Unit.CUBE: 1},
@@ -132,7 +133,7 @@ def _parse(folder: Path, manifest: Any) -> SavedBuild:
     options = Options(str(manifest["target"]), **{**recorded, "amp": parse_amp(recorded["amp"])})
     target = replace(replace(options, target=str(manifest["part"])).chip(), name=options.chip().name)
     tensors = _tensors(manifest)
-    launches = tuple(_launch(entry, target) for entry in manifest["kernels"])
+    launches = tuple(map(_launch, manifest["kernels"]))
     written = {name for launch in launches for name in launch.writes}
     for tensor in tensors.values():
         if tensor.role in (Role.OUTPUT, Role.WORKSPACE) and tensor.type.size and tensor.name not in written:
@@ -170,15 +171,14 @@ def _tensor(entry: Any) -> GlobalTensor:
     return GlobalTensor(_identifier(entry["id"]), str(entry["name"]), type, role, offset)
 
 
-def _launch(entry: Any, target: Target) -> SavedLaunch:
+def _launch(entry: Any) -> SavedLaunch:
     function = re.fullmatch(r"kernels/(.*)\.cpp", entry["source"])
     if not function:
         raise ValueError(f"{entry['source']!r} is not a .cpp file in kernels/")
     if entry["unit"] not in _CORES_PER_BLOCK:
         raise ValueError(f"{entry['unit']!r} is not a unit")
-    most = target.vector_cores if entry["unit"] == "vector" else target.cube_cores
-    if entry["cores"] not in range(1, most + 1):
-        raise ValueError(f"a {entry['unit']} kernel takes 1 to {most} cores, not {entry['cores']!r}")
+    if entry["cores"] not in range(1, _MAX_BLOCKS + 1):
+        raise ValueError(f"a launch takes 1 to {_MAX_BLOCKS} blocks, not {entry['cores']!r}")
     names, reads = tuple(argument["id"] for argument in entry["arguments"]), parse_extent(entry["reads"])
     return SavedLaunch(
         name=_identifier(entry["name"]),

@@ -109,7 +109,7 @@ def _contained(job: DiffJob, progress: Progress = silent) -> _Result:
     except AscforgeError as error:
         status, message = Status.REFUSED, str(error)
     except MemoryError:
-        status, message = Status.REFUSED, "out of memory; check the model at a smaller batch"
+        status, message = Status.REFUSED, "out of memory; lower --jobs, or give the model smaller shapes"
     except Exception:
         status, message = Status.CRASHED, f"a bug in ascforge\n{traceback.format_exc().rstrip()}"
     else:

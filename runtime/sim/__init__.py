@@ -41,7 +41,7 @@ def check_memory(program: LoweredProgram) -> None:
     if needed > MAX_SIMULATED_BYTES:
         raise AscforgeError(
             f"the model needs {needed / 2**30:.1f} GiB of global memory, and the tile runtime simulates "
-            f"at most {MAX_SIMULATED_BYTES // 2**30} GiB; check it at a smaller batch or size"
+            f"at most {MAX_SIMULATED_BYTES // 2**30} GiB; check it at smaller shapes, or with fewer layers"
         )
 
 

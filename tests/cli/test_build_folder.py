@@ -279,6 +279,15 @@ def test_a_restore_that_is_killed_is_taken_up_again(kernel, monkeypatch):
         assert contents(folder) == whole
 
 
+@pytest.mark.parametrize("journal", ["", '{"manifest.json": "0', "[1]", '{"../in.npz": "0"}'])
+def test_a_damaged_journal_costs_no_file(kernel, workdir, journal):
+    before = contents(workdir)
+    (OUT / ".ascforge-staging").mkdir()
+    (OUT / ".ascforge-staging/journal.json").write_text(journal)
+    cli(*COMPILE, "--check")
+    assert contents(workdir) == before
+
+
 def test_a_damaged_manifest_is_named_as_the_cause(kernel):
     (OUT / "manifest.json").write_text("<<<<<<< HEAD\n")
     assert "manifest.json: this is damaged" in refused(*COMPILE, "--no-fuse")

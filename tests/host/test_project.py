@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from host_tools import ascforge, needs_compiler
+from host_tools import CMAKE_OPTIONS, ascforge, needs_compiler
 from onnx import TensorProto, helper, numpy_helper
 
 import ascforge as af
@@ -76,7 +76,7 @@ def folder(tmp_path_factory):
             folder,
             "-B",
             folder / "out",
-            "-DASCFORGE_HOST=ON",
+            *CMAKE_OPTIONS,
             f"-DCMAKE_C_FLAGS={FLAGS}",
             f"-DCMAKE_CXX_FLAGS={FLAGS}",
         ),

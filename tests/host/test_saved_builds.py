@@ -195,6 +195,7 @@ def test_equal_launches_share_a_source_and_keep_their_own_names():
     assert len({k["name"] for k in launches}) == 8
     assert len([*Path("new/kernels").iterdir()]) == len([*Path("new/launch").iterdir()]) == 2
     assert [k.source for k in program.kernels] == [Path("new", k["source"]).read_text() for k in launches]
+    assert "8 launches of 2 kernels" in cli("compile", "chain.py", "--no-fuse", "-o", "new").stdout
     assert "as k3_add, k5_add, k7_add" in program.kernels[1].source
     assert verdict("chain.py", "--build", "new")["notes"] == []
 

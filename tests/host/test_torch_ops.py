@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from host_tools import needs_compiler
+from host_tools import CMAKE_OPTIONS, needs_compiler
 
 import ascforge as af
 
@@ -23,7 +23,7 @@ def test_the_ops_match_eager_pytorch_and_refuse_bad_tensors(tmp_path):
         return af.softmax(x @ w, -1), n + 1
 
     af.compile(model, shapes={"n": []}, weights={"w": w.numpy()}).save(tmp_path / "build", name="twin")
-    options = ("-DASCFORGE_HOST=ON", "-DASCFORGE_TORCH=ON", f"-DPython3_EXECUTABLE={sys.executable}")
+    options = (*CMAKE_OPTIONS, "-DASCFORGE_TORCH=ON", f"-DPython3_EXECUTABLE={sys.executable}")
     for arguments in (
         ("-S", "build", "-B", "out", *options),
         ("--build", "out", "--target", "twin_torch", "-j2"),

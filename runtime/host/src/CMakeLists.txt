@@ -6,5 +6,5 @@ add_library(ascendc_host STATIC
     elementwise.cpp formulas.cpp launch.cpp numbers.cpp pipe.cpp reduce.cpp repeats.cpp
 )
 target_include_directories(ascendc_host PUBLIC ../include)
-target_compile_options(ascendc_host PRIVATE -O2 -ffp-contract=off)
+target_compile_options(ascendc_host PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -ffp-contract=off)
 target_link_libraries(ascendc_host PUBLIC Threads::Threads)
