@@ -6,8 +6,10 @@ The tensor API has PyPTO's names, so `import ascforge as pypto` works.
 import typing as _typing
 
 from ascforge import init
+from ascforge import runtime as _runtime
 from ascforge.compiler.frontend.tracer import names as _names
-from ascforge.compiler.frontend.tracer.blocks import assemble, scatter_update, view
+from ascforge.compiler.frontend.tracer.blocks import assemble, view
+from ascforge.compiler.frontend.tracer.casts import cast
 from ascforge.compiler.frontend.tracer.dtypes import (
     DYNAMIC,
     STATIC,
@@ -27,7 +29,6 @@ from ascforge.compiler.frontend.tracer.elementwise import (
     add,
     asinh,
     atanh,
-    cast,
     ceil,
     clip,
     cos,
@@ -107,7 +108,6 @@ from ascforge.compiler.frontend.tracer.options import (
     set_semantic_label,
     set_vec_tile_shapes,
 )
-from ascforge.compiler.frontend.tracer.options import set_operation_options as _set_operation_options
 from ascforge.compiler.frontend.tracer.reductions import (
     amax,
     amin,
@@ -126,6 +126,7 @@ from ascforge.compiler.frontend.tracer.reductions import (
 )
 from ascforge.compiler.frontend.tracer.reductions import sum_ as sum
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
+from ascforge.compiler.frontend.tracer.scatters import scatter_update
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.training import param, stop_gradient
 from ascforge.compiler.frontend.tracer.views import (
@@ -168,7 +169,14 @@ tensor = Tensor
 element = Element
 symbolic_scalar = SymbolicScalar
 frontend = _names.Namespace("frontend", jit=jit, function=_jit.inline, dynamic=_jit.dynamic)
-experimental = _names.Namespace("experimental", set_operation_options=_set_operation_options)
+experimental = _names.Namespace("experimental", **_names.EXPERIMENTAL)
+# `runtime` is also the name of our own package, so PyPTO's calls are added to that.
+vars(_runtime).update(
+    dict.fromkeys(("_device_init", "_device_fini", "_device_synchronize"), _jit.without_device),
+    _device_run_once_data_from_host=_jit.run_last_function,
+    RunMode=RunMode,
+    set_verify_golden_data=_names.lookup("set_verify_golden_data", ()),
+)
 
 __all__ = [
     "DT_BF16",

@@ -69,6 +69,7 @@ def inspect_command(**arguments: Any) -> None:
 @main.command("run")
 @click.argument("model")
 @click.option("-o", "--output", type=FILE, required=True, metavar="OUT.npz", help="Where the outputs go.")
+@click.option("--dump", multiple=True, metavar="NAME", help="Also save this value from inside the model.")
 @run_options
 @reported
 @compile_options

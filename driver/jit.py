@@ -1,20 +1,22 @@
 """Joins the tracer to the compiler and a runtime, so that a traced function can be called."""
 
 import os
+import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from ascforge.compiler.frontend.tracer import eager
 from ascforge.compiler.frontend.tracer.dtypes import Axis, as_array, is_torch, to_torch
-from ascforge.compiler.frontend.tracer.function import CallArguments, Function
+from ascforge.compiler.frontend.tracer.function import CallArguments, Function, last_block
 from ascforge.compiler.frontend.tracer.options import ignored_notes
-from ascforge.compiler.frontend.tracer.state import current, user_call
+from ascforge.compiler.frontend.tracer.state import current, user_call, user_location
 from ascforge.compiler.frontend.tracer.tensor import Tensor
-from ascforge.compiler.frontend.tracer.tracing import Placeholder, Traced, definition
+from ascforge.compiler.frontend.tracer.tracing import Placeholder, Traced, TraceRequest, definition
 from ascforge.compiler.frontend.tracer.training import with_gradient
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.compiler.passes.bind import bind_inputs
@@ -22,7 +24,9 @@ from ascforge.driver.files_read import files_read
 from ascforge.driver.inputs import read_weights
 from ascforge.driver.options import Options
 from ascforge.driver.plain_loops import second_opinion
+from ascforge.driver.probes import show_probes
 from ascforge.driver.program import Program, compile_traced, lower
+from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 
@@ -60,12 +64,16 @@ class Jitted(Function):
             ignored = {name: options.pop(name) for name in _PYPTO_OPTIONS if name in options}
             super().__init__(function, ignored_notes("jit", ignored))
         self._options, self._backend, self._weights, self._seed = options, backend, weights, seed
-        self._compiled: dict[Hashable, _Compiled] = {}
+        self._compiled: dict[Hashable, list[_Compiled]] = {}
+        """For each set of types, one for each set of values that had to be compiled in."""
+        self._probing = dict(ignored.get("verify_options") or {}).get("enable_pass_verify") is not False
 
     @property
     def notes(self) -> list[str]:
         """The options that were ignored and the loops that were unrolled, in the calls so far."""
-        later = (note for compiled in self._compiled.values() for note in compiled.traced.notes)
+        later = (
+            note for each in self._compiled.values() for compiled in each for note in compiled.traced.notes
+        )
         return list(dict.fromkeys([*self._notes, *later]))
 
     def compile(self, *args: Any, **kwargs: Any) -> Program:
@@ -76,18 +84,7 @@ class Jitted(Function):
         if current().scope:
             return super().__call__(*args, **kwargs)
         call = self._call(args, kwargs)
-        traced, program = self._compile(call)
-        with user_call(definition(self).op):
-            for name in traced.written:
-                _check_writable(name, call.given[name])
-        inputs = {name: array for name, array in call.arrays.items() if name in traced.graph.inputs}
-        outputs = program.run(inputs, self._backend)
-        for name in traced.written:
-            _write_back(call.given[name], outputs[name])
-        convert = to_torch if any(map(is_torch, call.given.values())) else np.asarray
-        return map_tree(
-            lambda _, x: convert(outputs[x.name]) if isinstance(x, Placeholder) else x, traced.result
-        )
+        return _run(self._compile(call), call.given, call.arrays, self._backend)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else partial(self, instance)
@@ -97,20 +94,68 @@ class Jitted(Function):
             return CallArguments(self, args, kwargs)
 
     def _compile(self, call: CallArguments) -> _Compiled:
-        key = call.key
-        if key not in self._compiled:
-            with files_read() as sources:
-                traced = self._trace(call)
-                weights = read_weights(self._weights)
-            with user_call(definition(self).op):
-                notes = (*traced.notes, *_weight_notes(weights, traced.parameters.nodes))
-            values = traced.weights(weights, self._seed)
-            graph = bind_inputs(traced.graph, values)
-            options = Options.parse(**self._options)
-            opinion = second_opinion(traced, values, options)
-            program = Program(lower(graph, options).program, options, opinion, sources=sources)
-            self._compiled[key] = _Compiled(replace(traced, notes=notes), program)
-        return self._compiled[key]
+        variants = self._compiled.setdefault(call.key, [])
+        for compiled in variants:
+            if all(np.array_equal(call.arrays[name], x) for name, x in compiled.traced.fixed.items()):
+                return compiled
+        with files_read() as sources:
+            traced = self._trace(call, probing=self._probing)
+            weights = read_weights(self._weights)
+        with user_call(definition(self).op):
+            notes = (*traced.notes, *_weight_notes(weights, traced.parameters.nodes))
+        values = traced.weights(weights, self._seed)
+        variants.append(
+            _lowered(replace(traced, notes=notes), values, Options.parse(**self._options), sources)
+        )
+        return variants[-1]
+
+
+def _lowered(
+    traced: Traced, values: Mapping[str, Constant], options: Options, sources: Collection[Path] = ()
+) -> _Compiled:
+    lowered = lower(bind_inputs(traced.graph, values), options).program
+    return _Compiled(
+        traced, Program(lowered, options, second_opinion(traced, values, options), sources=sources)
+    )
+
+
+def _run(compiled: _Compiled, given: Mapping[str, Any], arrays: Mapping[str, Array], backend: str) -> Any:
+    """`given` are the caller's own objects, to which the outputs are written."""
+    traced, program = compiled
+    with user_call(traced.graph.name):
+        for name in traced.written:
+            _check_writable(name, given[name])
+    inputs = {name: array for name, array in arrays.items() if name in traced.graph.inputs}
+    outputs = show_probes(traced, program.run(inputs, backend), sys.stdout)
+    for name in traced.written:
+        _write_back(given[name], outputs[name])
+    convert = to_torch if any(map(is_torch, given.values())) else np.asarray
+    return map_tree(lambda _, x: convert(outputs[x.name]) if isinstance(x, Placeholder) else x, traced.result)
+
+
+def run_last_function(*tensors: Any) -> None:
+    """Compiles what the latest `with function(...)` block built, and runs it on tensors from `from_torch`."""
+    built = last_block.get()
+    with user_call("run"):
+        if built is None or len(tensors) != len(built._inputs):
+            wanted = f"pass {', '.join(built._inputs)}" if built else "build one with `with function(...)`"
+            raise AscforgeError(f"there is no function of {len(tensors)} tensors to run; {wanted}")
+        given = dict(zip(built._inputs, tensors, strict=True))
+        arrays = {name: x.numpy() if isinstance(x, Tensor) else as_array(x) for name, x in given.items()}
+    for name, array in arrays.items():  # PyPTO passes pointers, so a buffer may be flat
+        type = built._inputs[name].type
+        if array.size != type.size:
+            raise AscforgeError(
+                f"{name!r} is {type} but is given {array.size} elements; change one of the two",
+                user_location(),
+            )
+        arrays[name] = array.reshape(type.shape)
+    traced = built._finish(TraceRequest(probing=True))
+    _run(_lowered(traced, traced.weights({}, 0), Options()), given, arrays, "sim")
+
+
+def without_device() -> None:
+    """Kernels run on this CPU and have ended when their call returns, so there is nothing to do."""
 
 
 def _weight_notes(weights: Collection[str], parameters: Collection[str]) -> list[str]:
@@ -139,11 +184,11 @@ def _check_writable(name: str, output: Any) -> None:
 
 def _write_back(output: Any, array: Array) -> None:
     if isinstance(output, Tensor):
-        output.move(Tensor(array))
+        output.move(Tensor(array.reshape(output._shape)))
         if output._source is not None:
             _write_back(output._source, array)
     else:
-        (as_array(output) if is_torch(output) else output)[...] = array
+        (as_array(output) if is_torch(output) else output)[...] = array.reshape(output.shape)
 
 
 @overload

@@ -1,18 +1,23 @@
 """Traces a Python function to suit the user's weights and data."""
 
+import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from ascforge.compiler.frontend.tracer import Function, Traced
+from ascforge.compiler.frontend.tracer import Function, Traced, TraceRequest
 from ascforge.compiler.passes.bind import bind_inputs
 from ascforge.driver.inputs import check_names, fit
 from ascforge.driver.jit import Jitted
 from ascforge.driver.model import Hints, Model, with_backward
 from ascforge.driver.options import Options
 from ascforge.driver.plain_loops import second_opinion
+from ascforge.driver.probes import show_probes
+from ascforge.driver.state import State
 from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import GRAPH_DTYPES, Array
 from ascforge.ir.errors import AscforgeError
+from ascforge.runtime.array_files import Arrays
 
 _DTYPES = {dtype.numpy: dtype for dtype in GRAPH_DTYPES}
 
@@ -25,18 +30,42 @@ def load_function(
     axes = {getattr(axis, "name", None) for tensor in tensors.values() for axis in tensor.axes}
     options = hints.own_options(_with_jit_options(options, function), tensors, axes)
     weights = options.read_weights()
+    given = _named_data(hints, {k: v for k, v in tensors.items() if k not in weights})
     if example_inputs is not None:
         traced = function.trace_example(example_inputs)
     else:
-        known = {**weights, **_named_data(hints, {k: v for k, v in tensors.items() if k not in weights})}
+        known = {**weights, **given}
         dtypes = {name: _DTYPES[array.dtype] for name, array in known.items() if array.dtype in _DTYPES}
         shapes = {**hints.input_shapes(tensors, known), **options.shapes}
-        traced = function.trace_declared(shapes, options.dims, dtypes)
+        traced = function.trace_declared(
+            shapes, options.dims, dtypes, _request(function, known, options, hints)
+        )
     notes = list(traced.notes)
+    weights = {name: array for name, array in weights.items() if name not in traced.fixed}
     values = _parameter_values(traced, weights, options.seed, notes)
     graph = with_backward(traced.graph, values) if options.grad else bind_inputs(traced.graph, values)
-    opinion = second_opinion(traced, values, options)
-    return Model(graph, options, hints.data, tuple(notes), second_opinion=opinion)
+    data = hints.data
+    if data and traced.fixed:
+        data = Arrays({name: array for name, array in given.items() if name not in traced.fixed}, data.where)
+    return Model(
+        graph,
+        options,
+        data,
+        tuple(notes),
+        second_opinion=second_opinion(traced, values, options),
+        state=State({name: name for name in traced.written if name in graph.inputs}),
+        show=partial(show_probes, traced, stream=sys.stderr),
+    )
+
+
+def _request(
+    function: Function, known: Mapping[str, Constant], options: Options, hints: Hints
+) -> TraceRequest:
+    """Under --grad each further output would need a gradient of its own."""
+    if hints.dump and options.grad:
+        raise AscforgeError("the values inside a Python function cannot be dumped with --grad; drop one")
+    wanted = hints.dump is not None and not options.grad and getattr(function, "_probing", True)
+    return TraceRequest(data=known, probing=wanted, dump=hints.dump or ())
 
 
 def _with_jit_options(options: Options, function: Function) -> Options:

@@ -39,6 +39,8 @@ class Model:
     """What onnxruntime can run in its place, and the values given to its inputs and initializers."""
     second_opinion: SecondOpinion | None = None
     state: State = field(default_factory=State)
+    show: Callable[[Mapping[str, Array]], dict[str, Array]] = dict
+    """Prints or saves the outputs that the model's own code asked to see, and returns the others."""
 
 
 @dataclass
@@ -65,6 +67,8 @@ class Hints:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     declared: Declared | None = None
     """Given if the options' shapes and dims are meant for several models."""
+    dump: tuple[str, ...] | None = None
+    """The values that `run` wants as further outputs. None if the outputs must be the model's own."""
 
     def own_options(self, options: Options, inputs: Collection[str], axes: Collection[object]) -> Options:
         if self.declared is None:

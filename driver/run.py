@@ -10,6 +10,7 @@ from ascforge.driver.inputs import fit_inputs
 from ascforge.driver.load import load_model
 from ascforge.driver.model import Declared, Hints, Model
 from ascforge.driver.options import Options
+from ascforge.driver.probes import with_dumps
 from ascforge.driver.program import Program, lower
 from ascforge.driver.saved_build import SavedBuild, read_build
 from ascforge.driver.saved_program import SavedProgram, saved_program
@@ -60,6 +61,7 @@ def prepare(
     build: Path | None,
     *,
     declared: Declared | None = None,
+    dump: tuple[str, ...] | None = None,
 ) -> Runner:
     backend = choose_backend(backend, build)
     saved = read_build(build) if build else None
@@ -75,7 +77,8 @@ def prepare(
         return _checked(Runner(compiled, program, backend, build), saved)
     options = saved.merge(options) if saved else options
     options.chip()
-    loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, declared))
+    loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, declared, dump))
+    loaded = replace(loaded, graph=with_dumps(loaded.graph, dump)) if dump else loaded
     if backend == "reference" and options.amp:
         raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")
     check_memory(loaded.graph)
@@ -107,10 +110,16 @@ def run_model(
     inputs: Path | None,
     backend: str | None,
     build: Path | None,
+    dump: tuple[str, ...] = (),
     progress: Progress = silent,
 ) -> tuple[dict[str, Array], list[str]]:
     """The outputs, and notes on how the inputs were taken."""
-    runner = prepare(model, options, read_arrays(inputs) if inputs else None, backend, build)
+    if dump and build:
+        raise AscforgeError(
+            "the kernels of a build folder keep their inner values to themselves; drop --build"
+        )
+    data = read_arrays(inputs) if inputs else None
+    runner = prepare(model, options, data, backend, build, dump=None if build else dump)
     graph, notes = runner.model.graph, list(runner.model.notes)
     needed = {
         name: node for name, node in graph.inputs.items() if name not in runner.model.state.inputs.values()
@@ -118,4 +127,4 @@ def run_model(
     if needed and not inputs:
         wanted = ", ".join(f"{name!r} {node.type}" for name, node in needed.items())
         raise AscforgeError(f"the model needs {wanted}; give a file of arrays with --inputs", model)
-    return runner.outputs(runner.given_inputs(notes), progress), notes
+    return runner.model.show(runner.outputs(runner.given_inputs(notes), progress)), notes

@@ -2,6 +2,7 @@
 
 import math
 
+from ascforge.compiler.frontend.bits import sign_bit, with_sign
 from ascforge.ir.value import Value
 
 _WIDEST_SLOPE = math.tan(math.pi / 8)
@@ -34,3 +35,11 @@ def asin(x: Value) -> Value:
 
 def acos(x: Value) -> Value:
     return angle((1 - x).op("sqrt"), (1 + x).op("sqrt")) * 2
+
+
+def atan2(rise: Value, run: Value) -> Value:
+    up, along = rise.op("abs"), run.op("abs")
+    # Two zeros or two infinities have no slope of their own.
+    alike, flat = up.op("equal", along) & (up + up).op("equal", up), up.op("equal", 0)
+    first = angle(alike.select(flat.select(up, 1), up), alike.select(1, along))
+    return with_sign(sign_bit(run).select(math.pi - first, first), rise)

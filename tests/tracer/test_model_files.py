@@ -145,9 +145,9 @@ def b(x): return x
         ("import pypto\npypto.distributed.shmem_put()", None, {}, "net.py:2: distributed is not supported"),
         (TWO, None, {}, "it defines a, b; choose one, as in net.py:a"),
         (TWO, "c", {}, "there is no function 'c'; use one of a, b"),
-        (TWO, "a", {}, r"net.py:2: a: 'x' is f32\[DYNAMIC,3\].* --shape x=8x3"),
+        (TWO, "a", {}, r"net.py:2: a: 'x' is \[DYNAMIC,3\].* --shape x=8x3"),
         (TWO, "a", {"shapes": {"z": (1, 3)}}, "there is no tensor 'z'; use one of x"),
-        (TWO, "a", {"shapes": {"x": (1, 4)}}, r"declared as f32\[DYNAMIC,3\] but is given f32\[1,4\]"),
+        (TWO, "a", {"shapes": {"x": (1, 4)}}, r"declared as \[DYNAMIC,3\] but is given f32\[1,4\]"),
         (TWO, "a", {"dims": {"N": 1}}, "there is no named axis 'N'"),
     ],
 )

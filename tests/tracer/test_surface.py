@@ -17,7 +17,10 @@ def public(thing):
 
 def test_nothing_is_public_by_accident():
     assert public(importlib.import_module("ascforge.init")) == set(af.init.__all__)
-    assert public(af.SymbolicScalar(1)) == {"concrete", "is_concrete", "max", "min"}
+    assert public(af.SymbolicScalar(1)) == {
+        *("concrete", "max", "min", "simplify", "as_variable"),
+        *("is_concrete", "is_immediate", "is_symbol", "is_expression"),
+    }
     assert not any(hasattr(af, name) for name in ("equal", "less", "select", "copy", "round_away"))
 
 

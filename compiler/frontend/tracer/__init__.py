@@ -17,9 +17,9 @@ to cut      To divide a loop's range into parts that roll separately, as at a br
 to retrace  To start the function again after a loop was cut or found not to roll (iteration.py).
 """
 
-from ascforge.compiler.frontend.tracer import elementwise, indexing, linear, reductions, training  # noqa: F401
+from ascforge.compiler.frontend.tracer import casts, indexing, linear, names, reductions, training  # noqa: F401
 from ascforge.compiler.frontend.tracer.function import Function
 from ascforge.compiler.frontend.tracer.model_file import open_python
-from ascforge.compiler.frontend.tracer.tracing import Traced
+from ascforge.compiler.frontend.tracer.tracing import Traced, TraceRequest
 
-__all__ = ["Function", "Traced", "open_python"]
+__all__ = ["Function", "TraceRequest", "Traced", "open_python"]

@@ -30,9 +30,7 @@ def loops_around(tensor: Tensor) -> list[RolledBody]:
     if tensor._scope:
         tensor._scope.check_open()
     if tensor.format is TileOpFormat.TILEOP_NZ:
-        raise AscforgeError(
-            f"{tensor._contents.type} has the NZ format, which is not supported; use TILEOP_ND"
-        )
+        current().note(f"{tensor.name or 'a tensor'} is declared as NZ, but the kernels take it row-major")
     loops = current().iterations
     start = tensor._scope.depth + 1 if isinstance(tensor._scope, RolledBody) else 0
     return [loop for loop in reversed(loops[start:]) if isinstance(loop, RolledBody)]

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ascforge.compiler.frontend.arrange import positions
+from ascforge.compiler.frontend.bits import bitcast
 from ascforge.compiler.frontend.tracer.access import origin_of, read, write
 from ascforge.compiler.frontend.tracer.body import AxisSlice, RolledBody
+from ascforge.compiler.frontend.tracer.declaration import Declaration
 from ascforge.compiler.frontend.tracer.dtypes import as_dtype
 from ascforge.compiler.frontend.tracer.operation import TensorLike, apply, as_tensor, method, operation
-from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, as_ints, symbolic
-from ascforge.compiler.frontend.tracer.state import current, user_call
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_ints, symbolic
+from ascforge.compiler.frontend.tracer.state import current, follows_pypto, user_call
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.compiler.frontend.tracer.views import reshape, valid_extents
-from ascforge.ir.dtypes import DType, Shape, format_shape
+from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.value import Value
 
 
 def _offsets(offsets: Any, tensor: Tensor) -> list[SymbolicScalar]:
@@ -50,12 +50,14 @@ def view(
     valid_shape: Sequence[Any] | None = None,
     dtype: Any = None,
 ) -> Tensor:
-    """The block of this shape at `offsets`. Ops see only its `valid_shape`, and only what lies in `input`."""
+    """The block of this shape at `offsets`. Ops see only its `valid_shape`, and only what lies in `input`.
+
+    With `dtype`, its bytes are read as that type.
+    """
     tensor = as_tensor(input)
     if dtype is not None and as_dtype(dtype) is not tensor.dtype:
-        raise AscforgeError(
-            f"viewing the bits of {tensor.dtype} as {as_dtype(dtype)} is not supported; use cast"
-        )
+        part = view(tensor, shape, offsets, valid_shape=valid_shape)
+        return apply(lambda x: bitcast(x, as_dtype(dtype)), part, tiled=False)
     full = tensor._shape if shape is None else as_ints(shape, "shape")
     if len(full) != tensor.dim or min(full, default=0) < 0:
         raise AscforgeError(
@@ -66,7 +68,7 @@ def view(
     return block_of(tensor, starts, valid_extents(full if valid_shape is None else valid_shape, full), full)
 
 
-def _destination(dst: Any) -> Tensor:
+def as_destination(dst: Any) -> Tensor:
     if not isinstance(dst, Tensor):
         raise AscforgeError(f"the destination is a {type(dst).__name__}; pass a Tensor")
     return dst
@@ -76,7 +78,11 @@ def put(dst: Tensor, starts: Sequence[SymbolicScalar], src: Tensor) -> None:
     builder = current().builder
     with user_call("assemble") as origin, builder.at(origin):
         value = read(builder, src)
-        if current().amp and value.dtype.is_float and dst.dtype.is_float:
+        floats = value.dtype.is_float and dst.dtype.is_float
+        widens = value.dtype.size < dst.dtype.size and (
+            floats or (value.dtype, dst.dtype) == (DType.I32, DType.I64)
+        )
+        if (floats and current().amp) or (widens and follows_pypto()):
             value = value.cast(dst.dtype)
         if (value.dtype, value.rank) != (dst.dtype, dst.dim):
             remedy = "cast it" if value.rank == dst.dim else f"reshape it to {dst.dim} axes"
@@ -93,7 +99,7 @@ def assemble(*args: Any, parallel: bool = False) -> None:
         raise AscforgeError(
             "the arguments do not suit; pass (src, offsets, dst) or ([(src, offsets), ...], dst)"
         )
-    dst = _destination(args[-1])
+    dst = as_destination(args[-1])
     for src, offsets in args[0] if len(args) == 2 else [args[:2]]:
         put(dst, _offsets(offsets, dst), as_tensor(src, dst.dtype))
 
@@ -104,52 +110,24 @@ def _assemble_method(dst: Tensor, src: TensorLike, offsets: Sequence[Any]) -> No
 
 @method
 def move(dst: Tensor, src: TensorLike) -> None:
-    """Gives `dst` the value of `src`, which has as many elements."""
-    source = as_tensor(src, _destination(dst).dtype)
+    """Gives `dst` the value of `src`. One that is no parameter takes on its dtype and shapes too."""
+    source = as_tensor(src, as_destination(dst).dtype)
     type = source._contents.type
-    if dst._storage is None or (source._shape == dst._shape and type.shape != dst._contents.type.shape):
-        if not dst._is_argument and len(dst._aliases) == 1:  # it takes on the source's valid shape
-            if current().innermost is not dst._scope and isinstance(loop := current().innermost, RolledBody):
-                loop.unroll("every iteration writes to the same place")
-            dst._hold(read(current().builder, source).node, source._shape)
-            return
-    elif type.size == dst._contents.type.size:
-        source = source if type.shape == dst._contents.type.shape else reshape(source, dst._shape)
-    else:
+    own = None if dst._storage is None else dst._contents.type
+    converts = bool(current().amp) and type.dtype.is_float and dst.dtype.is_float
+    fits = own and own.size == type.size and (converts or own.dtype is type.dtype)
+    keeps_shape = source._shape == dst._shape or not follows_pypto()
+    if not (fits and keeps_shape) and not dst._is_argument and len(dst._aliases) == 1:
+        if current().innermost is not dst._scope and isinstance(loop := current().innermost, RolledBody):
+            loop.unroll("every iteration writes to the same place")
+        dst._hold(read(current().builder, source).node, source._shape)
+        dst._declaration = Declaration()
+        return
+    if own and own.size == type.size:
+        source = source if type.shape == own.shape else reshape(source, dst._shape)
+    elif source._shape != dst._shape and not (follows_pypto() and type.rank == dst.dim):
         raise AscforgeError(f"{type} cannot replace {dst._contents.type}; use assemble to write a part")
     put(dst, origin_of(dst), source)
-
-
-@method
-def scatter_update(input: Tensor, dim: int, index: TensorLike, src: TensorLike) -> Tensor:
-    """Writes each row of `src` to the row of `input` that `index` names, in place. The last write wins.
-
-    The rows of a rank-4 input are its first two axes together. An index out of range writes nothing.
-    """
-    tensor = _destination(input)
-    if as_int(dim, "dim") != -2 or tensor.dim not in (2, 4):
-        raise AscforgeError(
-            f"dim {dim} of {tensor._contents.type} is not supported; use dim -2 with rank 2 or 4"
-        )
-
-    def build(x: Value, at: Value, rows: Value) -> Value:
-        table = x.reshape((-1, *x.shape[x.rank // 2 :]))
-        if (
-            at.dtype not in (DType.I32, DType.I64)
-            or rows.type.size * table.shape[0] != at.type.size * x.type.size
-        ):
-            raise AscforgeError(
-                f"index {at.type} and src {rows.type} do not suit; "
-                f"pass one integer for each row of {format_shape(table.shape[1:])}"
-            )
-        targets = positions(x, table.shape[0], DType.I32)
-        hits = at.reshape((1, -1)).cast(DType.I32).op("equal", targets.reshape((-1, 1)))
-        last = hits.select(positions(x, at.type.size, DType.I32), -1).reduce("max", [1], keepdims=False)
-        picked = rows.reshape((-1, *table.shape[1:])).op("gather", last.op("maximum", 0), axis=0)
-        return (last >= 0).reshape((-1,) + (1,) * (table.rank - 1)).select(picked, table).reshape(x.shape)
-
-    move(tensor, apply(build, tensor, as_tensor(index), as_tensor(src), tiled=False))
-    return tensor
 
 
 def _valid_shape(tensor: Tensor) -> list[SymbolicScalar]:

@@ -28,6 +28,8 @@ class Declaration:
     """Whether more axes may follow."""
     dtype: DType | None = None
     format: TileOpFormat = TileOpFormat.TILEOP_ND
+    implied: bool = False
+    """Whether the dtype is only the default, which gives way to an argument's own."""
 
     @staticmethod
     def of(shape: Sequence[Any], dtype: DType | None, format: TileOpFormat) -> "Declaration":
@@ -93,11 +95,11 @@ def bind_free_axes(
         shape = (
             tuple(shapes[name]) if name in shapes else _borrowed_shape(name, declaration, lengths, lenders)
         )
-        dtype = (
-            declaration.dtype
-            or dtypes.get(name)
-            or (lenders[0][1].dtype if lenders and name not in shapes else DType.F32)
-        )
+        # A tensor that declares its axes is taken for data, so tables and lengths lend it no dtype.
+        lent = [
+            x.dtype for _, x in lenders if name not in shapes and (x.dtype.is_float or not declaration.axes)
+        ]
+        dtype = declaration.dtype or dtypes.get(name) or next(iter(lent), DType.F32)
         types[name] = TensorType(dtype, shape)
         declaration.check(name, types[name], lengths)
     return {name: types[name] for name in declared}

@@ -71,6 +71,24 @@ class TopKAlgo(enum.Enum):
 
 class CachePolicy(enum.Enum):
     NONE_CACHEABLE = 0
+    PREFETCH = 1
+
+
+OTHER_ENUMS = {
+    name: enum.Enum(name, members, start=0)
+    for name, members in {
+        "AtomicRMWMode": "ADD",
+        "AtomicType": "SET ADD",
+        "CompStage": "ALL_COMPLETE TENSOR_GRAPH TILE_GRAPH EXECUTE_GRAPH CODEGEN_INSTRUCTION CODEGEN_BINARY",
+        "LogBaseType": "LOG_E LOG_2 LOG_10",
+        "OpType": "EQ NE LT LE GT GE",
+        "OutType": "BOOL BIT",
+        "ReduceMode": "ATOMIC_ADD",
+        "ScatterMode": "NONE ADD MULTIPLY",
+        "TransMode": "CAST_NONE CAST_RINT CAST_ROUND",
+    }.items()
+}
+"""Those that programs name, but that no op here tells apart."""
 
 
 @dataclass(frozen=True)

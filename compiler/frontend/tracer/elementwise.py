@@ -1,13 +1,13 @@
 """Elementwise ops. Those that need no code of their own are made from the op registry."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ascforge.compiler.frontend.compositions import integer_power
-from ascforge.compiler.frontend.tracer.dtypes import CastMode, PrecisionType, SaturationMode, as_dtype
+from ascforge.compiler.frontend.tracer.dtypes import PrecisionType, TileOpFormat
 from ascforge.compiler.frontend.tracer.operation import (
     TensorLike,
     apply,
@@ -19,15 +19,16 @@ from ascforge.compiler.frontend.tracer.operation import (
 )
 from ascforge.compiler.frontend.tracer.options import ignore
 from ascforge.compiler.frontend.tracer.scalar import as_int
-from ascforge.compiler.frontend.tracer.state import current
+from ascforge.compiler.frontend.tracer.state import current, follows_pypto
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir import ops
-from ascforge.ir.dtypes import FLOATS
+from ascforge.ir.dtypes import FLOATS, DType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
 
+_CHAINED = ("add", "sub", "mul")
 _INTERNAL = (
     *("copy", "round_away", "round_decimals", "select"),
     *("equal", "not_equal", "less", "less_equal", "greater_equal"),
@@ -42,7 +43,33 @@ def elementwise(name: str, *operands: Any) -> Tensor:
 def _op(name: str, *values: Value) -> Value:
     """A filled operand stays one number, where it would otherwise be stored and loaded whole."""
     shape = broadcast_shape([value.type for value in values])
-    return values[0].builder.op(name, *map(_unfilled, values)).broadcast(shape)
+    operands = [_unfilled(value) for value in values]
+    if (
+        _is_widened(name, operands)
+        and any(map(_is_chained, operands))
+        and not current().amp
+        and follows_pypto()
+    ):
+        dtype = common_dtype([x.type for x in operands], FLOATS)
+        return values[0].builder.op(name, *map(_unrounded, operands)).cast(dtype).broadcast(shape)
+    return values[0].builder.op(name, *operands).broadcast(shape)
+
+
+def _is_widened(name: str, operands: Sequence[Value]) -> bool:
+    """PyPTO does these in f32, and does not round from one to the next. With a number they are other ops."""
+    return name in _CHAINED and all(x.rank or not x.is_constant for x in operands)
+
+
+def _is_chained(x: Value) -> bool:
+    narrowed = x.node.op == "cast" and x.node.origin.op in _CHAINED
+    return x.dtype in (DType.F16, DType.BF16) and (narrowed or _is_widened(x.node.op, x.operands))
+
+
+def _unrounded(x: Value) -> Value:
+    if not _is_chained(x):
+        return x.widen()
+    first, *rest = (operand.widen() for operand in x.operands)
+    return first.op(x.node.op, *rest) if rest else first
 
 
 def _unfilled(value: Value) -> Value:
@@ -96,7 +123,7 @@ abs_, neg, sign, invert = map(registered, ("abs", "neg", "sign", "invert"))
 ceil, floor, trunc = map(registered, ("ceil", "floor", "trunc"))
 exp, log, sqrt, rsqrt, reciprocal = map(registered, ("exp", "log", "sqrt", "rsqrt", "reciprocal"))
 erf, tanh, sin, cos, relu, sigmoid = map(registered, ("erf", "tanh", "sin", "cos", "relu", "sigmoid"))
-exp2, expm1, log2, log10, log1p = map(registered, ("exp2", "expm1", "log2", "log10", "log1p"))
+expm1, log2, log10, log1p = map(registered, ("expm1", "log2", "log10", "log1p"))
 erfc, tan, softplus, mish = map(registered, ("erfc", "tan", "softplus", "mish"))
 sinh, cosh, asinh, acosh, atanh = map(registered, ("sinh", "cosh", "asinh", "acosh", "atanh"))
 fmod, remainder, floor_div = map(registered, ("fmod", "remainder", "floor_div"))
@@ -118,6 +145,14 @@ def add(input: TensorLike, other: TensorLike, *, alpha: float = 1) -> Tensor:
 def sub(input: TensorLike, other: TensorLike, *, alpha: float = 1) -> Tensor:
     input, other = as_tensors(input, other)
     return elementwise("sub", input, other if alpha == 1 else other * alpha)
+
+
+@method
+def exp2(input: TensorLike, precision_type: PrecisionType | None = None) -> Tensor:
+    """Integers give f32."""
+    ignore("exp2", precision_type=precision_type)
+    x = as_tensor(input)
+    return elementwise("exp2", x.cast(DType.F32) if x.dtype.is_integer else x)
 
 
 @method
@@ -159,6 +194,14 @@ def where(condition: TensorLike, input: TensorLike, other: TensorLike) -> Tensor
     )
 
 
+def _where(x: Tensor, condition: TensorLike, y: TensorLike) -> Tensor:
+    return where(condition, x, y)
+
+
+# On a bool tensor the method is `condition.where(x, y)`, and on any other PyPTO's `x.where(condition, y)`.
+METHODS["where"] = lambda x, *args, **names: (where if x.dtype is DType.BOOL else _where)(x, *args, **names)
+
+
 @method
 def lrelu(other: TensorLike, negative_slope: TensorLike = 0.01) -> Tensor:
     return elementwise("prelu", other, negative_slope)
@@ -175,6 +218,8 @@ def prelu(input: TensorLike, weight: TensorLike) -> Tensor:
         raise AscforgeError(f"input {x_type} has rank {x.dim}; reshape it to rank 1 to 4")
     if not x_type.size and not is_tail(x):
         raise AscforgeError(f"input {x_type} is empty; pass at least one element")
+    if w.format is TileOpFormat.TILEOP_NZ:
+        raise AscforgeError(f"weight {w_type} has the NZ format, which is not supported here; use TILEOP_ND")
     channels = 1 if x.dim == 1 else x._shape[1]
     if w.dim != 1:
         raise AscforgeError(f"weight {w_type} has rank {w.dim}; pass a rank-1 weight of shape [{channels}]")
@@ -199,43 +244,6 @@ def gelu(input: TensorLike, approximate: bool | str = False) -> Tensor:
 @method
 def silu(input: TensorLike) -> Tensor:
     return apply(lambda x: (x.widen() * x.widen().op("sigmoid")).cast(x.dtype), as_tensor(input))
-
-
-_TO_WHOLE = {
-    CastMode.CAST_RINT: "round",
-    CastMode.CAST_ROUND: "round_away",
-    CastMode.CAST_FLOOR: "floor",
-    CastMode.CAST_CEIL: "ceil",
-}
-
-
-@method
-def cast(
-    input: TensorLike,
-    dtype: Any,
-    mode: CastMode = CastMode.CAST_NONE,
-    satmode: SaturationMode = SaturationMode.OFF,
-) -> Tensor:
-    """By default floats become integers by truncating, and other floats by rounding to nearest-even."""
-    to = as_dtype(dtype)
-    if not isinstance(mode, CastMode):
-        raise AscforgeError(f"mode {mode!r} is not a CastMode; pass one such as CastMode.CAST_RINT")
-
-    def build(x: Value) -> Value:
-        inexact = to.is_float and (x.dtype.size >= to.size or not x.dtype.is_float) and x.dtype.size > 1
-        if inexact and mode not in (CastMode.CAST_NONE, CastMode.CAST_RINT):
-            raise AscforgeError(
-                f"{mode.name} from {x.dtype} to {to} is not supported; "
-                "use CAST_NONE, which rounds to nearest-even"
-            )
-        if x.dtype.is_float and to.is_integer and mode in _TO_WHOLE:
-            x = x.op(_TO_WHOLE[mode])
-        if x.dtype.is_integer and to.is_integer and satmode is SaturationMode.ON:
-            (low, high), (least, most) = to.extremes, x.dtype.extremes
-            x = x.op("clip", max(low, least), min(high, most))
-        return x.cast(to)
-
-    return apply(build, as_tensor(input))
 
 
 def from_registry() -> dict[str, Callable[..., Tensor]]:

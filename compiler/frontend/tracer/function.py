@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import is_dataclass
+from copy import copy
+from dataclasses import is_dataclass, replace
 from functools import cached_property, update_wrapper
 from typing import Any
 
@@ -12,9 +13,17 @@ import numpy as np
 
 from ascforge.compiler.frontend.tracer.declaration import Declaration, bind_free_axes
 from ascforge.compiler.frontend.tracer.dtypes import as_array, default_dtype, is_torch
-from ascforge.compiler.frontend.tracer.state import TracerState, current, user_call
+from ascforge.compiler.frontend.tracer.state import current, tracing, user_call, user_frame
 from ascforge.compiler.frontend.tracer.tensor import Tensor
-from ascforge.compiler.frontend.tracer.tracing import Placeholder, Traced, definition, finish, trace_call
+from ascforge.compiler.frontend.tracer.tracing import (
+    Placeholder,
+    Traced,
+    TraceRequest,
+    definition,
+    finish,
+    trace_call,
+    variables,
+)
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.ir.builder import Builder
 from ascforge.ir.conversion import convert
@@ -57,6 +66,7 @@ class CallArguments:
         untyped = array.dtype == np.float64 or isinstance(value, list | tuple | int)
         adopts = wanted is not None and untyped and (wanted.is_float or array.dtype.kind != "f")
         type = TensorType(wanted if wanted and adopts else default_dtype(array), array.shape)
+        declaration = replace(declaration, dtype=None) if declaration.implied else declaration
         declaration.check(name, type, self._dims)
         self.given[name], self.arrays[name] = value, convert(name, array, type.dtype.numpy, [])
         return Placeholder(name, type, declaration)
@@ -124,8 +134,8 @@ class Function:
                 definition(function).where,
             ) from None
 
-    def _trace(self, call: CallArguments) -> Traced:
-        return trace_call(self._function, call.bound, self._notes)
+    def _trace(self, call: CallArguments, *, probing: bool = False) -> Traced:
+        return trace_call(self._function, call.bound, TraceRequest(self._notes, call.arrays, probing))
 
     def trace_example(self, args: Sequence[Any]) -> Traced:
         with Builder().at(definition(self._function)):
@@ -142,22 +152,33 @@ class Function:
         }
 
     def trace_declared(
-        self, shapes: Mapping[str, Shape], dims: Mapping[str, int], dtypes: Mapping[str, DType] | None = None
+        self,
+        shapes: Mapping[str, Shape],
+        dims: Mapping[str, int],
+        dtypes: Mapping[str, DType] | None = None,
+        request: TraceRequest | None = None,
     ) -> Traced:
         """Traces from the annotations. `dtypes` matter only where those leave the dtype open."""
         optional = {name: self._declarations[name] for name in shapes if name in self._declarations}
         declared = self.tensors() | optional
         with Builder().at(definition(self._function)):
             types = bind_free_axes(declared, shapes, dims, dtypes or {})
+        request = replace(request or TraceRequest(), notes=self._notes)
         placeholders = {name: Placeholder(name, type, declared[name]) for name, type in types.items()}
-        return trace_call(self._function, inspect.BoundArguments(self._signature, placeholders), self._notes)
+        return trace_call(self._function, inspect.BoundArguments(self._signature, placeholders), request)
 
 
 class BuiltFunction(Function):
     """What a `with function(...)` block built."""
 
-    def __init__(self, traced: Traced) -> None:
-        self.__name__, self._traced = traced.graph.name, traced
+    def __init__(
+        self, name: str, finish: Callable[[TraceRequest], Traced], inputs: Mapping[str, Node]
+    ) -> None:
+        self.__name__, self._finish, self._inputs = name, finish, inputs
+
+    @cached_property
+    def _traced(self) -> Traced:
+        return self._finish(TraceRequest())
 
     def tensors(self) -> dict[str, Declaration]:
         return {
@@ -166,33 +187,58 @@ class BuiltFunction(Function):
         }
 
     def trace_declared(
-        self, shapes: Mapping[str, Shape], dims: Mapping[str, int], dtypes: Mapping[str, DType] | None = None
+        self,
+        shapes: Mapping[str, Shape],
+        dims: Mapping[str, int],
+        dtypes: Mapping[str, DType] | None = None,
+        request: TraceRequest | None = None,
     ) -> Traced:
         bind_free_axes(self.tensors(), shapes, dims, {})
-        return self._traced
+        return self._finish(request) if request else self._traced
 
 
 last_block: ContextVar[BuiltFunction | None] = ContextVar("last_block", default=None)
 
 
 @contextmanager
-def function(name: str, *args: Tensor) -> Iterator[None]:
+def function(name: str, *args: Any) -> Iterator[range]:
     """PyPTO's older style: builds a function over tensors that were declared beforehand."""
     tensors: dict[str, Tensor] = {}
     inputs: dict[str, Node] = {}
+    outer, frame = current(), user_frame()
     with user_call("function") as origin:
-        if current().scope or not all(isinstance(tensor, Tensor) for tensor in args):
+        if outer.scope or not isinstance(name, str):
             raise AscforgeError("it takes a name and declared tensors, outside any jit function; pass those")
         builder = Builder()
-        for number, tensor in enumerate(args):
-            label = tensor.name or f"tensor_{number}"
+        for number, tensor in enumerate(x for x in args if isinstance(x, Tensor)):
+            label = (
+                tensor.name
+                if tensor.name and tensor.name not in tensors
+                else f"{tensor.name or 'tensor'}_{number}"
+            )
             with builder.at(origin):
                 tensors[label], inputs[label] = tensor, builder.input(label, tensor._contents.type).node
             tensor._hold(inputs[label])
             tensor._was_read = tensor._was_written = False
-    yield
-    with Builder().at(origin):
-        last_block.set(BuiltFunction(finish(name, tensors, inputs, None, TracerState(notes=current().notes))))
+            tensor._is_argument = True
+    trace = replace(outer, probes=[], frame=frame, notes=dict(outer.notes))
+    with tracing(trace):
+        yield range(1)  # PyPTO's programs may put the body in a loop over this
+    tensors = {label: _frozen(tensor) for label, tensor in tensors.items()}
+
+    def finished(request: TraceRequest) -> Traced:
+        shown = trace if request.probing else replace(trace, probes=None)
+        with Builder().at(origin), tracing(shown):
+            return finish(name, tensors, inputs, None, shown, tensors, variables(trace, request.dump))
+
+    last_block.set(BuiltFunction(name, finished, inputs))
+
+
+def _frozen(tensor: Tensor) -> Tensor:
+    """A later block may use the same tensor."""
+    frozen = copy(tensor)
+    frozen._storage = copy(tensor._storage)
+    return frozen
 
 
 def get_last_function() -> Function | None:

@@ -1,12 +1,14 @@
 """`tensor[key]` and `tensor[key] = value`, as views and assembles."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from ascforge.compiler.frontend.tracer.blocks import block_of, move, put
 from ascforge.compiler.frontend.tracer.dtypes import as_array, is_torch
 from ascforge.compiler.frontend.tracer.operation import apply, as_tensor
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, symbolic
-from ascforge.compiler.frontend.tracer.state import user_call
+from ascforge.compiler.frontend.tracer.scatters import scatter_
+from ascforge.compiler.frontend.tracer.state import follows_pypto, user_call
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.compiler.frontend.tracer.views import expand_clone, gather, index_select, reshape
 from ascforge.ir.dtypes import DType, format_shape
@@ -78,7 +80,7 @@ def _range(item: Any, length: int) -> _Range:
     start = _from_end(0 if item.start is None else item.start, length).max(0)
     stop = _from_end(length if item.stop is None else item.stop, length)
     # A block that a loop index selects keeps its full shape at the tail, as a view does.
-    in_loop = isinstance(item.start, SymbolicScalar) and isinstance(item.stop, SymbolicScalar)
+    in_loop = all(isinstance(bound, SymbolicScalar | Tensor) for bound in (item.start, item.stop))
     return _Range(start, ((stop if in_loop else stop.min(length)) - start).max(0), step)
 
 
@@ -86,11 +88,21 @@ def _ranges(items: list[Any], tensor: Tensor) -> list[_Range]:
     return list(map(_range, (item for item in items if item is not None), tensor._shape))
 
 
-def _get_item(tensor: Tensor, key: Any) -> Tensor:
+def _with_elements_known(items: list[Any]) -> list[Any]:
+    return [symbolic(item) if isinstance(item, Tensor) and not item.dim else item for item in items]
+
+
+def _get_item(tensor: Tensor, key: Any) -> Tensor | SymbolicScalar:
     with user_call("view"):
         if isinstance(key, slice) and isinstance(key.stop, Tensor) and key.stop.dim:
             return gather(tensor, key.start or 0, key.stop)
         items = _expand(key, tensor)
+        if sum(map(_is_array, items)) > 1:
+            items = _with_elements_known(items)
+        if tensor._table is not None and not tensor._was_written and not any(map(_is_kept, items)):
+            at = [x.start for x in _ranges(items, tensor)]
+            values = tensor._table[tuple(x._values for x in at)]
+            return SymbolicScalar._varying(values, frozenset().union(*(x._loops for x in at)))
         if sum(map(_is_array, items)) > 1:
             raise AscforgeError("indexing by several tensors is not supported; index one axis at a time")
         ranges = _ranges(items, tensor)
@@ -124,22 +136,35 @@ def _is_kept(item: Any) -> bool:
 def _set_item(tensor: Tensor, key: Any, value: Any) -> None:
     with user_call("assemble"):
         source = as_tensor(value, tensor.dtype)
+        if isinstance(key, slice) and isinstance(key.stop, Tensor) and key.stop.dim:
+            scatter_(tensor, key.start or 0, key.stop, source)
+            return
         everything = all(
             x is ... or (isinstance(x, slice) and x == slice(None))
             for x in (key if isinstance(key, tuple) else [key])
         )
-        if everything and (tensor._storage is None or source._shape == tensor._shape):
+        if everything and (
+            tensor._storage is None or source._shape == tensor._shape or _replaces(tensor, source)
+        ):
             move(tensor, source)
             return
-        items = [item for item in _expand(key, tensor) if item is not None]
+        items = _with_elements_known([item for item in _expand(key, tensor) if item is not None])
         ranges = _ranges(items, tensor)
         if any(map(_is_array, items)) or any(x.step != 1 for x in ranges):
             raise AscforgeError(
                 "writing through a step or a tensor of indices is not supported; use plain slices"
             )
         source = _with_all_axes(source, items)
+        starts_only = follows_pypto() or any(map(_is_open, items))
         shape = list(
-            map(_written_extent, items, ranges, source._shape, source._contents.type.shape, tensor._shape)
+            map(
+                partial(_written_extent, starts_only),
+                items,
+                ranges,
+                source._shape,
+                source._contents.type.shape,
+                tensor._shape,
+            )
         )
         if None in shape:
             wanted = format_shape(tuple(x.full for x in ranges))
@@ -147,6 +172,11 @@ def _set_item(tensor: Tensor, key: Any, value: Any) -> None:
                 f"{source._contents.type} does not fill a block of {wanted}; slice one to match the other"
             )
         put(tensor, [x.start for x in ranges], expand_clone(source, [n or 0 for n in shape]))
+
+
+def _replaces(tensor: Tensor, source: Tensor) -> bool:
+    """In PyPTO `y[:] = v` is `move`, which does not broadcast."""
+    return follows_pypto() and source.dim > 0 and not tensor._is_argument
 
 
 def _with_all_axes(source: Tensor, items: list[Any]) -> Tensor:
@@ -158,10 +188,19 @@ def _with_all_axes(source: Tensor, items: list[Any]) -> Tensor:
     return reshape(source, shape[::-1])
 
 
-def _written_extent(item: Any, target: _Range, full: int, valid: int, length: int) -> int | None:
-    """In PyPTO `y[top:] = block` only says where the block starts."""
-    is_open = isinstance(item, slice) and item.start is not None and item.stop is None
-    if target.full in (full, valid) or (is_open and (full > 1 or isinstance(item.start, SymbolicScalar))):
+def _is_open(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is not None and item.stop is None
+
+
+def _written_extent(
+    starts_only: bool, item: Any, target: _Range, full: int, valid: int, length: int
+) -> int | None:
+    """In PyPTO a slice only says where the block starts."""
+    if (
+        target.full in (full, valid)
+        or (_is_open(item) and isinstance(item.start, SymbolicScalar))
+        or (full > 1 and starts_only)
+    ):
         return full
     return int(target.extent.min(length - target.start)) if full == 1 else None
 

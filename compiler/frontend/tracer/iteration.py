@@ -23,6 +23,13 @@ class Retrace(BaseException):
     """Not an Exception, so that no handler in user code swallows it."""
 
 
+class NeedsValues(Retrace):
+    """A bound, an offset or a branch depends on these integer arguments, which must become constants."""
+
+    def __init__(self, names: Sequence[str], where: str) -> None:
+        self.names, self.where = names, where
+
+
 @dataclass
 class LoopPlan:
     """Loops are known by their place in the code."""

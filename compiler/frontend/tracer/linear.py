@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from ascforge.compiler.frontend.bits import bitcast
 from ascforge.compiler.frontend.tracer.dtypes import ReLuType, as_dtype
 from ascforge.compiler.frontend.tracer.operation import (
     TensorLike,
     apply,
+    apply_aligned,
     as_tensor,
     as_tensors,
     is_tail,
     method,
 )
 from ascforge.compiler.frontend.tracer.options import ignore
-from ascforge.compiler.frontend.tracer.scalar import as_int, as_ints
+from ascforge.compiler.frontend.tracer.scalar import as_float, as_int, as_ints
 from ascforge.compiler.frontend.tracer.state import current
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.ir.dtypes import DType, Shape
@@ -36,23 +38,22 @@ def matmul(
     c_matrix_nz: bool = False,
     extend_params: Mapping[str, Any] | None = None,
 ) -> Tensor:
-    """Floats accumulate in f32 and int8 in int32. `extend_params` may give `bias_tensor` and `relu_type`."""
+    """Floats accumulate in f32 and int8 in int32.
+
+    `extend_params` may give `bias_tensor`, `relu_type`, and `scale` or `scale_tensor`, applied in that order.
+    """
     extras = dict(extend_params or {})
-    bias, relu = extras.pop("bias_tensor", None), extras.pop("relu_type", None)
-    if extras:
-        raise AscforgeError(
-            f"extend_params {', '.join(extras)} is not supported; apply it as an op of its own"
-        )
-    ignore("matmul", c_matrix_nz=c_matrix_nz)
+    ignore("matmul", c_matrix_nz=c_matrix_nz, trans_mode=extras.pop("trans_mode", None))
+    bias, relu, scale = _epilogue(extras)
     left, right = as_tensors(input, mat2)
     vectors = [axis for axis, x in ((-2, left), (-1, right)) if x.dim == 1]
     left = left.unsqueeze(0) if left.dim == 1 else left.transpose(-2, -1) if a_trans else left
     right = right.unsqueeze(1) if right.dim == 1 else right.transpose(-2, -1) if b_trans else right
     wide = DType.F32 if left.dtype.is_float else DType.I32 if left.dtype.size == 1 else left.dtype
     result = as_dtype(out_dtype) if out_dtype else None if left.dtype.is_float else wide
-    if result and result.is_float != left.dtype.is_float:
+    if result and result.is_float != left.dtype.is_float and scale is None:
         raise AscforgeError(f"{left.dtype} operands cannot give {result}; ask for {wide} and cast that")
-    summed = wide if bias is not None else result
+    summed = result if bias is None and scale is None else wide
 
     def build(a: Value, b: Value) -> Value:
         if (is_tail(left) or is_tail(right)) and left._shape[-1] == right._shape[-2]:
@@ -62,10 +63,50 @@ def matmul(
         return a.op("matmul", b) if plain else a.op("matmul", b, dtype=summed)
 
     product = apply(build, left, right, tiled=False)
-    if bias is not None:
-        product = (product + as_tensor(bias).cast(wide)).cast(result or left.dtype)
-    product = product.relu() if relu is ReLuType.RELU else product
+    product = _finished(product, bias, relu, scale, result or left.dtype)
     return product.squeeze(vectors) if vectors else product
+
+
+def _epilogue(extras: Mapping[str, Any]) -> tuple[Tensor | None, bool, Tensor | None]:
+    """The bias, whether there is a relu, and the f32 scale, of which the chip reads the top 19 bits."""
+    if unknown := extras.keys() - {"bias_tensor", "relu_type", "scale", "scale_tensor"}:
+        raise AscforgeError(
+            f"extend_params {', '.join(sorted(unknown))} is not supported; apply it as an op of its own"
+        )
+
+    def factor(packed: Value) -> Value:
+        words = bitcast(packed, DType.I32)
+        low = words.slice(words.rank - 1, 0, packed.shape[-1], packed.dtype.size // 4)
+        return bitcast(low.op("bitwise_and", -(2**13)), DType.F32)
+
+    bias, scale = extras.get("bias_tensor"), extras.get("scale_tensor")
+    if scale is None and extras.get("scale"):
+        scale = np.array([as_float(extras["scale"], "scale")], np.float32)
+    if scale is not None and as_tensor(scale).dtype.size < 4:
+        raise AscforgeError(
+            "scale_tensor holds no f32 values; pass them in the low halves of an int64 tensor"
+        )
+    return (
+        None if bias is None else as_tensor(bias),
+        extras.get("relu_type") is ReLuType.RELU,
+        None if scale is None else apply(factor, as_tensor(scale), tiled=False),
+    )
+
+
+def _finished(product: Tensor, bias: Tensor | None, relu: bool, scale: Tensor | None, dtype: DType) -> Tensor:
+    """These steps belong to the product, so the vector tile does not apply to them."""
+    if bias is not None:
+        product = apply_aligned(lambda x, b: x + b.cast(x.dtype), product, bias, tiled=False)
+    if bias is not None and scale is None:
+        product = apply(lambda x: x.cast(dtype), product, tiled=False)
+    if relu:
+        product = apply(lambda x: x.op("relu"), product, tiled=False)
+
+    def scaled(x: Value, factor: Value) -> Value:
+        x = x.cast(DType.F32) * factor
+        return (x if dtype.is_float else x.op("round")).cast(dtype)
+
+    return product if scale is None else apply_aligned(scaled, product, scale, tiled=False)
 
 
 def _per_axis(given: Any, count: int, what: str) -> Shape:
@@ -117,12 +158,27 @@ def conv(
     *,
     groups: int = 1,
     bias: TensorLike | None = None,
+    transposed: bool = False,
+    output_paddings: Any = None,
+    extend_params: Mapping[str, Any] | None = None,
 ) -> Tensor:
     """`weight` is [O, C / groups, ...]. `paddings` is one number, one for each axis, or two for each."""
     x, w = as_tensors(input, weight)
     attrs = {**_geometry(x, strides, paddings, dilations), "groups": as_int(groups, "groups")}
-    result = _convolve("conv", x, w, bias, attrs)
-    return result.cast(out_dtype) if out_dtype else result
+    if transposed or any(output_paddings or ()):
+        raise AscforgeError("transposed and output_paddings are not supported; use conv_transpose")
+    offsets, relu, scale = _epilogue(extend_params or {})
+    result = _convolve(
+        "conv",
+        x,
+        w,
+        bias if offsets is None else apply(lambda b: b.cast(x.dtype), offsets, tiled=False),
+        attrs,
+    )
+    to = as_dtype(out_dtype) if out_dtype else result.dtype
+    scale = None if scale is None else scale.reshape([-1] + [1] * (x.dim - 2))
+    result = _finished(result, None, relu, scale, to)
+    return apply(lambda y: y.cast(to), result, tiled=False) if out_dtype else result
 
 
 @method

@@ -27,7 +27,7 @@ from ascforge.compiler.frontend.tracer.options import ignore
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, symbolic
 from ascforge.compiler.frontend.tracer.snapshot import Snapshot
 from ascforge.compiler.frontend.tracer.state import TracerState, current, user_call, user_frame, user_location
-from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Origin
 from ascforge.ir.limits import check_unrolling
@@ -209,7 +209,7 @@ def cond(scalar: Any, file: str | None = None, lineno: int | None = None) -> boo
 
 
 def _scalar(operand: Any) -> SymbolicScalar:
-    if isinstance(operand, Tensor):
+    if isinstance(operand, Tensor) and (operand.dim or operand.dtype.is_float):
         raise AscforgeError("it is for symbolic scalars; on tensors use minimum, maximum, amin or amax")
     return symbolic(operand, "an operand")
 
@@ -222,6 +222,9 @@ def min_(a: Any, b: Any) -> SymbolicScalar:
 @operation
 def max_(a: Any, b: Any) -> SymbolicScalar:
     return symbolic(_scalar(a).max(_scalar(b)))
+
+
+METHODS.update(min=min_, max=max_, as_variable=lambda element: None)
 
 
 @operation

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ascforge.compiler.frontend.tracer.function import Function, last_block
+from ascforge.compiler.frontend.tracer.names import Namespace
 from ascforge.compiler.frontend.tracer.state import TracerState, is_library, tracing
 from ascforge.ir.errors import AscforgeError
 
@@ -73,8 +74,10 @@ def _as_script(module: ModuleType, path: Path) -> Iterator[None]:
     aliases = {
         _MODULE: module,
         "pypto": root,
-        "pypto.frontend": root.frontend,
-        "pypto.experimental": root.experimental,
+        **{f"pypto.{name}": getattr(root, name) for name in ("frontend", "experimental", "runtime")},
+        "pypto.symbolic_scalar": Namespace(
+            "symbolic_scalar", SymbolicScalar=root.SymbolicScalar, SymInt=root.SymInt
+        ),
     }
     modules, search, no_bytecode = dict(sys.modules), list(sys.path), sys.dont_write_bytecode
     arguments, sys.argv = sys.argv, [str(path)]

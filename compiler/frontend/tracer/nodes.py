@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 import numpy as np
 
 from ascforge.ir.builder import Builder
-from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.value import Value
 
@@ -48,15 +47,13 @@ def _attrs(node: Node) -> dict[str, object]:
 
 
 def extract(name: str, inputs: Iterable[Node], outputs: Mapping[str, Node], leaf: Leaf) -> Graph:
-    """`leaf` says what a `data` or `param` node becomes."""
+    """`leaf` says what a `data`, `param` or `unwritten` node becomes."""
     builder = Builder(name)
     new: dict[Node, Value] = {}
     for node in upstream([*inputs, *outputs.values()]):
         operands = [new[operand] for operand in node.inputs]
         with builder.at(node.origin):
-            if node.op == "unwritten":
-                raise AscforgeError(f"{node.type} is read where nothing was written to it; write it first")
-            if node.op in ("data", "param"):
+            if node.op in ("data", "param", "unwritten"):
                 new[node] = leaf(builder, node)
             elif node.op == "copy":  # it only marked the argument of a gradient
                 new[node] = operands[0]

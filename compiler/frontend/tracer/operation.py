@@ -1,5 +1,6 @@
 """What every op of the front end shares: its place in the user's code, its tile, tail blocks and autocast."""
 
+import builtins
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,9 +10,9 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.access import read
-from ascforge.compiler.frontend.tracer.dtypes import ArgumentError, Element, as_array, as_dtype
+from ascforge.compiler.frontend.tracer.dtypes import ArgumentError, Element, TileOpFormat, as_array, as_dtype
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_int, as_ints
-from ascforge.compiler.frontend.tracer.state import current, user_call
+from ascforge.compiler.frontend.tracer.state import current, user_call, user_location
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.compiler.passes.autocast import apply_amp
 from ascforge.ir.builder import Builder
@@ -25,20 +26,27 @@ _R = TypeVar("_R")
 TensorLike: TypeAlias = Tensor | Array | Element | SymbolicScalar | float
 
 # PyPTO's releases and pages differ in what they call the first parameter.
-_FIRST_NAMES = ("input", "input_tensor", "self", "a")
+_FIRST_NAMES = ("input", "input_tensor", "input_conv", "input1", "first", "self", "a", "x")
+_SECOND_NAMES = ("input2", "second", "padding", "perm")
+
+
+def _public_name(function: Callable[..., Any]) -> str:
+    """A last underscore marks an op as in place, unless it only keeps a builtin from being shadowed."""
+    bare = function.__name__.rstrip("_")
+    return bare if hasattr(builtins, bare) else function.__name__
 
 
 def operation(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Makes a function one op of the user's model, whatever it is composed of."""
-    name = function.__name__.rstrip("_")
+    name = _public_name(function)
     signature = inspect.signature(function)
     own = list(signature.parameters)
 
     @wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        for alias in _FIRST_NAMES:
-            if alias in kwargs and alias not in own:
-                kwargs[own[0]] = kwargs.pop(alias)
+        for proper, aliases in zip(own, (_FIRST_NAMES, _SECOND_NAMES), strict=False):
+            for alias in kwargs.keys() & {*aliases} - {*own}:
+                kwargs[proper] = kwargs.pop(alias)
         with user_call(name):
             _check_arguments(name, signature, args, kwargs)
             return function(*args, **kwargs)
@@ -58,7 +66,7 @@ def _check_arguments(
 
 def method(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """An operation that is also a method of Tensor."""
-    METHODS[function.__name__.rstrip("_")] = call = operation(function)
+    METHODS[_public_name(function)] = call = operation(function)
     return call
 
 
@@ -124,8 +132,14 @@ def apply(build: Callable[..., Value], *operands: Tensor, tiled: bool = True, dr
     """Records `build` on the operands' valid elements. A reduction names the axes that it has `dropped`."""
     trace = current()
     builder = trace.builder
-    tiled = tiled and bool(trace.vec_tile)
     with user_call("op") as origin:
+        for operand in operands:
+            if operand.format is TileOpFormat.TILEOP_NZ and tiled:
+                raise AscforgeError(
+                    f"{operand._contents.type} has the NZ format, which is not supported here; "
+                    "use TILEOP_ND, or pass it to matmul"
+                )
+        tiled = tiled and bool(trace.vec_tile)
         with builder.at(origin):
             values = [read(builder, operand) for operand in operands]
         shape = None
@@ -145,14 +159,21 @@ def _full_shape(build: Callable[..., Value], operands: Sequence[Tensor]) -> Shap
 
 
 def _tile_for(setting: Shape, shape: Shape, dropped: Shape) -> Shape:
-    entries = [entry for axis, entry in enumerate(setting) if axis not in dropped]
-    if len(entries) < len(shape):
+    """The last entries go to the last axes, as in broadcasting."""
+    rank = len(shape) + len(dropped)
+    if len(setting) < rank:
         raise AscforgeError(
-            f"the tile {list(setting)} has {len(setting)} entries but this op works on "
-            f"{len(shape) + len(dropped)} "
+            f"the tile {list(setting)} has {len(setting)} entries but this op works on {rank} "
             "axes; call set_vec_tile_shapes with one entry for each axis"
         )
-    return tuple(max(min(entry, extent), 1) for entry, extent in zip(entries, shape, strict=False))
+    used = setting[len(setting) - rank :]
+    if 0 < rank < len(setting):
+        current().note(
+            f"{user_location()}: the tile {list(setting)} has more entries than this op has axes, "
+            f"so {list(used)} is used"
+        )
+    entries = [entry for axis, entry in enumerate(used) if axis not in dropped]
+    return tuple(max(min(entry, extent), 1) for entry, extent in zip(entries, shape, strict=True))
 
 
 def _record(build: Callable[..., Value], builder: Builder, values: list[Value], amp: DType | None) -> Value:
@@ -174,7 +195,7 @@ class _Autocast(Builder):
         return Value(self, apply_amp(self._inner, name, values, attrs, self._dtype).node)
 
 
-def apply_aligned(build: Callable[..., Value], *operands: Tensor) -> Tensor:
+def apply_aligned(build: Callable[..., Value], *operands: Tensor, tiled: bool = True) -> Tensor:
     """For broadcasting ops: where one operand is a tail block, the others are cut to its valid extent."""
     rank = max(operand.dim for operand in operands)
 
@@ -188,4 +209,4 @@ def apply_aligned(build: Callable[..., Value], *operands: Tensor) -> Tensor:
                     aligned[i] = aligned[i].slice(aligned[i].rank + axis, 0, extent)
         return build(*aligned)
 
-    return apply(cropped if any(map(is_tail, operands)) else build, *operands)
+    return apply(cropped if any(map(is_tail, operands)) else build, *operands, tiled=tiled)

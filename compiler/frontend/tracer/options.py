@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from ascforge.compiler.frontend.tracer.dtypes import as_dtype
+from ascforge.compiler.frontend.tracer.dtypes import CachePolicy, as_dtype
 from ascforge.compiler.frontend.tracer.scalar import as_ints
 from ascforge.compiler.frontend.tracer.state import current, user_call
-from ascforge.compiler.frontend.tracer.tensor import METHODS
+from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
 
@@ -31,6 +32,7 @@ def ignore(call: str, /, **options: Any) -> None:
 def _ignored_setter(call: str) -> Callable[..., None]:
     def setter(*args: Any, **options: Any) -> None:
         ignore(call, **options)
+        current().options.setdefault(call.removeprefix("set_"), {}).update(options)
         if args:
             current().note(f"{call} is ignored")
 
@@ -39,20 +41,46 @@ def _ignored_setter(call: str) -> Callable[..., None]:
     return setter
 
 
+def _options_of(group: str) -> dict[str, Any]:
+    return dict(current().options.get(group, {}))
+
+
 set_pass_options = _ignored_setter("set_pass_options")
-set_operation_options = _ignored_setter("set_operation_options")
 set_semantic_label = _ignored_setter("set_semantic_label")
 
-METHODS["set_cache_policy"] = _ignored_setter("set_cache_policy")
-
-OTHER_SETTERS = {
-    name: _ignored_setter(name)
-    for name in (
-        *(f"set_{group}_options" for group in ("host", "codegen", "verify", "debug", "runtime", "print")),
-        *("set_options", "set_global_config", "set_pass_config", "set_pass_default_config", "set_log_level"),
-        *("set_conv_tile_shapes", "set_matrix_size", "reset_options"),
-    )
+_GROUPS = [
+    f"{x}_options" for x in ("pass", "host", "codegen", "verify", "debug", "runtime", "print", "operation")
+]
+ACCESSORS: dict[str, Callable[..., Any]] = {
+    **{f"get_{group}": partial(_options_of, group) for group in _GROUPS},
+    **{
+        name: _ignored_setter(name)
+        for name in (
+            *(f"set_{group}" for group in _GROUPS),
+            *(
+                "set_options",
+                "set_global_config",
+                "set_pass_config",
+                "set_pass_default_config",
+                "set_log_level",
+            ),
+            *("set_conv_tile_shapes", "set_matrix_size", "set_verify_golden_data"),
+        )
+    },
+    "reset_options": lambda: current().options.clear(),
 }
+"""A getter gives back what was set."""
+
+
+def _set_cache_policy(tensor: Tensor, policy: CachePolicy, value: bool) -> None:
+    current().note("set_cache_policy is ignored")
+    tensor._cache_policies = {**tensor._cache_policies, policy: value}
+
+
+METHODS.update(
+    set_cache_policy=_set_cache_policy,
+    get_cache_policy=lambda tensor, policy: tensor._cache_policies.get(policy, False),
+)
 
 
 def _tile(entries: Any) -> Shape:
@@ -75,10 +103,13 @@ def get_vec_tile_shapes() -> list[int]:
 def set_cube_tile_shapes(
     m: Sequence[int], k: Sequence[int], n: Sequence[int], enable_split_k: bool = False
 ) -> None:
-    """Checked and noted as ignored: cube tiles follow from the sizes of L0 and L1."""
+    """Checked and noted as ignored."""
     with user_call("set_cube_tile_shapes"):
         current().cube_tile = (list(_tile(m)), list(_tile(k)), list(_tile(n)), enable_split_k)
-    current().note("set_cube_tile_shapes is ignored")
+    current().note(
+        "set_cube_tile_shapes is ignored, because it tiles one block's product: the compiler tiles the "
+        "product of all blocks together, to suit L0, L1 and the ops that are fused with it"
+    )
 
 
 def get_cube_tile_shapes() -> tuple[list[int], list[int], list[int], bool] | None:

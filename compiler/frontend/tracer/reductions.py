@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from ascforge.compiler.frontend.arrange import align, concat, positions
 from ascforge.compiler.frontend.compositions import arg_extremum
+from ascforge.compiler.frontend.sorting import top_k
 from ascforge.compiler.frontend.tracer.dtypes import TopKAlgo
 from ascforge.compiler.frontend.tracer.operation import (
     TensorLike,
@@ -21,8 +21,6 @@ from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
-
-MAX_TOP_K = 256
 
 
 def _reduce(build: Callable[[Value, Shape], Value], input: TensorLike, dim: Any, keepdim: bool) -> Tensor:
@@ -58,9 +56,14 @@ def mean(input: TensorLike, dim: Any = None, keepdim: bool = False) -> Tensor:
 
 
 @method
-def var(input: TensorLike, dim: Any = None, *, correction: float = 1, keepdim: bool = False) -> Tensor:
+def var(input: TensorLike, dim: Any = None, correction: float = 1, keepdim: bool = False) -> Tensor:
     attrs = {"correction": as_float(correction, "correction")}
-    return _reduce(lambda x, axes: x.op("reduce_var", axes=axes, **attrs), input, dim, keepdim)
+    return _reduce(
+        lambda x, axes: x.op("reduce_var", axes=axes, **attrs),
+        input,
+        None if dim in ([], ()) else dim,
+        keepdim,
+    )
 
 
 @method
@@ -151,31 +154,24 @@ def topk(
     largest: bool = True,
     algo: TopKAlgo = TopKAlgo.MERGE_SORT,
 ) -> tuple[Tensor, Tensor]:
-    """The values in order and their int32 positions, by `k` rounds of argmax. The first of equals wins."""
+    """The values in order and their int32 positions. The first of equals wins."""
     tensor, count = as_tensor(input), as_int(k, "k")
     axis = as_axis(-1 if dim is None else dim, tensor.dim)
-    limit = min(tensor._contents.type.shape[axis], MAX_TOP_K)
-    if not 1 <= count <= limit:
-        raise AscforgeError(f"k is {count} for axis {axis} of {tensor._contents.type}; give 1 to {limit}")
+    if not 1 <= count <= tensor._shape[axis]:
+        raise AscforgeError(
+            f"k is {count} for axis {axis} of {tensor._contents.type}; give 1 to {tensor._shape[axis]}"
+        )
 
-    kind = "max" if largest else "min"
+    def best(x: Value) -> list[Value]:
+        return top_k(x, axis, min(count, x.shape[axis]), largest=largest)
 
-    def values(x: Value) -> Value:
-        # Taking each value from its own position sends the gradient there, and not to its equals.
-        alone = (_is_at(x, axis, at).select(x, x.dtype.extremes[not largest]) for at in ranking(x))
-        return concat([candidates.reduce(kind, [axis]) for candidates in alone], axis)
-
-    def ranking(x: Value) -> list[Value]:
-        found: list[Value] = []
-        free: Value | None = None
-        for _ in range(count):
-            found.append(arg_extremum(x, kind, axis, among=free))
-            others = ~_is_at(x, axis, found[-1])
-            free = others if free is None else free & others
-        return found
-
-    return apply(values, tensor), apply(lambda x: concat(ranking(x), axis).cast(DType.I32), tensor)
+    values = apply(lambda x: best(x)[0], tensor, tiled=False)
+    return values, apply(lambda x: best(x)[1].cast(DType.I32), tensor, tiled=False)
 
 
-def _is_at(x: Value, axis: int, position: Value) -> Value:
-    return align(positions(x, x.shape[axis], position.dtype), axis, x.rank).op("equal", position)
+@method
+def argsort(input: TensorLike, dim: int | None = None, descending: bool = False) -> Tensor:
+    """Stable, with int32 positions."""
+    tensor = as_tensor(input)
+    axis = as_axis(-1 if dim is None else dim, tensor.dim)
+    return topk(tensor, tensor._shape[axis], axis, descending)[1]

@@ -11,7 +11,7 @@ import numpy as np
 
 from ascforge.compiler.frontend.tracer.iteration import MAX_UNROLLED, Iteration
 from ascforge.compiler.frontend.tracer.state import current, is_library, user_location
-from ascforge.ir.dtypes import Array
+from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.errors import AscforgeError
 
 _Binary = Callable[["SymbolicScalar", Any], Any]
@@ -31,6 +31,18 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool = False) -> 
     return method
 
 
+def _extremum(function: Callable[[Any, Any], Any]) -> _Binary:
+    """Not being an operator, it cannot leave an element of a tensor to a reflected method."""
+    method = _binary(function)
+    return lambda self, other: method(self, symbolic(other) if _is_element(other) else other)
+
+
+def _is_element(value: Any) -> bool:
+    """Whether it is a tensor of one integer, whose value may be had at compile time."""
+    dtype = getattr(value, "dtype", None)
+    return isinstance(dtype, DType) and not dtype.is_float and set(getattr(value, "shape", [0])) <= {1}
+
+
 class SymbolicScalar:
     """An integer that may differ from one iteration to the next.
 
@@ -40,7 +52,13 @@ class SymbolicScalar:
 
     __array_ufunc__ = None
 
-    def __init__(self, value: SupportsIndex = 0) -> None:
+    def __init__(self, value: SupportsIndex | str = 0, named: SupportsIndex | None = None) -> None:
+        """A name may come before the value."""
+        if isinstance(value, str) and named is None:
+            raise AscforgeError(
+                f"the symbol {value!r} has no value; pass one after the name", user_location()
+            )
+        value = value if named is None else named
         self._values: Array = np.asarray(as_int(value, "a symbolic scalar"), np.int64)
         self._loops: frozenset[Iteration] = frozenset()
         self._range: range | None = None
@@ -77,6 +95,25 @@ class SymbolicScalar:
 
     def is_concrete(self) -> bool:
         return not self._loops
+
+    is_immediate = is_concrete
+
+    def is_symbol(self) -> bool:
+        """Whether it is the index of a rolled loop."""
+        return bool(self._loops and self._range)
+
+    def is_expression(self) -> bool:
+        return bool(self._loops and not self._range)
+
+    def as_variable(self) -> None:
+        """Does nothing: its values are exact, so there is no expression to keep short."""
+
+    def simplify(self) -> "SymbolicScalar":
+        return self
+
+    def __invert__(self) -> "SymbolicScalar":
+        """Logical, as in PyPTO."""
+        return symbolic(self == 0)
 
     def __bool__(self) -> bool:
         return bool(int(self != 0))
@@ -145,16 +182,16 @@ class SymbolicScalar:
     __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
     __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
     __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
-    min, max = _binary(np.minimum), _binary(np.maximum)
+    min, max = _extremum(np.minimum), _extremum(np.maximum)
 
 
 def as_int(value: Any, what: str) -> int:
     """A whole float is accepted, since `/` gives one on a static axis and an integer on a dynamic one."""
-    if isinstance(value, float) and value.is_integer():
+    if (isinstance(value, float) and value.is_integer()) or _is_element(value):
         value = int(value)
     if not isinstance(value, SymbolicScalar | int | np.integer):
         shown = "a tensor" if hasattr(value, "shape") else repr(value)
-        raise AscforgeError(f"{what} is {shown}; give an integer that does not depend on tensor data")
+        raise AscforgeError(f"{what} is {shown}; give an integer, or one element of an integer tensor")
     if abs(int(value)) >= 2**62:
         raise AscforgeError(f"{what} is {value}, which is too large; give one below 2**62")
     return int(value)

@@ -9,8 +9,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import PurePath
-from types import FrameType
-from typing import TYPE_CHECKING
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
 
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import DType, Shape
@@ -19,6 +19,7 @@ from ascforge.ir.graph import Origin
 
 if TYPE_CHECKING:
     from ascforge.compiler.frontend.tracer.iteration import Iteration, LoopPlan
+    from ascforge.compiler.frontend.tracer.probes import Probe
 
 # By module name, since a path prefix would also cover tests and examples.
 _OURS = ("ascforge.compiler.", "ascforge.ir.", "ascforge.driver.", "ascforge.cli.")
@@ -54,6 +55,12 @@ class TracerState:
     cube_tile: tuple[list[int], list[int], list[int], bool] | None = None
     amp: DType | None = None
     call: Origin | None = None
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """PyPTO's, by group."""
+    probes: "list[Probe] | None" = None
+    """None unless the graph is for a run that shows them."""
+    frame: FrameType | None = None
+    """The traced function's, whose variables name the values that can be dumped."""
     notes: dict[str, None] = field(default_factory=dict)
     _builder: Builder = field(default_factory=Builder)
 
@@ -106,16 +113,29 @@ def user_frame() -> FrameType:
     return frame
 
 
+def _outermost_user_frame() -> FrameType | None:
+    """Within the current trace."""
+    found, frame = None, user_frame()
+    while frame.f_back and frame.f_globals.get("__name__") != f"{__package__}.tracing":
+        found, frame = found if is_library(frame) else frame, frame.f_back
+    return found
+
+
 def follows_pypto() -> bool:
     """Whether the caller's file imports `pypto`. If it imports neither that nor us, its caller decides."""
     frame: FrameType | None = user_frame()
     while frame:
         if not is_library(frame):
-            packages = _imported("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
+            packages = imported_by(frame.f_code)
             if not packages.isdisjoint(("pypto", "ascforge")):
                 return "pypto" in packages
         frame = frame.f_back
     return False
+
+
+def imported_by(code: CodeType) -> frozenset[str]:
+    """The packages that its file imports."""
+    return _imported("".join(linecache.getlines(code.co_filename)))
 
 
 @lru_cache(maxsize=64)
@@ -144,6 +164,8 @@ def user_call(op: str) -> Iterator[Origin]:
         yield trace.call
         return
     trace.call = origin = Origin(op, user_location())
+    if trace.scope and not trace.frame:
+        trace.frame = _outermost_user_frame()
     try:
         yield origin
     except AscforgeError as error:

@@ -1,8 +1,10 @@
 """The tensor that user code holds."""
 
 import difflib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from ascforge.compiler.frontend.tracer.dtypes import (
     converted,
     default_dtype,
 )
+from ascforge.compiler.frontend.tracer.iteration import NeedsValues
 from ascforge.compiler.frontend.tracer.nodes import upstream
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
 from ascforge.compiler.frontend.tracer.state import current, follows_pypto, user_call, user_location
@@ -87,6 +90,9 @@ class Tensor:
     _shape: Shape = ()
     """Larger than the storage's in a tail block."""
     _was_read = _was_written = _is_argument = False
+    _table: Array | None = None
+    """The values of an argument that is compiled in, whose elements are symbolic scalars."""
+    _cache_policies: Mapping[object, bool] = MappingProxyType({})
     _source: Any = None
     """The torch tensor that this was made from."""
 
@@ -109,9 +115,9 @@ class Tensor:
             given = None if dtype is None else as_dtype(dtype)
             format = format or TileOpFormat.TILEOP_ND
             if shape is None or is_shape(shape):
-                self._declare(
-                    Declaration.of(shape or (), given or (DType.F32 if shape else None), format), origin
-                )
+                implied = bool(shape) and given is None and not follows_pypto()
+                declaration = Declaration.of(shape or (), DType.F32 if implied else given, format)
+                self._declare(replace(declaration, implied=implied), origin)
             else:
                 self._declaration = Declaration(format=format)
                 self._hold(_value_node(shape, given, origin))
@@ -144,7 +150,8 @@ class Tensor:
         if declaration.shape is not None:
             type = TensorType(declaration.dtype or DType.F32, declaration.shape)
             check_size(type, "the tensor")
-            self._hold(Node("unwritten", (), type, origin))
+            # PyPTO's programs fill a part of a buffer, compute on all of it, and drop the rest later.
+            self._hold(Node("unwritten", (), type, origin, {"may_pad": follows_pypto()}))
 
     def _hold(self, node: Node, shape: Shape | None = None) -> None:
         self._storage, self._shape = Storage(node), node.shape if shape is None else shape
@@ -207,17 +214,37 @@ class Tensor:
         """Compiles and runs what this tensor was computed by."""
         with user_call("numpy"):
             if self._scope:
-                self._scope.check_open()
-                raise AscforgeError(
-                    f"{self._contents.type} has no value while its function is traced; "
-                    "choose between values with where(), or return the tensor and use it outside"
-                )
+                return self._value_while_traced()
             if not self._has_value:
                 raise AscforgeError(
                     f"{self._contents.type} comes from a tensor that was declared but given no values; "
                     "a flat list of ints is a shape, so pass floats, nested lists or an array"
                 )
             return eager.evaluate(self._contents.read(Builder()).node)
+
+    def _value_while_traced(self) -> Array:
+        """Only integer arguments are worth compiling in: lengths and tables, and not the data itself."""
+        assert self._scope is not None
+        self._scope.check_open()
+        node = self._contents.read(current().builder).node
+        if node.is_constant:
+            return np.array(node.data)
+        sources = upstream([node])
+        leaves = [source for source in sources if not source.inputs and not source.is_constant]
+        if any(leaf.op != "input" or leaf.dtype.is_float for leaf in leaves):
+            raise AscforgeError(
+                f"{self._contents.type} has no value while its function is traced; "
+                "choose between values with where(), or return the tensor and use it outside"
+            )
+        if leaves:
+            raise NeedsValues([leaf.attrs["name"] for leaf in leaves], user_location())
+        for loop in current().iterations:
+            loop.unroll(f"{user_location()} needs the value of an element")
+        return eager.evaluate(node)
+
+    def is_empty(self) -> bool:
+        """Whether it was declared without a shape."""
+        return self._storage is None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self.numpy(), dtype)

@@ -4,24 +4,28 @@ import dis
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import dropwhile, takewhile
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from ascforge.compiler.frontend.tracer.access import read
 from ascforge.compiler.frontend.tracer.declaration import Declaration
-from ascforge.compiler.frontend.tracer.iteration import MAX_RUNS, LoopPlan, Retrace
+from ascforge.compiler.frontend.tracer.iteration import MAX_RUNS, LoopPlan, NeedsValues, Retrace
 from ascforge.compiler.frontend.tracer.nodes import extract, upstream
 from ascforge.compiler.frontend.tracer.parameters import Parameters
+from ascforge.compiler.frontend.tracer.probes import Probe
 from ascforge.compiler.frontend.tracer.snapshot import Snapshot
-from ascforge.compiler.frontend.tracer.state import TracerState, TraceScope, current, tracing
+from ascforge.compiler.frontend.tracer.state import TracerState, TraceScope, current, imported_by, tracing
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.compiler.passes.branches import guard_reads
 from ascforge.ir.builder import Builder
 from ascforge.ir.constants import Constant
-from ascforge.ir.dtypes import TensorType
+from ascforge.ir.conversion import convert
+from ascforge.ir.dtypes import Array, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.value import Value
@@ -47,6 +51,11 @@ class Traced:
     """What the function returned, with a Placeholder for each tensor."""
     written: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    probes: tuple[Probe, ...] = ()
+    probed: Mapping[Node, str] = field(default_factory=dict)
+    """The output that holds each of the probes' values."""
+    fixed: Mapping[str, Array] = field(default_factory=dict)
+    """The arguments that are compiled in."""
     with_plain_loops: "Callable[[], Traced] | None" = None
     """If a loop was rolled: traces the function again, with every loop run as Python's own."""
 
@@ -61,23 +70,38 @@ def definition(function: Callable[..., Any]) -> Origin:
     return Origin(name, f"{PurePath(code.co_filename).name}:{code.co_firstlineno}" if code else name)
 
 
-def trace_call(
-    function: Callable[..., Any], call: inspect.BoundArguments, notes: Sequence[str] = ()
-) -> Traced:
+@dataclass(frozen=True)
+class TraceRequest:
+    notes: tuple[str, ...] = ()
+    """Those that the function's decorator has earned."""
+    data: Mapping[str, Constant] = field(default_factory=dict)
+    """Values of arguments, to be compiled in only if a bound, an offset or a branch depends on them."""
+    probing: bool = False
+    dump: tuple[str, ...] = ()
+    """Variables of the function that become outputs too."""
+
+
+def trace_call(function: Callable[..., Any], call: inspect.BoundArguments, request: TraceRequest) -> Traced:
     """`call` has a Placeholder for each tensor.
 
     Each loop that does not roll starts the function again, from the Python state that it first found.
     """
     outer = current()
     amp, environment = outer.amp, outer.environment
+    fixed: dict[str, Array] = {}
 
     def snapshot() -> Snapshot:
         return Snapshot([function, dict(call.arguments)], undoable=True)
 
     def attempt(plan: LoopPlan) -> tuple[Traced, int]:
         plan.abandoned = None
-        with tracing(TracerState(TraceScope(), plan, amp=amp, notes=dict.fromkeys(notes))) as trace:
-            return _attempt(function, call, trace, plan), trace.largest_nest
+        trace = TracerState(TraceScope(), plan, amp=amp, notes=dict.fromkeys(request.notes))
+        trace.probes, trace.options = (
+            [] if request.probing else None,
+            {group: dict(x) for group, x in outer.options.items()},
+        )
+        with tracing(trace):
+            return _attempt(function, call, trace, fixed, request.dump), trace.largest_nest
 
     def with_plain_loops() -> Traced:
         if nest > MAX_RUNS:
@@ -87,50 +111,100 @@ def trace_call(
         try:
             with environment():
                 return attempt(LoopPlan("it is run as plain Python", MAX_RUNS))[0]
+        except NeedsValues as need:
+            raise AscforgeError(f"that run needs the values of {need.names[0]!r}", need.where) from None
         finally:
             now.restore()
 
     start = snapshot()
-    plan = LoopPlan(
-        start.hidden and f"the function uses a {start.hidden} from outside, which cannot be rewound"
-    )
+    one_way = start.hidden and f"the function uses a {start.hidden} from outside, which cannot be rewound"
+    plan = LoopPlan(one_way)
     while True:
-        with suppress(Retrace):
+        try:
             traced, nest = attempt(plan)
-            return replace(traced, with_plain_loops=with_plain_loops) if nest else traced
+            return replace(traced, fixed=fixed, with_plain_loops=with_plain_loops if nest else None)
+        except NeedsValues as need:
+            _check_can_fix(need, request.data, one_way)
+            fixed |= {name: np.array(request.data[name]) for name in need.names}
+            plan = LoopPlan()
+        except Retrace:
+            pass
         start.restore()
 
 
+def _check_can_fix(need: NeedsValues, data: Collection[str], one_way: str | None) -> None:
+    lacking = [name for name in need.names if name not in data]
+    if lacking or one_way:
+        way_out = (
+            f"give {lacking[0]!r} with --inputs or --weights" if lacking else f"{one_way}, so make it inside"
+        )
+        names = ", ".join(map(repr, need.names))
+        raise AscforgeError(
+            f"a bound, an offset or a branch depends on the values of {names}; {way_out}", need.where
+        )
+
+
 def _attempt(
-    function: Callable[..., Any], call: inspect.BoundArguments, trace: TracerState, plan: LoopPlan
+    function: Callable[..., Any],
+    call: inspect.BoundArguments,
+    trace: TracerState,
+    fixed: Mapping[str, Array],
+    dump: Sequence[str],
 ) -> Traced:
     origin = definition(function)
     arguments: dict[str, Tensor] = {}
     inputs: dict[str, Node] = {}
 
-    def enter(_: str, placeholder: Any) -> Any:
-        if not isinstance(placeholder, Placeholder):
-            return placeholder
-        inputs[placeholder.name] = trace.builder.input(placeholder.name, placeholder.type).node
-        arguments[placeholder.name] = tensor = Tensor._of(inputs[placeholder.name])
-        tensor.name, tensor._declaration, tensor._is_argument = (
-            placeholder.name,
-            placeholder.declaration,
-            True,
-        )
+    def enter(_: str, given: Any) -> Any:
+        if not isinstance(given, Placeholder):
+            return given
+        name = given.name
+        if name in fixed:
+            table = convert(name, fixed[name], given.type.dtype.numpy, [])
+            tensor = Tensor._of(trace.builder.const(table).node)
+            tensor._table, tensor._was_read = table, True
+            trace.note(
+                f"a bound, an offset or a branch depends on {name!r}, so its given value is compiled in"
+            )
+        else:
+            inputs[name] = trace.builder.input(name, given.type).node
+            tensor = Tensor._of(inputs[name])
+        tensor.name, tensor._declaration, tensor._is_argument = name, given.declaration, True
+        arguments[name] = tensor
         return tensor
 
     with trace.builder.at(origin):
         symbolic = inspect.BoundArguments(call.signature, map_tree(enter, dict(call.arguments)))
     result = function(*symbolic.args, **symbolic.kwargs)
-    if plan.abandoned:
-        plan.abandoned.unroll("it is left early")
+    if trace.plan and trace.plan.abandoned:
+        trace.plan.abandoned.unroll("it is left early")
     with trace.builder.at(origin):
-        return finish(origin.op, arguments, inputs, result, trace, _only_loaded(function))
+        return finish(
+            origin.op,
+            arguments,
+            inputs,
+            result,
+            trace,
+            _may_go_unused(function, arguments),
+            variables(trace, dump),
+        )
 
 
-def _only_loaded(function: Callable[..., Any]) -> set[str]:
-    """The names that a function's code mentions and never assigns to."""
+def variables(trace: TracerState, names: Sequence[str]) -> dict[str, Tensor]:
+    """As the function left them. A tensor may also go by its `name`."""
+    local = trace.frame.f_locals if trace.frame and names else {}
+    tensors = {name: x for name, x in local.items() if isinstance(x, Tensor) and not x.is_empty()}
+    tensors = {x.name: x for x in tensors.values() if x.name} | tensors
+    if unknown := [name for name in names if name not in tensors]:
+        raise AscforgeError(f"no tensor is called {unknown[0]!r}; dump one of {', '.join(tensors)}")
+    return {name: tensors[name] for name in names}
+
+
+def _may_go_unused(function: Callable[..., Any], arguments: Mapping[str, Tensor]) -> set[str]:
+    """Never a name that the code assigns to, which looks like a slip for writing to it.
+
+    PyPTO's programs pass spare tensors. Elsewhere it must be an input that some branch mentions.
+    """
     code = getattr(inspect.unwrap(function), "__code__", None)
     if code is None:
         return set()
@@ -143,7 +217,11 @@ def _only_loaded(function: Callable[..., Any]) -> set[str]:
             re.findall("LOAD|STORE", opname), [names] if isinstance(names, str) else names, strict=False
         )
     ]
-    return {name for _, name in pairs} - {name for action, name in pairs if action == "STORE"}
+    stored = {name for action, name in pairs if action == "STORE"}
+    if "pypto" in imported_by(code):
+        return arguments.keys() - stored
+    inputs = takewhile(lambda name: not arguments[name]._was_written, arguments)
+    return {name for _, name in pairs}.intersection(inputs) - stored
 
 
 def finish(
@@ -153,8 +231,9 @@ def finish(
     result: Any,
     trace: TracerState,
     optional: Collection[str] = (),
+    dumped: Mapping[str, Tensor] | None = None,
 ) -> Traced:
-    """An `optional` argument may go unused, as on a branch not taken, if no output comes before it."""
+    """An `optional` argument may go unused, so long as another is written."""
     written = tuple(label for label, tensor in arguments.items() if tensor._was_written)
     unused = [label for label, tensor in arguments.items() if not (tensor._was_written or tensor._was_read)]
     outputs = {label: read(trace.builder, arguments[label]).node for label in written}
@@ -171,18 +250,35 @@ def finish(
     named = isinstance(result, dict) or hasattr(result, "_fields")
     result = map_tree(leave, result, "" if named else "output")
     if len(outputs) == len(written):
-        before_outputs = list(arguments)[: list(arguments).index(written[0])] if written else []
-        _check_written(written, [x for x in unused if x not in optional or x not in before_outputs])
+        _check_written(written, [x for x in unused if not written or x not in optional])
+        for label in dropwhile(lambda x: x not in written, arguments):
+            if label in unused:
+                trace.note(f"{label!r} comes after an output but is never written, nor read")
+    outputs |= {
+        label: read(trace.builder, x).node for label, x in (dumped or {}).items() if label not in outputs
+    }
+    shown = dict.fromkeys(x for probe in trace.probes or () for x in probe.parts if isinstance(x, Node))
+    probed = {node: f"probe.{number}" for number, node in enumerate(shown)}
+    outputs |= {label: node for node, label in probed.items()}
     # An output is an input too only where its earlier contents matter.
     live = set(upstream(outputs.values()))
     needed = [node for label, node in inputs.items() if node in live or label not in written]
     parameters = Parameters()
 
+    read_whole = {x for node in live if node.op != "slice" for x in node.inputs} | {*outputs.values()}
+
     def leaf(builder: Builder, node: Node) -> Value:
+        if node.op == "unwritten":
+            if node in read_whole or not node.attrs["may_pad"]:
+                raise AscforgeError(f"{node.type} is read where nothing was written to it; write it first")
+            trace.note(
+                f"{node.origin.where}: a part of {node.type} is read but never written, and counts as 0"
+            )
+            return builder.const(0, node.dtype).broadcast(node.shape)
         return parameters.declare(builder, node) if node.op == "param" else builder.const(node.attrs["value"])
 
     graph = guard_reads(extract(name, needed, outputs, leaf))
-    return Traced(graph, parameters, result, written, tuple(trace.notes))
+    return Traced(graph, parameters, result, written, tuple(trace.notes), tuple(trace.probes or ()), probed)
 
 
 def _check_written(written: Sequence[str], unused: Sequence[str]) -> None:

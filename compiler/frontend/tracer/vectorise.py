@@ -12,10 +12,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from ascforge.compiler.frontend.arrange import align, positions
+from ascforge.compiler.frontend.compositions import flat_index
 from ascforge.compiler.frontend.tracer.nodes import upstream
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import Shape
+from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.graph import Node, Origin
 from ascforge.ir.value import Value
 
@@ -196,6 +198,8 @@ class BatchVectoriser(_Vectoriser[Value]):
         if node.op == "gather" and first not in self.varying:
             gathered = Value(self.builder, first).op("gather", self.varying[others[0]], **attrs)
             return gathered.move_axis(attrs["axis"], 0)
+        if node.op == "gather" and others[0] in self.varying:
+            return self._gather_each(self.varying[first], self.varying[others[0]], attrs["axis"])
         if any(other in self.varying for other in others):
             return None
         value, rest = self.varying[first], [Value(self.builder, other) for other in others]
@@ -219,6 +223,13 @@ class BatchVectoriser(_Vectoriser[Value]):
         if "axes" not in attrs:
             return None
         return value.op(node.op, *rest, **{**attrs, "axes": tuple(axis + 1 for axis in attrs["axes"])})
+
+    def _gather_each(self, data: Value, indices: Value, axis: int) -> Value:
+        """Each trip's indices point into its own data, so the trips are joined along the gathered axis."""
+        trip = align(positions(data, self.trips, DType.I32), 0, indices.rank)
+        flat = flat_index([trip, indices], (self.trips, data.shape[axis + 1]))
+        joined = data.move_axis(0, axis).reshape((*data.shape[1 : axis + 1], -1, *data.shape[axis + 2 :]))
+        return joined.op("gather", flat, axis=axis).move_axis(axis, 0)
 
     def _aligned(self, node: Node, rank: int) -> Value:
         """Ready to broadcast against a batch of tensors of this rank."""

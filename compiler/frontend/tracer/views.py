@@ -8,6 +8,7 @@ import numpy as np
 
 from ascforge.compiler.frontend.compositions import gather_elements
 from ascforge.compiler.frontend.tracer.access import settle
+from ascforge.compiler.frontend.tracer.body import RolledBody
 from ascforge.compiler.frontend.tracer.dtypes import Element, TileOpFormat, as_array, as_dtype
 from ascforge.compiler.frontend.tracer.operation import (
     TensorLike,
@@ -22,8 +23,8 @@ from ascforge.compiler.frontend.tracer.operation import (
     operation,
 )
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_float, as_ints, symbolic
-from ascforge.compiler.frontend.tracer.state import current
-from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.compiler.frontend.tracer.state import current, follows_pypto, user_location
+from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir.dtypes import DType, Shape, TensorType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.limits import check_size
@@ -71,6 +72,8 @@ def full(
 ) -> Tensor:
     number = fill_value.value if isinstance(fill_value, Element) else fill_value
     to = as_dtype(dtype)
+    if isinstance(number, Tensor):
+        return expand_clone(apply(lambda x: x.cast(to), number, tiled=False), size, valid_shape=valid_shape)
     whole = isinstance(number, float) and not to.is_float and number.is_integer()
     return expand_clone(constant(int(number) if whole else number, to), size, valid_shape=valid_shape)
 
@@ -127,22 +130,40 @@ def reshape(
             tensor._aliases.append(result)
         return result
     valid = _tail_shape(tensor, full) if valid_shape is None else valid_extents(valid_shape, full)
-    return _resized(tensor, "reshape", full, settle(current().builder, tensor, [symbolic(x) for x in valid]))
+    extents = None if valid is None else settle(current().builder, tensor, [symbolic(x) for x in valid])
+    if extents is None or math.prod(extents) != tensor._contents.type.size:
+        return reshape(_padded(tensor, full), full, valid_shape=valid_shape)
+    return _resized(tensor, "reshape", full, extents)
 
 
-def _tail_shape(tensor: Tensor, shape: Shape) -> list[int]:
-    """Each short axis shortens the axis of the result that starts where it does."""
+def _padded(tensor: Tensor, shape: Shape) -> Tensor:
+    """PyPTO reshapes the whole buffer, so the padding of its last short axis ends up among the elements."""
+    type = tensor._contents.type
+    axis = max(axis for axis, extent in enumerate(type.shape) if extent < tensor._shape[axis])
+    problem = (
+        f"only {type} of this {format_shape(tensor._shape)} block is valid, "
+        f"which is no block of {format_shape(shape)}"
+    )
+    if not follows_pypto():
+        raise AscforgeError(f"{problem}; keep axis {axis} apart from those before it")
+    if isinstance(tensor._scope, RolledBody):
+        tensor._scope.forbid_tail("it reshapes the padding of a block")
+    current().note(f"{user_location()}: {problem}, so axis {axis} is padded with zeros")
+    widths = [(0, tensor._shape[axis] - n if own == axis else 0) for own, n in enumerate(type.shape)]
+    result = apply(lambda x: x.pad(widths), tensor, tiled=False)
+    result._shape = tensor._shape
+    return result
+
+
+def _tail_shape(tensor: Tensor, shape: Shape) -> list[int] | None:
+    """Each short axis shortens the axis of the result that starts where it does, if there is one."""
     old, valid = tensor._shape, list(shape)
     for axis, extent in enumerate(tensor._contents.type.shape):
         if extent < old[axis]:
             before = math.prod(old[:axis])
             places = [i for i, n in enumerate(shape) if n > 1 and math.prod(shape[:i]) == before]
             if not places or valid[places[0]] * extent % old[axis]:
-                raise AscforgeError(
-                    f"only {tensor._contents.type} of this {format_shape(old)} block is valid, which is "
-                    "no block "
-                    f"of {format_shape(shape)}; keep axis {axis} apart from those before it"
-                )
+                return None
             valid[places[0]] = valid[places[0]] * extent // old[axis]
     return valid
 
@@ -196,6 +217,9 @@ def concat(tensors: Sequence[TensorLike], dim: int = 0) -> Tensor:
     parts = as_tensors(*tensors)
     axis = as_axis(dim, parts[0].dim)
     return apply(lambda first, *rest: first.op("concat", *rest, axis=axis), *parts, tiled=False)
+
+
+METHODS["concat"] = lambda first, tensors, dim=0: concat([first, *tensors], dim)
 
 
 @method
