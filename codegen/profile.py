@@ -5,6 +5,7 @@ import io
 import json
 import re
 import statistics
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,7 +35,8 @@ class ProfiledTask(NamedTuple):
 def read_profile(path: Path) -> list[ProfiledTask]:
     """The tasks in the order in which they ran, even if a spreadsheet has sorted and saved the file."""
     content = read_bytes(path)
-    separator, rows = _rows(content.decode(json.detect_encoding(content), errors="replace"), path)
+    text = content.decode(json.detect_encoding(content), errors="replace")
+    separator, rows = _rows(unicodedata.normalize("NFKC", text), path)
     durations = _numbers({line: row.get(_DURATION, "") for line, row in rows.items()}, separator, path)
     try:
         starts = _numbers({line: row.get(_START, "") for line, row in rows.items()}, separator, path)

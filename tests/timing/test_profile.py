@@ -11,6 +11,7 @@ SAVED = {
     "plain": PLAIN.encode(),
     "BOM and CRLF": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
     "GBK title": f"性能数据\n\n{PLAIN},,,\n".encode("gbk"),
+    "full-width brackets": PLAIN.replace("(us)", "\uff08us\uff09").encode(),
     "grouped": PLAIN.replace("1234.5\t", '"1,234.50"').encode(),
     "semicolons": b"sep=;\nOp Name;Task Duration(us)\nk0;1.234,5\nk1;2,25\nk2;\n",
     "Unicode text": "task duration (us)\tOP NAME\n1.2345E+03\tk0\n2.25\tk1\n\tk2\n".encode("utf-16"),
