@@ -1,5 +1,6 @@
 """Turns whatever the user calls a model into a graph. A loader is imported only when it is needed."""
 
+import importlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ascforge.compiler.frontend.torch_export import export_onnx
 from ascforge.compiler.frontend.tracer import Function, open_python
 from ascforge.driver.model import Hints, Model
 from ascforge.driver.options import Options
@@ -32,7 +32,7 @@ def _load(model: Any, options: Options, hints: Hints, example_inputs: Sequence[A
     if type(model).__name__ == "ModelProto":
         return _load_onnx(model, options, hints)
     if any(kind.__module__.partition(".")[0] == "torch" for kind in type(model).__mro__):
-        return _load_onnx(export_onnx(model, example_inputs), options, hints)
+        return _load_torch(model, options, hints, example_inputs)
     return _load_function(
         model if isinstance(model, Function) else Function(model), options, hints, example_inputs
     )
@@ -70,7 +70,20 @@ def _load_file(path: Path, function: str | None, options: Options, hints: Hints)
     if suffix == ".py":
         with open_python(path, function) as found:
             return _load_function(found, options, hints, None)
-    return _load_onnx(export_onnx(path) if suffix == ".pt2" else path, options, hints)
+    return _load_torch(path, options, hints, None) if suffix == ".pt2" else _load_onnx(path, options, hints)
+
+
+def _load_torch(model: Any, options: Options, hints: Hints, example_inputs: Sequence[Any] | None) -> Model:
+    try:
+        importlib.import_module("torch")
+    except ImportError as error:
+        raise AscforgeError(
+            f"a PyTorch model needs {error.name}; run `pip install 'ascforge[torch]'`, or export it to ONNX",
+            str(model),
+        ) from None
+    from ascforge.driver.load_torch import load_torch
+
+    return load_torch(model, options, hints, example_inputs)
 
 
 def _load_onnx(model: Any, options: Options, hints: Hints) -> Model:

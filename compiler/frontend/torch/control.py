@@ -1,0 +1,101 @@
+"""The nodes of an ATen graph that are no ATen ops: torch's control flow, and Python's own arithmetic."""
+
+import math
+import operator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ascforge.compiler.frontend.torch.tensors import AtenTensor, tensors_in
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.limits import check_node_count
+
+if TYPE_CHECKING:
+    from ascforge.compiler.frontend.torch.importer import AtenImporter
+
+aten = torch.ops.aten
+
+_ON_TENSORS = {
+    math.ceil: lambda x: x.ceil().long(),
+    math.floor: lambda x: x.floor().long(),
+    math.trunc: lambda x: x.long(),
+    torch.sym_float: lambda x: x.float(),
+    torch.sym_int: lambda x: x.long(),
+    torch.sym_ite: torch.where,
+    torch.sym_max: lambda a, b: torch.where(a > b, a, b),
+    torch.sym_min: lambda a, b: torch.where(a < b, a, b),
+    torch.sym_not: torch.logical_not,
+}
+"""For numbers that are known only at run time. Python's operators work on tensors as they are."""
+
+
+def apply(importer: "AtenImporter", op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(op, torch._ops.HigherOrderOperator):
+        if op.name() in _CONTROL_FLOW:
+            return _CONTROL_FLOW[op.name()](importer, *args, **kwargs)
+    elif op is operator.getitem or not tensors_in(args):
+        return op(*args, **kwargs)
+    elif op in _ON_TENSORS or op.__module__ == "_operator":
+        result = importer.inline(_ON_TENSORS.get(op, op), *args)
+        return replace(result, is_number=True)
+    raise AscforgeError(f"{op.__name__} is not supported; write it with plain torch ops")
+
+
+def _truth(condition: Any) -> bool | None:
+    if not isinstance(condition, AtenTensor):
+        return bool(condition)
+    return bool(condition.known()) if condition.is_known else None
+
+
+def _cond(importer: "AtenImporter", condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
+    """A condition that is known only at run time runs both branches."""
+    if (truth := _truth(condition)) is not None:
+        return importer.run(if_true if truth else if_false, operands)
+    chosen = []
+    for a, b in zip(importer.run(if_true, operands), importer.run(if_false, operands), strict=True):
+        if a.meta.shape != b.meta.shape:
+            shapes = f"{list(a.meta.shape)} and {list(b.meta.shape)}"
+            raise AscforgeError(f"its branches give the shapes {shapes}; pad them to one shape")
+        chosen.append(importer.inline(_choose, condition, a, b))
+    return chosen
+
+
+def _choose(condition: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.where(condition.reshape(()).bool(), a, b)
+
+
+def _while_loop(importer: "AtenImporter", test: Any, body: Any, carried: Any, others: Any) -> Any:
+    turns = 0
+    while truth := _truth(importer.run(test, [*carried, *others])):
+        check_node_count(turns := turns + 1)
+        carried = importer.run(body, [*carried, *others])
+    if truth is None:
+        raise AscforgeError("its condition depends on the data; loop a fixed number of times")
+    return carried
+
+
+def _scan(importer: "AtenImporter", body: Any, carried: Any, sequences: Any, others: Any) -> Any:
+    steps = []
+    for rows in zip(*(importer.apply(aten.unbind.int, [x]) for x in sequences), strict=True):
+        results = importer.run(body, [*carried, *rows, *others])
+        carried = results[: len(carried)]
+        steps.append(results[len(carried) :])
+    stacked = [importer.apply(aten.stack.default, [list(column)]) for column in zip(*steps, strict=True)]
+    return [*carried, *stacked]
+
+
+def _with_effects(importer: "AtenImporter", token: None, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """An op without results only prints or checks, which kernels do not."""
+    results: Any = importer.apply(op, args, kwargs) if op._schema.returns else None
+    return [token, *results] if len(op._schema.returns) > 1 else [token, results]
+
+
+_CONTROL_FLOW: dict[str, Any] = {
+    "cond": _cond,
+    "invoke_subgraph": lambda importer, body, _, *operands: importer.run(body, operands),
+    "map_impl": lambda importer, body, sequences, others: _scan(importer, body, [], sequences, others),
+    "scan": _scan,
+    "while_loop": _while_loop,
+    "with_effects": _with_effects,
+}

@@ -1,0 +1,12 @@
+"""The converters, one module for each family of ATen ops. Importing a module declares its converters."""
+
+from ascforge.compiler.frontend.torch.converters import (
+    elementwise,
+    indexing,
+    neural,
+    reductions,
+    shapes,
+    windows,
+)
+
+__all__ = ["elementwise", "indexing", "neural", "reductions", "shapes", "windows"]

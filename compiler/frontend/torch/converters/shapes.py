@@ -1,0 +1,235 @@
+"""Views, copies, padding, and tensors of one repeated value."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ascforge.compiler.frontend import arrange
+from ascforge.compiler.frontend.scatter import paste, scatter
+from ascforge.compiler.frontend.torch.call import AtenCall, converts, pull_back, resolve_axis
+from ascforge.compiler.frontend.torch.tensors import TensorMeta
+from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Operand, Value
+
+_PAD_MODES = {"reflection": "reflect", "replication": "edge"}
+_PADS = [f"{mode}_pad{rank}d" for mode in _PAD_MODES for rank in (1, 2, 3)]
+
+
+@converts(
+    *("_reshape_alias", "_to_copy", "_unsafe_view", "alias", "clone", "contiguous", "detach", "expand"),
+    *("expand_as", "flatten", "lift_fresh", "lift_fresh_copy", "reshape", "squeeze", "type_as", "unflatten"),
+    *("unsqueeze", "view.default", "view_as", "view_copy.default", "broadcast_to"),
+    *("prims.clone", "prims.collapse", "prims.collapse_view", "prims.convert_element_type", "prims.reshape"),
+    *("prims.copy_strided", "prims.device_put", "prims.split_dim", "prims.squeeze", "prims.view_of"),
+)
+def same_elements(call: AtenCall, x: Value) -> Value:
+    """The result's type says it all."""
+    return x
+
+
+@converts("copy", "fill", "full", "full_like", "prims.fill", "prims.full", "prims.full_like")
+def fill(call: AtenCall, _: object, source: Operand) -> Value:
+    return call.promoted(source)
+
+
+@converts("new_full")
+def new_full(call: AtenCall, _: Value, size: Shape, number: Operand) -> Value:
+    return call.promoted(number)
+
+
+@converts("scalar_tensor", "prims.scalar_tensor")
+def scalar_tensor(call: AtenCall, number: Operand) -> Value:
+    return call.promoted(number)
+
+
+@converts(
+    *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "zero"),
+    *("new_zeros", "zeros", "zeros_like", "new_ones", "ones", "ones_like", "_efficientzerotensor"),
+    *("prims.empty_permuted", "prims.empty_strided"),
+)
+def zeros_or_ones(call: AtenCall) -> Value:
+    return call.promoted(int("ones" in call.name))
+
+
+@converts("prims.broadcast_in_dim")
+def broadcast_in_dim(call: AtenCall, x: Value, shape: Shape, axes: Sequence[int]) -> Value:
+    extents = dict(zip(axes, x.shape, strict=True))
+    return x.reshape([extents.get(axis, 1) for axis in range(len(shape))])
+
+
+@converts("permute", "prims.transpose")
+def permute(call: AtenCall, x: Value, dims: Sequence[int]) -> Value:
+    return x.transpose([dim % x.rank for dim in dims])
+
+
+@converts("transpose.int")
+def transpose(call: AtenCall, x: Value, first: int, second: int) -> Value:
+    a, b = (resolve_axis(dim, x.rank) for dim in (first, second))
+    return x.transpose([{a: b, b: a}.get(axis, axis) for axis in range(x.rank)])
+
+
+@converts("flip", "prims.rev")
+def flip(call: AtenCall, x: Value, dims: Sequence[int]) -> Value:
+    for dim in dims if x.rank else ():
+        x = arrange.flip(x, dim % x.rank)
+    return x
+
+
+@converts("roll")
+def roll(call: AtenCall, x: Value, shifts: Sequence[int], dims: Sequence[int]) -> Value:
+    x = x if dims else x.reshape([-1])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        axis, extent = dim % x.rank, x.shape[dim]
+        wrapped = shift % extent
+        x = arrange.concat(
+            [x.slice(axis, extent - wrapped, wrapped), x.slice(axis, 0, extent - wrapped)], axis
+        )
+    return x
+
+
+@converts("repeat")
+def repeat(call: AtenCall, x: Value, times: Sequence[int]) -> Value:
+    x = x.with_rank(len(times))
+    for axis, count in enumerate(times):
+        x = arrange.repeat(x, axis, count, each=False)
+    return x
+
+
+@converts("slice.Tensor")
+def slice_(call: AtenCall, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
+    taken = range(x.shape[dim])[start:end:step]
+    return x.slice(dim % x.rank, taken.start, len(taken), step)
+
+
+@converts("select.int")
+def select(call: AtenCall, x: Value, dim: int, index: int | Value) -> Value:
+    return x.op("gather", call.promoted(index, DType.I64), axis=dim % x.rank)
+
+
+@converts("split.Tensor", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes")
+def split(call: AtenCall, x: Value, _: object, dim: int) -> list[Value]:
+    ends = itertools.accumulate((meta.shape[dim] for meta in call.results if meta), initial=0)
+    return [x.slice(dim % x.rank, start, end - start) for start, end in itertools.pairwise(ends)]
+
+
+@converts("unbind.int")
+def unbind(call: AtenCall, x: Value, dim: int) -> list[Value]:
+    return [x.slice(dim % x.rank, index, 1) for index in range(x.shape[dim])]
+
+
+@converts("cat", "prims.cat")
+def cat(call: AtenCall, parts: Sequence[Value], dim: int) -> Value:
+    return arrange.concat([call.promoted(x) for x in parts if x.type.size], dim % len(call.shape))
+
+
+@converts("stack")
+def stack(call: AtenCall, parts: Sequence[Value], dim: int) -> Value:
+    return arrange.stack([call.promoted(x) for x in parts], dim % len(call.shape))
+
+
+@converts("slice_scatter")
+def slice_scatter(
+    call: AtenCall, x: Value, part: Value, dim: int, start: int | None, end: int | None, step: int
+) -> Value:
+    axis, taken, part = dim % x.rank, range(x.shape[dim])[start:end:step], call.promoted(part)
+    if not taken:
+        return x
+    if step == 1:
+        return paste(x, part, (0,) * axis + (taken.start,))
+    rows = scatter(x.move_axis(axis, 0), 1, call.builder.const(taken, DType.I64), part.move_axis(axis, 0))
+    return rows.move_axis(0, axis)
+
+
+@converts("select_scatter")
+def select_scatter(call: AtenCall, x: Value, part: Value, dim: int, index: int) -> Value:
+    axis = dim % x.rank
+    row = call.promoted(part).reshape(arrange.replaced(x.shape, axis, 1))
+    return paste(x, row, (0,) * axis + (index % x.shape[axis],))
+
+
+@converts("unfold", "unfold_copy")
+def unfold(call: AtenCall, x: Value, dim: int, size: int, step: int) -> Value:
+    if not x.rank:
+        return x
+    return x.op("window", axes=(dim % x.rank,), sizes=(size,), strides=(step,), dilations=(1,))
+
+
+@converts("diagonal", "diagonal_copy")
+def diagonal(call: AtenCall, x: Value, offset: int, first: int, second: int) -> Value:
+    pair = [first % x.rank, second % x.rank]
+    others, columns = [axis for axis in range(x.rank) if axis not in pair], x.shape[second]
+    flat = x.transpose(others + pair).reshape((*call.shape[:-1], -1))
+    return flat.slice(len(others), offset if offset > 0 else -offset * columns, call.shape[-1], columns + 1)
+
+
+def _addresses(shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+    arrange.check_table(math.prod(shape))
+    steps = [np.arange(extent) * stride for extent, stride in zip(shape, strides, strict=True)]
+    return sum(np.ix_(*steps), np.array(offset)).ravel()
+
+
+def _strided_positions(meta: TensorMeta, size: Shape, strides: Shape, offset: int | None) -> Array:
+    """Where, in the flattened tensor, the elements lie that a view of its memory has."""
+    own = _addresses(meta.shape, meta.strides, meta.offset)
+    wanted = _addresses(size, strides, meta.offset if offset is None else offset)
+    order = np.argsort(own, kind="stable")
+    found: Array = order[np.searchsorted(own, wanted, sorter=order).clip(max=own.size - 1)]
+    if not np.array_equal(own[found], wanted):
+        raise AscforgeError("as_strided reaches memory outside its operand; apply it to the whole tensor")
+    return found
+
+
+@converts("as_strided", "as_strided_copy", "prims.as_strided")
+def as_strided(call: AtenCall, x: Value, size: Shape, strides: Shape, offset: int | None) -> Value:
+    meta: TensorMeta = call.metas[0]
+    own, wanted = (
+        [(extent, stride) for extent, stride in zip(*layout, strict=True) if extent > 1]
+        for layout in ((meta.shape, meta.strides), (size, strides))
+    )
+    if offset in (None, meta.offset) and sorted(own) == sorted(set(wanted)):  # only the axes' order changes
+        return x.reshape([extent for extent, _ in own]).transpose([own.index(axis) for axis in wanted])
+    return arrange.take(x.reshape([-1]), 0, _strided_positions(meta, size, strides, offset))
+
+
+@converts("as_strided_scatter", "prims.as_strided_scatter")
+def as_strided_scatter(
+    call: AtenCall, x: Value, part: Value, size: Shape, strides: Shape, offset: int | None
+) -> Value:
+    targets = call.builder.const(_strided_positions(call.metas[0], size, strides, offset))
+    return scatter(x, x.rank, targets, call.promoted(part))
+
+
+def _cropped(x: Value, pad: Sequence[int]) -> tuple[Value, list[tuple[int, int]]]:
+    """torch lists the widths from the last axis backwards, and a negative one crops."""
+    widths = [(0, 0)] * (x.rank - len(pad) // 2) + list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    for axis, (low, high) in enumerate(widths):
+        x = x.slice(axis, max(-low, 0), max(x.shape[axis] + min(low, 0) + min(high, 0), 0))
+    return x, [(max(low, 0), max(high, 0)) for low, high in widths]
+
+
+@converts("constant_pad_nd")
+def constant_pad(call: AtenCall, x: Value, pad: Sequence[int], number: Operand) -> Value:
+    (inside, widths), fill = _cropped(x, pad), call.promoted(number)
+    if not inside.type.size:
+        return fill
+    if fill.constant is None:
+        return call.builder.const(True).broadcast(inside.shape).pad(widths).select(inside.pad(widths), fill)
+    return inside.pad(widths, fill.constant.item())
+
+
+@converts(*_PADS)
+def pad_from_inside(call: AtenCall, x: Value, pad: Sequence[int]) -> Value:
+    """It crops last, since what is cropped at one end may be mirrored at the other."""
+    mode = _PAD_MODES[call.name.partition("_")[0]]
+    for axis, (low, high) in enumerate(_cropped(x, pad)[1]):
+        if low or high:
+            x = arrange.pad_from_inside(x, axis, low, high, mode)
+    return _cropped(x, [min(width, 0) for width in pad])[0]
+
+
+@converts(*(f"{name}_backward" for name in _PADS))
+def pad_backward(call: AtenCall, gradient: Value, x: Value, pad: Sequence[int]) -> list[Value]:
+    return pull_back(lambda x: pad_from_inside(call, x, pad), gradient, x.type)

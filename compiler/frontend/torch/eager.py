@@ -1,0 +1,77 @@
+"""A captured model as a pure function that PyTorch runs: the source of gradients, and diff's witness."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.logging_utils import setup_stacktrace_preservation_hooks
+from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.utils import _pytree as pytree
+
+from ascforge.compiler.frontend.torch.capture import CapturedModel
+from ascforge.compiler.frontend.torch.tensors import as_pairs
+from ascforge.compiler.frontend.torch.tracing import attributes_of, with_attributes
+
+
+class EagerModel:
+    """It runs the user's module where there is one, since torch.export drops custom backward functions."""
+
+    def __init__(self, model: CapturedModel, differentiated: Sequence[str] = ()) -> None:
+        """`differentiated` are the inputs and weights that get a gradient."""
+        self._model = model
+        self._differentiated = differentiated
+        self._attributes = attributes_of(model.module) if model.module else {}
+
+    def __call__(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """`tensors` has each input and weight, and `grad_Y` for each float output. None is changed."""
+        model = self._model
+        leaves = {name: tensors[name].detach().requires_grad_() for name in self._differentiated}
+        with torch.set_grad_enabled(bool(leaves)):
+            given = {**tensors, **leaves}
+            given |= {name: given[name].clone() for name in model.written}
+            outputs = self._forward(given)
+            gradients = self._backward(outputs, tensors, leaves) if leaves else {}
+        return outputs | {model.new_name(name): given[name] for name in model.written} | gradients
+
+    def _forward(self, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """A buffer that the module replaces is replaced in `given`."""
+        model = self._model
+        flat = [self._argument(x, given) for x in model.arguments]
+        args, kwargs = pytree.tree_unflatten(flat, model.program.call_spec.in_spec)
+        kinds = (InputKind.PARAMETER, InputKind.BUFFER)
+        named = [spec.target for spec in model.program.graph_signature.input_specs if spec.kind in kinds]
+        weights = {name: given[model.first_names[name]] for name in named}
+        module = model.exported.module() if model.module is None else model.module
+        with with_attributes(self._attributes):
+            returned = torch.func.functional_call(module, weights, args, kwargs, tie_weights=False)
+        given |= {name: weights[name] for name in model.written if name in weights}
+        results = zip(model.outputs, pytree.tree_leaves(returned), strict=True)
+        return {name: as_pairs(torch.as_tensor(x)) for name, x in results if name is not None}
+
+    def _argument(self, argument: Any, given: Mapping[str, torch.Tensor]) -> Any:
+        if isinstance(argument, ConstantArgument):
+            return argument.value
+        x = given[argument.name]
+        if self._model.is_complex(argument.name):
+            return torch.view_as_complex(x)
+        return x.item() if self._model.is_number(argument.name) else x
+
+    def _backward(
+        self,
+        outputs: Mapping[str, torch.Tensor],
+        tensors: Mapping[str, torch.Tensor],
+        leaves: Mapping[str, torch.Tensor],
+    ) -> dict[str, torch.Tensor]:
+        roots = {name: y for name, y in outputs.items() if y.requires_grad}
+        found: Sequence[torch.Tensor | None] = [None] * len(leaves)
+        if roots:
+            # In a trace, this tells each backward node which forward node it belongs to.
+            setup_stacktrace_preservation_hooks([y.grad_fn for y in roots.values() if y.grad_fn])
+            seeds = [tensors[f"grad_{name}"] for name in roots]
+            found = torch.autograd.grad(list(roots.values()), list(leaves.values()), seeds, allow_unused=True)
+        shares = {
+            name: torch.zeros_like(x) if share is None else share.to_dense()
+            for (name, x), share in zip(leaves.items(), found, strict=True)
+        }
+        names = {name: name for name in self._model.inputs} | self._model.first_names
+        return {f"grad_{name}": shares[first] for name, first in names.items() if first in shares}

@@ -1,0 +1,106 @@
+"""What the importer holds for each tensor of an ATen graph."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from ascforge.compiler.frontend.tracer.dtypes import as_array, as_dtype, to_torch
+from ascforge.ir.builder import Builder
+from ascforge.ir.dtypes import GRAPH_DTYPES, DType, Shape, TensorType, dense_strides
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.value import Value
+
+TORCH_DTYPES = {dtype: getattr(torch, dtype.numpy.name) for dtype in GRAPH_DTYPES}
+
+
+@dataclass(frozen=True)
+class TensorMeta:
+    """A tensor without its elements. Only `as_strided` and its like care for the strides and the offset."""
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorMeta":
+        if tensor.layout is not torch.strided:
+            raise AscforgeError(f"{tensor.layout} tensors are not supported; call .to_dense() first")
+        return TensorMeta(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+    @staticmethod
+    def dense(type: TensorType) -> "TensorMeta":
+        return TensorMeta(TORCH_DTYPES[type.dtype], type.shape, dense_strides(type.shape))
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(graph_dtype(self.dtype), self.shape)
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class AtenTensor:
+    meta: TensorMeta
+    data: "Value | torch.Tensor"
+    """A known tensor stays in torch until an op of ours reads it, so it may have any of torch's dtypes.
+
+    A complex value has a last axis more, of its real and imaginary parts."""
+    name: str | None = None
+    """A weight's."""
+    is_number: bool = False
+    """Whether torch takes it for a Python number, which `item()` gave."""
+
+    @staticmethod
+    def of(data: "Value | torch.Tensor", name: str | None = None) -> "AtenTensor":
+        meta = TensorMeta.dense(data.type) if isinstance(data, Value) else TensorMeta.of(data)
+        return AtenTensor(meta, data, name)
+
+    @staticmethod
+    def of_pairs(pairs: Value) -> "AtenTensor":
+        shape = pairs.shape[:-1]
+        return AtenTensor(TensorMeta(torch.complex64, shape, dense_strides(shape)), pairs)
+
+    @property
+    def is_known(self) -> bool:
+        return not isinstance(self.data, Value) or self.data.is_constant
+
+    def known(self) -> torch.Tensor:
+        if not isinstance(self.data, Value):
+            return self.data
+        tensor = to_torch(np.array(self.data.node.data))
+        return torch.view_as_complex(tensor) if self.meta.dtype.is_complex else tensor
+
+    def value(self, builder: Builder) -> Value:
+        """A known tensor of a dtype that no chip has, such as a float64 scale, takes the nearest one."""
+        if isinstance(self.data, Value):
+            return self.data
+        tensor = as_pairs(self.data)
+        if tensor.dtype not in TORCH_DTYPES.values():
+            tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
+        value = builder.const(as_array(tensor.resolve_neg()))
+        return builder.label(value, self.name) if self.name else value
+
+
+def graph_dtype(dtype: torch.dtype) -> DType:
+    if dtype not in TORCH_DTYPES.values():
+        names = ", ".join(known.numpy.name for known in GRAPH_DTYPES)
+        raise AscforgeError(f"{str(dtype).removeprefix('torch.')} is not supported; use one of {names}")
+    return as_dtype(dtype)
+
+
+def as_pairs(x: torch.Tensor) -> torch.Tensor:
+    """How a complex tensor enters and leaves a compiled model."""
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def tensors_in(tree: Any) -> list[AtenTensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, AtenTensor)]
+
+
+def map_tensors(function: Any, tree: Any) -> Any:
+    return pytree.tree_map_only(AtenTensor, function, tree)

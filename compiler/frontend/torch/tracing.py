@@ -1,0 +1,101 @@
+"""Runs torch code on tensors without elements, to get its ATen graph."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from ascforge.compiler.frontend.torch.tensors import TensorMeta
+
+_SILENT_WRITERS = (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default)
+# Functionalisation knows the views of ATen, but not those of prims.
+_PRIM_VIEWS = {
+    op: op.impl_aten
+    for op in (
+        getattr(torch.ops.prims, name).default
+        for name in (
+            *("as_strided", "broadcast_in_dim", "collapse_view", "split_dim", "squeeze", "transpose"),
+            "view_of",
+        )
+    )
+}
+
+
+def trace(
+    function: Callable[..., Any], metas: Sequence[TensorMeta], *, lines: bool = False
+) -> torch.fx.GraphModule:
+    """The graph is free of writes. With `lines`, each node has the stack that made it."""
+    with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True):
+        fakes = [meta.empty() for meta in metas]
+    # With oneDNN, torch would hide an LSTM in one opaque op.
+    plain = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+    with plain, enable_python_dispatcher(), torch.fx.traceback.preserve_node_meta(lines):
+        graph = make_fx(function, _PRIM_VIEWS, "fake", record_stack_traces=lines)(*fakes)
+        if lines:
+            _share_lines(graph.graph)
+        if has_writes(graph.graph):
+            pure = torch.func.functionalize(torch.fx.Interpreter(graph).run)
+            graph = make_fx(lambda *tensors: pure(*tensors), tracing_mode="fake")(*fakes)
+    return graph
+
+
+def _share_lines(graph: torch.fx.Graph) -> None:
+    """A backward node takes the stack of its forward node, which has the same number in autograd."""
+    stacks: dict[int, str] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and "seq_nr" in node.meta:
+            if "in forward" in (node.stack_trace or ""):
+                stacks.setdefault(node.meta["seq_nr"], node.stack_trace)
+            else:
+                node.stack_trace = stacks.get(node.meta["seq_nr"])
+
+
+def has_writes(graph: torch.fx.Graph) -> bool:
+    """A batch norm writes its statistics without saying so."""
+    ops = [node.target for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    return any(op._schema.is_mutable or op in _SILENT_WRITERS for op in ops)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """torch warns of its own internals, and prints whole graphs and tracebacks when a trace fails."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(level)
+
+
+def attributes_of(module: torch.nn.Module) -> dict[torch.nn.Module, dict[str, Any]]:
+    return {layer: dict(vars(layer)) for layer in module.modules()}
+
+
+@contextmanager
+def with_attributes(attributes: Mapping[torch.nn.Module, dict[str, Any]]) -> Iterator[None]:
+    """Puts a module in the mode that `attributes` record, and afterwards undoes what it assigns to itself."""
+
+    def assign(values: Mapping[torch.nn.Module, dict[str, Any]]) -> None:
+        for layer, own in values.items():
+            vars(layer).clear()
+            vars(layer).update(own)
+
+    before = {layer: dict(vars(layer)) for layer in attributes}
+    assign(attributes)
+    try:
+        yield
+    finally:
+        assign(before)

@@ -1,0 +1,127 @@
+"""Loads a PyTorch model to suit the user's weights and data."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ascforge.compiler.frontend.free_axes import format_axes
+from ascforge.compiler.frontend.torch.capture import CapturedModel, capture
+from ascforge.compiler.frontend.torch.eager import EagerModel
+from ascforge.compiler.frontend.torch.importer import DataDependentError
+from ascforge.compiler.frontend.torch.locations import refusal
+from ascforge.compiler.frontend.torch.model import differentiated, import_model, import_with_gradients
+from ascforge.compiler.frontend.torch.tensors import TORCH_DTYPES, TensorMeta
+from ascforge.compiler.frontend.torch.tracing import quietly
+from ascforge.compiler.frontend.tracer.dtypes import as_array, to_torch
+from ascforge.driver.inputs import fit
+from ascforge.driver.model import Hints, Model, SecondOpinion
+from ascforge.driver.options import Options
+from ascforge.driver.state import State
+from ascforge.ir.constants import Constant
+from ascforge.ir.dtypes import Array, TensorType
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Graph
+from ascforge.runtime.array_files import Arrays
+
+if TYPE_CHECKING:
+    from ascforge.compiler.frontend.onnx.loading import OnnxModel
+
+_NAMES_SHOWN = 12
+
+
+def load_torch(source: Any, options: Options, hints: Hints, example_inputs: Sequence[Any] | None) -> Model:
+    """A weight replaces the module's tensor of its name, or turns the input of its name into a constant."""
+    model, weights = capture(source, example_inputs), options.read_weights()
+    inputs = {
+        name: f"{t}{format_axes(axes)}" for name, (t, axes) in model.inputs.items() if name not in weights
+    }
+    options = hints.own_options(options, inputs, {axis for _, axes in model.inputs.values() for axis in axes})
+    data = hints.named_data(inputs, [*model.written, *options.state.values()])
+    notes: list[str] = []
+    try:
+        shapes = {**hints.input_shapes(model.inputs, {**data, **weights}), **options.shapes}
+        types = model.bind(shapes, options.dims)
+        values = _values(model, types, weights, notes)
+    except AscforgeError as error:
+        raise AscforgeError(error.message, error.where or model.name) from None
+    graph = _import(model, types, values, data, notes)
+    eager = EagerModel(model, differentiated(model, graph) if options.grad else ())
+    if options.grad:
+        graph = import_with_gradients(model, graph, values, eager)
+    return Model(
+        graph,
+        options,
+        Arrays(data, hints.data.where) if hints.data else None,
+        tuple(notes),
+        None if options.grad else functools.cache(lambda: _as_onnx(model, values)),
+        {name: as_array(values[name]) for name in model.inputs if name not in graph.inputs},
+        second_opinion=SecondOpinion("eager PyTorch", functools.partial(_run_eagerly, eager, values)),
+        state=State(
+            {model.new_name(name): name for name in model.written},
+            {name: as_array(values[name]) for name in model.written if name in values},
+            frozenset(model.new_name(name) for name in model.written if model.is_statistic(name)),
+        ),
+    )
+
+
+def _values(
+    model: CapturedModel, types: Mapping[str, TensorType], weights: Mapping[str, Constant], notes: list[str]
+) -> dict[str, torch.Tensor]:
+    """Each weight under its first name, and the inputs that `weights` fixes."""
+    given: dict[str, torch.Tensor] = {}
+    for name, array in weights.items():
+        if name not in types and name not in model.weights:
+            known = [*model.weights, *types]
+            names = ", ".join(map(repr, known[:_NAMES_SHOWN])) + ", ..." * (len(known) > _NAMES_SHOWN)
+            raise AscforgeError(f"the model has no weight or input named {name!r}; use {names or 'none'}")
+        first = model.first_names.get(name, name)
+        if name in types or model.weights[name].dtype in TORCH_DTYPES.values():
+            array = fit(name, array, types.get(name) or TensorMeta.of(model.weights[name]).type, notes)
+        tensor = to_torch(np.array(array))
+        if not torch.allclose(given.setdefault(first, tensor), tensor, 0, 0, equal_nan=True):
+            raise AscforgeError(
+                f"{first!r} and {name!r} are tied, but were given other values; give only one"
+            )
+    own = {name: model.weights[name].detach() for name in model.first_names.values()}
+    # A module may be trained further, which must not change the compiled model.
+    return {name: given[name] if name in given else x.clone() for name, x in own.items()} | given
+
+
+def _import(
+    model: CapturedModel,
+    types: Mapping[str, TensorType],
+    values: dict[str, torch.Tensor],
+    data: dict[str, Array],
+    notes: list[str],
+) -> Graph:
+    """An input on which a shape depends moves from `data` to `values`."""
+    while True:
+        try:
+            return import_model(model, types, values)
+        except DataDependentError as error:
+            fixed = [name for name in error.inputs if name in data]
+            if not fixed or not set(fixed).isdisjoint(model.written):
+                raise
+            values |= {name: to_torch(fit(name, data.pop(name), types[name], notes).copy()) for name in fixed}
+            notes += [f"a shape depends on {name!r}, so its given value is compiled in" for name in fixed]
+
+
+def _run_eagerly(
+    eager: EagerModel, values: Mapping[str, torch.Tensor], inputs: Mapping[str, Array]
+) -> dict[str, Array]:
+    try:
+        with quietly():
+            outputs = eager({**values, **{name: to_torch(array) for name, array in inputs.items()}})
+    except Exception as error:
+        raise refusal(error, "it raises on these inputs", "give others with --inputs") from None
+    return {name: as_array(tensor) for name, tensor in outputs.items()}
+
+
+def _as_onnx(model: CapturedModel, values: Mapping[str, torch.Tensor]) -> "OnnxModel":
+    from ascforge.compiler.frontend.onnx import load_model
+    from ascforge.compiler.frontend.torch.onnx_export import export_onnx
+
+    return load_model(export_onnx(model, values))

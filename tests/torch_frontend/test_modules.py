@@ -1,0 +1,121 @@
+"""What an exporter to ONNX forgets: torch's own gradients, writes, and the edges of its ops."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F  # noqa: N812
+from torch import nn
+from torch_tools import Module, assert_as_eager, assert_close
+
+import ascforge as af
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+def test_gradients_are_those_of_torchs_own_autograd():
+    def forward(m, x):
+        with torch.no_grad():
+            frozen = x.exp()
+        m.calls = getattr(m, "calls", 0) + 1
+        rounded = x + (x.round() - x).detach()
+        return torch.stack(
+            [Reverse.apply(x), rounded, frozen * x, F.selu(x), x * m.log_scale.exp()]
+        ) + x.norm(dim=1)
+
+    module = Module(forward, log_scale=nn.Parameter(torch.tensor(0.5)))
+    x, seed = torch.tensor([[1.0, -2, 2], [0, 0, 0], [0.5, 0, 3]], requires_grad=True), torch.randn(5, 3, 3)
+    outputs = af.compile(module, example_inputs=[x], grad=True).run({"x": x, "grad_add_1": seed})
+    assert not hasattr(module, "calls")
+    module(x).backward(seed)
+    assert list(outputs) == ["add_1", "grad_x", "grad_log_scale"]
+    assert_close(outputs["grad_x"], x.grad)
+    assert_close(outputs["grad_log_scale"], module.log_scale.grad)
+
+
+def test_a_backward_op_that_we_lack_is_charged_to_the_forward_line():
+    class Odd(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: torch.linalg.inv(gradient))
+
+    def forward(m, x):
+        return Odd.apply(x.exp()).exp()
+
+    line = forward.__code__.co_firstlineno + 1
+    with pytest.raises(af.AscforgeError, match=rf"^test_modules.py:{line}: .*aten\.linalg_inv_ex on float32"):
+        af.compile(Module(forward), example_inputs=[torch.ones(2, 2)], grad=True)
+
+
+def test_buffers_and_inputs_keep_their_writes():
+    def forward(m, x, y):
+        m.cache[y] = x
+        m.steps = m.steps + 1
+        x.mul_(2)
+        return m.cache.sum(0) * m.steps
+
+    module = Module(forward, cache=torch.ones(4, 16), steps=torch.tensor(0))
+    x = torch.randn(1, 16)
+    program = af.compile(module, example_inputs=[x, torch.tensor([0])])
+    for step in range(3):
+        outputs = program.run({"y": np.array([step])} | ({} if step else {"x": x}))
+        assert list(outputs) == ["mul_1", "new_cache", "new_steps", "new_x"]
+        assert_close(outputs["mul_1"], module(x, torch.tensor([step])))
+        assert_close(outputs["new_cache"], module.cache)
+    program.reset()
+    assert {name: held.max() for name, held in program.state.items()} == {"cache": 1, "steps": 0, "x": 0}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_batch_norm_in_training_mode_uses_the_batch_and_keeps_its_averages(grad):
+    module, seed = Module(lambda m, x: m.norm(x), norm=nn.BatchNorm1d(4)), torch.randn(8, 4)
+    program = af.compile(module, example_inputs=[seed], grad=grad)
+    for _ in range(2):
+        x = (torch.randn(8, 4) * 2 + 3).requires_grad_()
+        outputs, y = program.run({"x": x} | ({"grad_getitem": seed} if grad else {})), module(x)
+        assert list(outputs) == ["getitem", *(["grad_x", "grad_norm.weight", "grad_norm.bias"] * grad)]
+        assert_close(outputs["getitem"], y)
+        if grad:
+            assert_close(outputs["grad_x"], *torch.autograd.grad(y, x, seed))
+    for name, buffer in module.named_buffers():
+        assert_close(program.state[name], buffer)
+
+
+def test_the_edges_of_ops():
+    def forward(m, x, y):
+        far = torch.tensor([-120.0, -95, 0, 120]) + x
+        rows, visible = x.expand(1, 2, 5, 4), torch.ones(5, 5).tril().bool() & y
+        return [
+            F.binary_cross_entropy_with_logits(far, (far < 1).float(), reduction="none"),
+            x.masked_scatter(y[:, None], x.flip(0)),
+            F.scaled_dot_product_attention(rows, rows, rows, visible),
+            F.scaled_dot_product_attention(rows, rows, rows, torch.where(visible, x[:, :1], -torch.inf)),
+            x[m.kept] + x[y.sum()],
+            torch.cond(x.sum() > 0, torch.sin, torch.cos, [x]),
+            torch.view_as_real(torch.view_as_complex(x.reshape(5, 2, 2)) * torch.polar(x[:, :2], x[:, 2:])),
+            torch.fft.irfft(torch.fft.rfft(x).abs() * 1j),
+        ]
+
+    y = torch.tensor([False, False, True, True, False])
+    assert_as_eager(Module(forward, kept=~y), torch.randn(5, 4), y)
+
+
+def test_recurrent_layers_and_a_transformer_layer():
+    parts = {
+        "lstm": nn.LSTM(4, 3, bidirectional=True),
+        "gru": nn.GRU(4, 3),
+        "block": nn.TransformerEncoderLayer(4, 2, 8),
+    }
+    module = Module(lambda m, x: [m.lstm(x)[0], m.gru(x)[1], m.block(x)], **parts).eval()
+    assert_as_eager(module, torch.randn(2, 1, 4), backend="reference")
