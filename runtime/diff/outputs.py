@@ -19,6 +19,8 @@ from ascforge.runtime.reference import run_graph
 _PAIRS = 12
 """A further pair of trials can only widen a tolerance, so they stop once each element is within its own."""
 _LOST_SHARE = 0.5
+_FEWEST_LOST = 16
+"""Fewer elements than these may all be near zero by chance."""
 SQUARES_OVERFLOW = 2.0**60
 """Beyond this a result depends on how a runtime spells its op: a norm may square its operand."""
 
@@ -172,10 +174,10 @@ def _with_trials(slab: Slab, pieces: list[_Piece], arithmetic: Arithmetic) -> li
 
 
 def _is_lost(piece: _Piece, noise: Array | float = 0.0) -> bool:
-    """Whether most elements are off by half of their value, beyond `noise`."""
+    """Whether most elements are off by half of their value, although that value stands above `noise`."""
     size = compare.magnitude(piece.expected)
-    lost = piece.error > np.maximum(size * _LOST_SHARE, noise)
-    return bool(2 * lost[size > 0].sum() > max((size > 0).sum(), 16))
+    lost = (size > noise) & (piece.error > np.maximum(size * _LOST_SHARE, noise))
+    return bool(2 * lost.sum() > max((size > 0).sum(), _FEWEST_LOST))
 
 
 def _restarted_pieces(

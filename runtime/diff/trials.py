@@ -149,7 +149,10 @@ class _Trials:
         value, narrowed = widen(sample.value), sample.value.astype(narrow.numpy)
         size = np.where(widen(narrowed) == value, 0, _unit(value, narrow))
         # Mixed precision must not lose a value to underflow, unless the inputs were drawn to make it.
-        return self._shaken(sample, size, like=narrowed, least=0.5 if limit is None else 0)
+        shaken = self._shaken(sample, size, like=narrowed, least=0.5 if limit is None else 0)
+        if shaken is sample:
+            return sample
+        return replace(shaken, trials=tuple(_narrowed(trial, narrow) for trial in shaken.trials))
 
     def _propagate(self, node: Node, operands: list[Sample]) -> Sample:
         """The op on each trial's operands, with no error of its own."""
@@ -223,6 +226,13 @@ class _Trials:
 
 def _unit(value: Array, dtype: DType) -> Array:
     return np.abs(value) * np.float32(UNIT[dtype]) + np.float32(float_info(dtype).smallest_subnormal)
+
+
+def _narrowed(array: Array, dtype: DType) -> Array:
+    """Rounded, which makes neighbours equal, wherever it lies in the type's normal range."""
+    size, info = np.abs(widen(array)), float_info(dtype)
+    inside = (size >= float(info.smallest_normal)) & (size <= float(info.max))
+    return np.where(inside, array.astype(dtype.numpy).astype(array.dtype), array)
 
 
 def _folding_error(add: Node, operands: Sequence[Sample]) -> Array:
