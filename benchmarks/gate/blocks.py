@@ -93,7 +93,8 @@ BLOCKS = {
         "T[21,72] x",
         """f = Cast<to=1>(x)  q = Mul(f, f)  m = ReduceMean(q, last)  eps = Constant<value_float=1e-6>()
         e = Add(m, eps)  r = Sqrt(e)  d = Div(f, r)  c = Cast<to=T>(d)  n = Mul(c, g)
-        u = MatMul(n, w1)  v = MatMul(n, w2)  s = Sigmoid(u)  a = Mul(u, s)  h = Mul(a, v)  y = MatMul(h, w3)""",
+        u = MatMul(n, w1)  v = MatMul(n, w2)  s = Sigmoid(u)  a = Mul(u, s)  h = Mul(a, v)
+        y = MatMul(h, w3)""",
         {"last": [-1], "g": (72,), "w1": (72, 104), "w2": (72, 104), "w3": (104, 72)},
     ),
     "masked_softmax": Block(
@@ -110,7 +111,8 @@ BLOCKS = {
     ),
     "gelu_mlp": Block(
         "T[35,56] x",
-        "u = Gemm(x, w1, b1)  h = Gelu(u)  v = Gemm(h, w2, b2)  t = Add(v, x)  y = LayerNormalization(t, g, b)",
+        """u = Gemm(x, w1, b1)  h = Gelu(u)  v = Gemm(h, w2, b2)  t = Add(v, x)
+        y = LayerNormalization(t, g, b)""",
         {"w1": (56, 88), "b1": (88,), "w2": (88, 56), "b2": (56,), "g": (56,), "b": (56,)},
     ),
     "rotary": Block(

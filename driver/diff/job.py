@@ -15,7 +15,9 @@ from ascforge.driver.backends import Progress, silent
 from ascforge.driver.inputs import ArraySource, fit_expected, open_arrays
 from ascforge.driver.model import Declared, Model
 from ascforge.driver.options import Options
+from ascforge.driver.program import Program
 from ascforge.driver.run import Runner, prepare
+from ascforge.driver.saved_program import SavedProgram
 from ascforge.driver.state import with_state
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
@@ -139,10 +141,8 @@ def _compare(job: DiffJob, runner: Runner, kind: str, progress: Progress) -> Out
         inputs = draw_inputs(model.graph, job.options.seed, kind)
         case = f"{kind} inputs, seed {job.options.seed}"
     else:
-        inputs, case = (
-            runner.given_inputs(notes),
-            Path(model.data.where or "given inputs").name,
-        )
+        inputs = runner.given_inputs(notes)
+        case = Path(model.data.where or "given inputs").name
     report = _check(job, runner, inputs, None if model.data else kind, progress)
     status = Status.PASSED if report.passed else Status.FAILED
     message = report.failure.message if report.failure else _agreement(job, runner, report)
@@ -165,7 +165,10 @@ def _check(
     model = runner.model
     tolerance = None if job.rtol is job.atol is None else Tolerance(job.rtol or 0.0, job.atol or 0.0)
     foreign = job.against == "onnxruntime"
-    criteria = Criteria.for_inputs(inputs, kind, model.options.amp, tolerance, foreign=foreign)
+    saved = runner.program.launches if isinstance(runner.program, SavedProgram) else ()
+    bare = any(launch.work is None for launch in saved)
+    amp = job.model._options.amp if isinstance(job.model, Program) else model.options.amp
+    criteria = Criteria.for_inputs(inputs, kind, amp, tolerance, foreign=foreign, bare=bare)
 
     def run() -> CheckedRun:
         if runner.program is None:

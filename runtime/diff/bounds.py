@@ -6,7 +6,7 @@ the results are widened by its own rounding. Cancellation, steps and overflow al
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,55 +17,40 @@ from ascforge.ir.ops import Kind
 from ascforge.runtime.diff.interval import Interval, float_info, hull
 from ascforge.runtime.reference import evaluate_node, expansion, interpret
 
-
-@dataclass(frozen=True, eq=False)
-class Rounding:
-    op_error: Mapping[DType, float]
-    """How far one op may be from its true result, as a share of that result."""
-    sum_error: float
-    """How far a sum may be, as a share of its terms' magnitudes. Every float sum accumulates in f32."""
-
-
-WORST = Rounding({DType.F32: 2.0**-18, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}, 2.0**-13)
-"""The most that a correct kernel may round by."""
-SLIGHT = Rounding({DType.F32: 2.0**-23, DType.F16: 2.0**-11, DType.BF16: 2.0**-8}, 2.0**-22)
-"""A last bit or so. It is enough to break a tie, and its intervals stay narrow for longer."""
+OP_ERROR = {DType.F32: 2.0**-18, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}
+"""How far one op may be from its true result, as a share of that result."""
+SUM_ERROR = 2.0**-13
+"""How far a sum may be, as a share of its terms' magnitudes. Every float sum accumulates in f32."""
 
 _SLOPE_STEP = 2.0**-20
 
 
-def bound_graph(
-    graph: Graph, inputs: Mapping[str, Array], *, flush: bool = False, rounding: Rounding = WORST
-) -> dict[str, Interval]:
+def bound_graph(graph: Graph, inputs: Mapping[str, Array], *, flush: bool = False) -> dict[str, Interval]:
     """What each output may be. With `flush`, ops that can flush subnormals are allowed to."""
     with np.errstate(all="ignore"):
-        return _bound_all(
-            graph, {name: Interval.exactly(array) for name, array in inputs.items()}, flush, rounding
-        )
+        return _bound_all(graph, {name: Interval.exactly(array) for name, array in inputs.items()}, flush)
 
 
-def _bound_all(
-    graph: Graph, inputs: Mapping[str, Interval], flush: bool, rounding: Rounding
-) -> dict[str, Interval]:
-    return interpret(graph, inputs, lambda node, operands: bound_node(node, operands, flush, rounding))
+def _bound_all(graph: Graph, inputs: Mapping[str, Interval], flush: bool) -> dict[str, Interval]:
+    return interpret(graph, inputs, lambda node, operands: _bound_node(node, operands, flush))
 
 
-def bound_node(node: Node, operands: list[Interval], flush: bool, rounding: Rounding) -> Interval:
-    if node.constant is not None:
-        return Interval.exactly(node.constant)
+def _bound_node(node: Node, operands: list[Interval], flush: bool) -> Interval:
+    if node.is_constant:
+        return Interval.exactly(evaluate_node(node, []))
     schema = ops.lookup(node.op)
     if schema.kind is Kind.COMPOSITE:
         inputs = {str(i): x for i, x in enumerate(operands)}
-        return _bound_all(expansion(node), inputs, flush, rounding)["result"]
+        return _bound_all(expansion(node), inputs, flush)["result"]
     value = evaluate_node(node, [operand.value for operand in operands])
     if flush and schema.flushes:
-        return _elementwise(node, value, [operand.flushed() for operand in operands], rounding).flushed()
+        return _elementwise(node, value, [operand.flushed() for operand in operands]).flushed()
     rounds = node.dtype.is_float and (schema.sums or schema.kind is Kind.ELEMENTWISE)
     if not rounds and all(operand.is_exact for operand in operands):
         return Interval.exactly(value)
     if schema.kind is Kind.ELEMENTWISE:
-        return _with_sole_winners(node, _elementwise(node, value, operands, rounding), operands)
-    return _sum(node, value, operands, rounding) if schema.sums else _monotone(node, value, operands)
+        return _with_sole_winners(node, _elementwise(node, value, operands), operands)
+    return _sum(node, value, operands) if schema.sums else _monotone(node, value, operands)
 
 
 def _meaning(node: Node, operands: Sequence[Array]) -> Array:
@@ -80,7 +65,7 @@ def _double(array: Array) -> Array:
 # Elementwise ops
 
 
-def _elementwise(node: Node, value: Array, operands: list[Interval], rounding: Rounding) -> Interval:
+def _elementwise(node: Node, value: Array, operands: list[Interval]) -> Interval:
     if not node.dtype.is_float:
         return Interval.around(value, _discrete_results(node, value, operands))
     centre = _double(_meaning(node, [_double(operand.value) for operand in operands]))
@@ -94,7 +79,7 @@ def _elementwise(node: Node, value: Array, operands: list[Interval], rounding: R
         slack = np.nan_to_num(error(centre, *(_double(x.value) for x in operands)), nan=0, posinf=np.inf)
         low, high = np.fmin(low, low - slack), np.fmax(high, high + slack)
     # A result that the dtype holds exactly, such as that of ceil or maximum, has no rounding to allow for.
-    return _rounded(value, low, high, nan, rounding, where=centre != _double(value))
+    return _rounded(value, low, high, nan, where=centre != _double(value))
 
 
 def _with_sole_winners(node: Node, bound: Interval, operands: Sequence[Interval]) -> Interval:
@@ -135,13 +120,16 @@ def _probes(node: Node, operand: Interval, operands: Sequence[Interval]) -> list
 
 
 def _discrete_results(node: Node, value: Array, operands: Sequence[Interval]) -> Iterator[Array]:
-    """Between an integer that wraps and one that does not, any value can lie."""
+    """Between an integer that wraps and one that does not, any value can lie, as after an op on bits."""
+    on_bits = node.dtype.is_integer and node.op.startswith(("bitwise_", "invert"))
     for corner in _corners(node, operands):
         result = evaluate_node(node, corner)
         yield result
         if node.dtype.is_integer and node.inputs[-1].dtype.is_integer:
-            unwrapped = _meaning(node, [probe.astype(np.float64) for probe in corner])
-            wrapped = (result != value) & ~np.isclose(result, unwrapped, rtol=1e-9, atol=1)
+            wrapped = result != value
+            if not on_bits:
+                unwrapped = _meaning(node, [probe.astype(np.float64) for probe in corner])
+                wrapped &= ~np.isclose(result, unwrapped, rtol=1e-9, atol=1)
             for extreme in node.dtype.extremes:
                 yield np.where(wrapped, result.dtype.type(extreme), result)
 
@@ -157,10 +145,10 @@ def _tangent_ends(node: Node, centre: Array, operand: Interval) -> list[Array]:
     return [centre - reach, centre + reach]
 
 
-def _rounded(value: Array, low: Array, high: Array, nan: Array, rounding: Rounding, where: Array) -> Interval:
+def _rounded(value: Array, low: Array, high: Array, nan: Array, where: Array) -> Interval:
     """Allows for one rounding, which may reach zero or infinity but never changes a sign."""
     dtype = DType.of(value.dtype)
-    share = rounding.op_error[dtype]
+    share = OP_ERROR[dtype]
     least = float(float_info(dtype).smallest_subnormal)
 
     def stretched(end: Array, outward: Array) -> Array:
@@ -174,12 +162,12 @@ def _rounded(value: Array, low: Array, high: Array, nan: Array, rounding: Roundi
 # Ops over many elements
 
 
-def _sum(node: Node, value: Array, operands: list[Interval], rounding: Rounding) -> Interval:
+def _sum(node: Node, value: Array, operands: list[Interval]) -> Interval:
     """For an op that is linear in each operand, the same op on magnitudes adds up its terms."""
     work = np.float32 if node.dtype.is_float else np.float64
     sizes = [np.nan_to_num(np.abs(operand.value.astype(work)), posinf=0) for operand in operands]
     terms: Array = _meaning(node, sizes).astype(work)
-    spread = terms * rounding.sum_error if node.dtype.is_float else np.zeros_like(terms)
+    spread = terms * SUM_ERROR if node.dtype.is_float else np.zeros_like(terms)
     if not all(operand.is_exact for operand in operands):
         widest = [size + _radius(x).astype(work) for size, x in zip(sizes, operands, strict=True)]
         spread = spread + np.abs(_meaning(node, widest).astype(work) - terms)
@@ -188,7 +176,7 @@ def _sum(node: Node, value: Array, operands: list[Interval], rounding: Rounding)
     centre = _meaning(node, [widen(operand.value) for operand in operands]).astype(np.float64)
     low, high = np.where(unknown, -np.inf, centre - spread), np.where(unknown, np.inf, centre + spread)
     if node.dtype.is_float:
-        return _rounded(value, low, high, unknown, rounding, where=spread > 0)
+        return _rounded(value, low, high, unknown, where=spread > 0)
     wraps = (low < node.dtype.extremes[0]) | (high > node.dtype.extremes[1])
     loose = Interval.between(value, np.where(wraps, -np.inf, low), np.where(wraps, np.inf, high))
     return Interval.around(value, (np.where(spread > 0, end, value) for end in (loose.low, loose.high)))

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from ascforge.ir import ops
 from ascforge.ir.dtypes import Array, DType, widen
-from ascforge.ir.graph import Node
 
 ELEMENT_SHARE = {DType.F32: 2.0**-13, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}
 """An element is right, with no further work, within this share of its value."""
@@ -41,8 +39,3 @@ def magnitude(array: Array) -> Array:
 
 def largest_finite(array: Array) -> float:
     return float(np.max(magnitude(array), initial=0.0))
-
-
-def is_sum(node: Node) -> bool:
-    """Whether it adds up many terms, in an order of its own choosing."""
-    return bool(node.inputs) and ops.lookup(node.op).sums

@@ -50,6 +50,7 @@ class Criteria:
         tolerance: Tolerance | None = None,
         *,
         foreign: bool = False,
+        bare: bool = False,
     ) -> "Criteria":
         """`kind` is the set that the inputs were drawn from, or None if the user gave them."""
         ordinary = kind == "normal" if kind else all(np.isfinite(x).all() for x in inputs.values())
@@ -57,7 +58,10 @@ class Criteria:
         if kind == "extremes" and (amp or foreign):
             limit = min(SQUARES_OVERFLOW, float(float_info(amp or DType.F32).max) / 2)
         return Criteria(
-            Arithmetic(amp, limit=limit), tolerance, ordinary, kind in ("extremes", "infinities", "nan")
+            Arithmetic(amp, bare=bare, limit=limit),
+            tolerance,
+            ordinary,
+            kind in ("extremes", "infinities", "nan"),
         )
 
 

@@ -1,8 +1,8 @@
 """Points out parameters whose values would let a wrong kernel pass."""
 
+from ascforge.ir import ops
 from ascforge.ir.constants import blocks
 from ascforge.ir.graph import Graph, Node
-from ascforge.runtime.diff import compare
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "prelu")
 _LISTED = 4
@@ -13,7 +13,7 @@ def neutral_parameter_notes(graph: Graph) -> list[str]:
     found = [
         f"{_name(graph, operand, node)} is all {number}"
         for node in graph.nodes
-        if node.op in _ARITHMETIC or compare.is_sum(node)
+        if node.op in _ARITHMETIC or (node.inputs and ops.lookup(node.op).sums)
         for operand in node.inputs
         if (number := _uniform_value(operand)) is not None
     ]

@@ -174,8 +174,8 @@ def _index_sources(graph: Graph) -> set[Node]:
     """Every node from which integer work alone leads to the indices of a gather."""
     sources: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node.op == "gather":
-            sources.add(node.inputs[1])
+        if indices := ops.indices_of(node):
+            sources.add(indices)
         if node in sources:
             sources.update(operand for operand in node.inputs if operand.dtype.is_integer)
     return sources

@@ -48,7 +48,8 @@ def quantises(graph: Graph) -> bool:
     for node in graph.nodes:
         if rounds_to_whole(node) or not stepped.isdisjoint(node.inputs):
             stepped.add(node)
-    return any(compare.is_sum(x) or ops.lookup(x.op).kind is ops.Kind.COMPOSITE for x in stepped)
+    schemas = (ops.lookup(node.op) for node in stepped)
+    return any(schema.sums or schema.kind is ops.Kind.COMPOSITE for schema in schemas)
 
 
 def restarted(

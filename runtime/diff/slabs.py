@@ -61,8 +61,10 @@ def slabs(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[Slab]:
     if cut:
         axes = _carry_back(graph, [(graph.outputs[name], axis) for name, axis in cut.items()])
         parts = _count_parts(axes, parts)
+        given = {node: inputs[name] for name, node in graph.inputs.items()}
+        given |= {node: np.asarray(node.data) for node in axes if node.is_constant}
         for number in range(parts):
-            yield _slab(graph, inputs, cut, axes, _Cut(number, parts))
+            yield _slab(graph, given, cut, axes, _Cut(number, parts))
 
 
 def _choose_axis(graph: Graph, output: Node, parts: int) -> int | None:
@@ -141,7 +143,7 @@ def _operand_axes(node: Node, axis: int | None) -> list[int | None] | None:
 
 
 def _slab(
-    graph: Graph, inputs: Mapping[str, Array], cut: Mapping[str, int], axes: _Axes, which: _Cut
+    graph: Graph, given: Mapping[Node, Array], cut: Mapping[str, int], axes: _Axes, which: _Cut
 ) -> Slab:
     new: dict[tuple[Node, int | None], Node] = {}
     sources: dict[str, Node] = {}
@@ -151,11 +153,11 @@ def _slab(
             region = which.region(node, axis)
             shape = _shape_of(region, node.shape)
             made = replace(node, type=TensorType(node.dtype, shape))
-            if node.constant is not None:
-                made = replace(made, attrs={"value": part(node.constant, region)})
+            if node.is_constant:
+                made = replace(made, attrs={"value": part(given[node], region)})
             elif not node.inputs:
                 name = str(len(sources))
-                sources[name], arrays[name] = made, part(inputs[node.attrs["name"]], region)
+                sources[name], arrays[name] = made, part(given[node], region)
             elif (operands := _operand_axes(node, axis)) is not None:
                 attrs = {**node.attrs, "shape": shape} if "shape" in node.attrs else node.attrs
                 read = tuple(new[pair] for pair in zip(node.inputs, operands, strict=True))

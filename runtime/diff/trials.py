@@ -43,6 +43,8 @@ class Arithmetic:
     """Whether the ops that can flush subnormals do."""
     foreign: bool = False
     """Whether one side is another runtime."""
+    bare: bool = False
+    """Whether the kernels take the chip's cruder calls as they are, as those in a folder of format 1 do."""
     limit: float | None = None
     """If given, the sides need not agree on what follows from NaN or a magnitude above it."""
 
@@ -126,7 +128,7 @@ class _Trials:
             sample = interpret(expansion(node), given, self.apply)["result"]
         else:
             sample = self._propagate(node, operands)
-            if node.dtype.is_float and compare.is_sum(node):
+            if node.dtype.is_float and schema.sums:
                 sample = self._round_sum(node, sample, [operand.value for operand in operands])
             elif node.dtype.is_float and schema.kind is Kind.ELEMENTWISE:
                 sample = self._round(node, sample, [operand.value for operand in operands])
@@ -185,7 +187,11 @@ class _Trials:
         precise = [x.astype(np.float64) if x.dtype.kind not in "iub" else x for x in operands]
         true = np.asarray(schema.numpy(*precise, **node.attrs))
         size = np.where(true == value, 0, _unit(value, node.dtype))
-        return self._shaken(sample, size, like=sample.value, least=0)
+        sample = self._shaken(sample, size, like=sample.value, least=0)
+        if error := (self.arithmetic.bare and schema.bare_error) or schema.error:
+            slack = np.asarray(error(true, *precise))
+            sample = self._shaken(_unknown_where(sample, np.isinf(slack) & np.isfinite(true)), slack / 4)
+        return sample
 
     def _round_sum(self, node: Node, sample: Sample, operands: list[Array]) -> Sample:
         """Terms of one sign also pile up error with their number, as they are added one by one."""
@@ -287,7 +293,7 @@ def _unknown_results(node: Node, operands: Sequence[Sample]) -> Array | None:
     if schema.kind is Kind.ELEMENTWISE:
         return np.broadcast_to(np.logical_or.reduce(np.broadcast_arrays(*masks)), node.shape)
     marked = [np.where(mask, np.float32(np.nan), np.float32(0)) for mask in masks]
-    if node.op == "gather" and operands[1].unknown is None:
+    if schema.indices == 1 and operands[1].unknown is None:
         marked[1] = operands[1].value
     elif schema.kind not in (Kind.VIEW, Kind.REDUCE) and not all(
         x.dtype.is_float for x in (node, *node.inputs)
