@@ -13,7 +13,7 @@ from ascforge.ir.graph import Graph, Node
 from ascforge.ir.ops import Kind
 from ascforge.runtime.diff.interval import float_info
 from ascforge.runtime.diff.slabs import slabs
-from ascforge.runtime.reference import run_graph
+from ascforge.runtime.reference import evaluate_node, interpret
 
 KINDS = ("normal", "zeros", "signed-zeros", "extremes", "infinities", "nan", "small")
 
@@ -65,7 +65,7 @@ def _fit_indices(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> None:
     feeding = [name for name, node in graph.inputs.items() if node in sources and not needs[name].below]
     for name in feeding:
         needs[name].limit(2)
-    if feeding and _finite_share(graph, needs, seed) is None:
+    if feeding and _losses(graph, needs, seed) is None:
         for name in feeding:
             needs[name].limit(1)
 
@@ -73,28 +73,39 @@ def _fit_indices(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> None:
 def _with_finite_outputs(graph: Graph, needs: dict[str, _Needs], seed: int) -> dict[str, _Needs]:
     """Tries other ranges for all floats at once, then for each alone, and keeps what leaves most finite."""
     floats = [name for name, node in graph.inputs.items() if node.dtype.is_float and not needs[name].below]
-    if not floats or (best := _finite_share(graph, needs, seed)) is None:
-        return needs
+    best = _losses(graph, needs, seed) if floats else None
     groups = [floats, *([name] for name in floats[:_MOST_RANGED] if len(floats) > 1)]
     for group, within in itertools.product(groups, _RANGES):
-        if best == 1:
+        if best is None or not best[0]:
             break
         tried = needs | {name: replace(needs[name], within=within) for name in group}
-        if (share := _finite_share(graph, tried, seed) or 0) > best:
-            needs, best = tried, share
+        if (losses := _losses(graph, tried, seed)) and losses < best:
+            needs, best = tried, losses
     return needs
 
 
-def _finite_share(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> float | None:
-    """The mean over the outputs, on normal inputs. None if an index is out of range."""
-    lost = 0.0
+def _losses(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> tuple[float, int] | None:
+    """On normal inputs, the shares of the outputs that are not finite, and the NaNs on the way to them.
+
+    A sum hides any progress until its last NaN is gone, which is why those count. None if an index is
+    out of range.
+    """
+    lost, nans = 0.0, 0
+
+    def counting(node: Node, operands: list[Array]) -> Array:
+        nonlocal nans
+        value = evaluate_node(node, operands)
+        if operands and node.dtype.is_float:
+            nans += int(np.count_nonzero(np.isnan(value)))
+        return value
+
     try:
         for slab in slabs(graph, _draw_all(graph, needs, seed)):
-            for name, array in run_graph(slab.graph, slab.inputs).items():
+            for name, array in interpret(slab.graph, slab.inputs, counting).items():
                 lost += np.count_nonzero(~np.isfinite(array)) / max(graph.outputs[name].type.size, 1)
     except AscforgeError:
         return None
-    return 1 - lost / max(len(graph.outputs), 1)
+    return lost, nans
 
 
 def _needs(graph: Graph, name: str) -> _Needs:
