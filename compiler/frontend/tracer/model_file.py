@@ -33,7 +33,8 @@ def open_python(path: Path, function: str | None = None) -> Iterator[Function]:
     environment = partial(_running, module, path)
     with environment(), tracing(TracerState(environment=environment)):
         last_block.set(None)
-        linecache.checkcache()  # the file may have been edited since this process last read it
+        linecache.checkcache()  # its imports are looked up there, and a sibling may have been edited
+        linecache.updatecache(str(path))  # before the file can leave this folder
         exec(_compile(source, path), vars(module))
         yield _choose(module, function, path)
 

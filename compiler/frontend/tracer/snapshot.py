@@ -175,9 +175,9 @@ class Snapshot:
         elif isinstance(item, np.ndarray) and item.dtype.hasobject:
             self._watch(lambda: list(item.flat), partial(_refill_objects, item))
         elif isinstance(item, np.ndarray | array | memoryview) or is_torch(item):
-            with suppress(AscforgeError, TypeError):  # what is no array of numbers on this CPU is never read
+            with suppress(AscforgeError, TypeError, RuntimeError):  # then no op could read it either
                 self._numbers_in(item)
-        elif isinstance(item, int | float | str | bytes) or not (slots or kind.__dictoffset__):
+        elif isinstance(item, int | float | str | bytes | np.ufunc) or not (slots or kind.__dictoffset__):
             self._description.append(item if isinstance(item, Hashable) else id(item))
 
     def _numbers_in(self, item: Any) -> None:

@@ -13,7 +13,7 @@ Region = tuple[range, ...]
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _WrittenPiece:
     region: Region
     node: Node
 
@@ -34,17 +34,17 @@ class Storage:
     def __init__(self, node: Node) -> None:
         self.type = node.type
         self.whole = region_at((0,) * node.type.rank, node.shape)
-        self._pieces = [_Piece(self.whole, node)]
+        self._pieces = [_WrittenPiece(self.whole, node)]
 
     def write(self, offsets: Shape, node: Node) -> None:
-        piece = _Piece(region_at(offsets, node.shape), node)
+        piece = _WrittenPiece(region_at(offsets, node.shape), node)
         self._pieces = [piece] if piece.covers(self.whole) else [*self._pieces, piece]
 
     def read(self, builder: Builder, region: Region | None = None) -> Value:
         return _compose(builder, self._pieces, self.whole if region is None else region)
 
 
-def _compose(builder: Builder, pieces: list[_Piece], region: Region) -> Value:
+def _compose(builder: Builder, pieces: list[_WrittenPiece], region: Region) -> Value:
     """Cuts the region at the edges of the pieces until one piece is on top of each part."""
     bottom = max(number for number, piece in enumerate(pieces) if piece.covers(region))
     above = [piece for piece in pieces[bottom + 1 :] if piece.meets(region)]
