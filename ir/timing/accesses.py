@@ -24,7 +24,7 @@ _SPREAD_TRIPS = 1024
 """The same for an outermost loop whose trips take different branches, as under a causal mask."""
 
 
-class Rows(NamedTuple):
+class CopyRows(NamedTuple):
     """The global side of a copy, in bytes."""
 
     number: Expr
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     pitch: Expr
 
 
-class Level(NamedTuple):
+class NestLevel(NamedTuple):
     """An enclosing loop. A branch is a loop of one trip or none, which has no name."""
 
     name: str
@@ -47,7 +47,7 @@ class GlobalCopy:
     bypasses: bool
     offset: Expr
     nbytes: Expr
-    nest: tuple[Level, ...]
+    nest: tuple[NestLevel, ...]
     moved: Array
     """The bytes that each core copies over the whole kernel."""
 
@@ -56,33 +56,35 @@ def _global_side(copy: Transfer) -> Window | None:
     return next((side for side in (copy.src, copy.dst) if side.memory is Memory.GM), None)
 
 
-def rows_of(copy: Transfer) -> Rows:
+def rows_of(copy: Transfer) -> CopyRows:
     match copy:
         case DataCopyPad():
             gap = copy.src_gap if copy.src.memory is Memory.GM else copy.dst_gap
-            return Rows(copy.rows, copy.row_bytes, copy.row_bytes + gap)
+            return CopyRows(copy.rows, copy.row_bytes, copy.row_bytes + gap)
         case DataCopy():
-            return Rows(1, copy.count * copy.src.dtype.size, 0)
+            return CopyRows(1, copy.count * copy.src.dtype.size, 0)
         case Nd2Nz():
-            return Rows(copy.rows, copy.columns * copy.src.dtype.size, copy.src_pitch * copy.src.dtype.size)
+            return CopyRows(
+                copy.rows, copy.columns * copy.src.dtype.size, copy.src_pitch * copy.src.dtype.size
+            )
         case Fixpipe():
-            return Rows(copy.m, copy.n * copy.dst.dtype.size, copy.dst_pitch * copy.dst.dtype.size)
+            return CopyRows(copy.m, copy.n * copy.dst.dtype.size, copy.dst_pitch * copy.dst.dtype.size)
     raise VerifyError(f"the rows of {type(copy).__name__} are not known")
 
 
 def find_accesses(section: Section) -> list[GlobalCopy]:
     bypassed: set[str] = set()
 
-    def visit(block: Block, known: dict[str, Expr], nest: tuple[Level, ...]) -> Iterator[GlobalCopy]:
+    def visit(block: Block, known: dict[str, Expr], nest: tuple[NestLevel, ...]) -> Iterator[GlobalCopy]:
         for statement in block:
             if isinstance(statement, Let):
                 known[statement.var.name] = inline(statement.value, known)
             elif isinstance(statement, Loop):
-                level = Level(statement.var.name, inline(statement.count, known))
+                level = NestLevel(statement.var.name, inline(statement.count, known))
                 yield from visit(statement.body, {**known, level.name: statement.var}, (*nest, level))
             elif isinstance(statement, If):
                 taken = Binary("==", Binary("==", inline(statement.condition, known), 0), 0)
-                yield from visit(statement.body, dict(known), (*nest, Level("", taken)))
+                yield from visit(statement.body, dict(known), (*nest, NestLevel("", taken)))
             elif isinstance(statement, SetL2CacheHint):
                 bypassed.add(statement.tensor.name)
             elif isinstance(statement, Transfer) and (window := _global_side(statement)):
@@ -115,7 +117,7 @@ def divisor(expr: Expr) -> int:
     return 1 if expr.op in ("<", "==") else math.gcd(left, right)
 
 
-def _total(nbytes: Expr, nest: tuple[Level, ...], cores: int) -> Array:
+def _total(nbytes: Expr, nest: tuple[NestLevel, ...], cores: int) -> Array:
     """Sums over the nest. A loop gets an axis only if the size or an inner count depends on it."""
     needed = variables(nbytes).union(*(variables(level.trips) for level in nest))
     branching = set[str]().union(*(variables(level.trips) for level in nest if not level.name))

@@ -1,10 +1,11 @@
-"""Every number of the time model, with where it comes from.
+"""Each part's figures, with where they come from. Those of the vector calls are in `vector_rates`.
 
 - fitted: by `benchmarks/calibration_table.py --fit`, on the odd rows alone.
 - documented: the cube performance appendix or the best-practice pages of asc-devkit.
-- profile: PyPTO's platform files.
+- profile: PyPTO's platform files. The profile of 910B1 is msopmodeling's, which gives a core's rate from HBM
+  with 1, 8, 40 and 48 of them copying.
 - pto-isa: that repository's cost model of A2.
-- read off: from the per-pipe times of the named published row.
+- read off: from the total or per-pipe times of the named published row.
 - assumed: nothing published gives it.
 """
 

@@ -33,6 +33,9 @@ class L2Contents:
     ) -> None:
         self.capacity, self.tensors = capacity, tensors
         self._held = {name: _Held(tensors[name].type.nbytes, 0) for name in resident}
+        self._total = sum(held.nbytes for held in self._held.values())
+        self._workspace: dict[str, None] = {}
+        """The workspace tensors that kernels have written and that may still be held."""
 
     def share_of(self, name: str) -> float:
         return min(self._held[name].nbytes / self.tensors[name].type.nbytes, 1) if name in self._held else 0
@@ -51,26 +54,29 @@ class L2Contents:
             flushed += before.dirty * (1 - kept)
             left = before.dirty * kept + dirty.get(name, 0)
             own[name] = _Held(max(max(nbytes, before.nbytes) * kept, left), left)
-        excess = sum(held.nbytes for held in (*own.values(), *self._held.values())) - self.capacity
-        while excess > 0 and self._held:
-            oldest, held = next(iter(self._held.items()))
-            flushed += self._drop(oldest, excess)
-            excess -= held.nbytes
+            self._total += own[name].nbytes - before.nbytes
+        while self._held and (excess := self._total - self.capacity) >= 1:
+            flushed += self._drop(next(iter(self._held)), excess)
         self._held |= own
+        self._workspace |= {name: None for name in dirty if self.tensors[name].role is Role.WORKSPACE}
         return flushed
 
     def _overwrite(self, name: str, nbytes: float) -> None:
         """Workspace tensors share addresses, and bytes that are overwritten in L2 are never written back."""
         new = self.tensors[name]
-        for other in [held for held in self._held if held != name and new.role is Role.WORKSPACE]:
+        if new.role is not Role.WORKSPACE:
+            return
+        self._workspace = {other: None for other in self._workspace if other in self._held and other != name}
+        for other in self._workspace:
             old = self.tensors[other]
             overlap = min(old.offset + old.type.nbytes, new.offset + nbytes) - max(old.offset, new.offset)
-            if old.role is Role.WORKSPACE and overlap > 0:
+            if overlap > 0:
                 self._drop(other, overlap)
 
     def _drop(self, name: str, nbytes: float) -> float:
         """Returns how many of the dropped bytes were dirty."""
         held = self._held[name]
+        self._total -= min(nbytes, held.nbytes)
         if nbytes >= held.nbytes:
             return self._held.pop(name).dirty
         dirty = held.dirty * nbytes / held.nbytes

@@ -15,7 +15,7 @@ from ascforge.ir.timing.costs import CostTable
 from ascforge.ir.timing.l2 import L2Contents
 from ascforge.ir.timing.limit import limit_us
 from ascforge.ir.timing.memory import MemoryTraffic, route_copies
-from ascforge.ir.timing.outline import Outline, Region
+from ascforge.ir.timing.outline import ControlFlow, Outline
 from ascforge.ir.timing.rates import core_load_rate, launch_us
 from ascforge.ir.timing.timeline import PIPES, PipeSpan, Timeline, play_together
 from ascforge.ir.timing.unroll import Unroller, find_cuts
@@ -161,7 +161,7 @@ def _play_whole(
 
 
 def _play(
-    cores: Sequence[_TimedCore], target: Target, room: int, dropped: Mapping[Region, int]
+    cores: Sequence[_TimedCore], target: Target, room: int, dropped: Mapping[ControlFlow, int]
 ) -> tuple[list[float], tuple[PipeSpan, ...]]:
     traces = [Unroller(core.number, core.period, dropped).unroll(core.outline.parts) for core in cores]
     timelines = [Timeline(core.outline.flags, core.lanes, target.clock_mhz, room) for core in cores]

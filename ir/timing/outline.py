@@ -33,7 +33,7 @@ class VaryingStep:
 
 
 @dataclass(eq=False)
-class Region:
+class ControlFlow:
     """A loop or a branch."""
 
     head: Loop | If
@@ -46,7 +46,7 @@ class Region:
     made: dict[tuple[int, ...], Steps] = field(default_factory=dict)
 
 
-Part: TypeAlias = PipeStep | VaryingStep | Let | Region
+Part: TypeAlias = PipeStep | VaryingStep | Let | ControlFlow
 
 
 class Outline:
@@ -73,12 +73,12 @@ class Outline:
                 self.issue += SCALAR_STATEMENT * (not isinstance(statement.value, int))
                 parts.append(statement)
             elif isinstance(statement, Loop | If):
-                parts += self._region(statement)
+                parts += self._flow(statement)
             else:
                 parts.append(self._instruction(statement))
         return parts
 
-    def _region(self, head: Loop | If) -> list[Part]:
+    def _flow(self, head: Loop | If) -> list[Part]:
         entry, crossings = PipeStep(StepKind.WORK, 0, self._issued(SCALAR_STATEMENT)), self.crossings
         if isinstance(head, Loop):
             self.issue, self.run = SCALAR_STATEMENT, None
@@ -86,7 +86,7 @@ class Outline:
                 fixed = vector_cost(first, self.costs.arch).fixed
                 entry, self.run = entry._replace(pipe=PIPES.index(Pipe.V), cycles=fixed), (set(), set())
         body = self._block(head.body)
-        return [entry, Region(head, body, self.crossings > crossings)]
+        return [entry, ControlFlow(head, body, self.crossings > crossings)]
 
     def _issued(self, cycles: int) -> int:
         total, self.issue = self.issue + cycles, 0
@@ -167,7 +167,7 @@ def _prune(parts: list[Part]) -> tuple[list[Part], dict[str, int]]:
         elif isinstance(part, VaryingStep):
             for argument in part.arguments:
                 _note(argument, part.decides, needs)
-        elif isinstance(part, Region):
+        elif isinstance(part, ControlFlow):
             part.body, inner = _prune(part.body)
             if isinstance(part.head, Loop):
                 part.cyclic = inner.pop(part.head.var.name, _FLAG) == _CYCLE

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ascforge.ir.expr import CORE, Binary, Expr, Var, evaluate, variables
 from ascforge.ir.kernel import If, Let, Loop
 from ascforge.ir.timing.accesses import inline
-from ascforge.ir.timing.outline import Part, Region, VaryingStep
+from ascforge.ir.timing.outline import ControlFlow, Part, VaryingStep
 from ascforge.ir.timing.timeline import PipeStep, Repeat, Steps
 
 _CYCLE_TRIPS = 6
@@ -23,7 +23,7 @@ _LONGEST_PERIOD = 768
 class Cut(NamedTuple):
     """What can be left out of a long loop with cross-core flags, and of its partner in the other section."""
 
-    loops: tuple[Region, ...]
+    loops: tuple[ControlFlow, ...]
     trips: int
     stride: int
     """The trips after which the loops repeat themselves. `trips` is a multiple of it."""
@@ -36,7 +36,7 @@ class Unroller:
     leave out of the middle of such loops, so that both sections leave out the same.
     """
 
-    def __init__(self, core: int, period: int, dropped: Mapping[Region, int]) -> None:
+    def __init__(self, core: int, period: int, dropped: Mapping[ControlFlow, int]) -> None:
         self.env = defaultdict(int, {CORE.name: core})  # an index loaded at run time counts as 0
         self.period, self.dropped = period, dropped
 
@@ -52,41 +52,41 @@ class Unroller:
             elif isinstance(part, Let):
                 env[part.var.name] = evaluate(part.value, env)
             else:
-                steps += self._region(part)
+                steps += self._flow(part)
         return steps
 
-    def _region(self, region: Region) -> Steps:
-        if isinstance(region.head, If):
-            return self.unroll(region.body) if evaluate(region.head.condition, self.env) else ()
-        if region.couples:
-            return self._coupled(region, region.head)
-        key = tuple([self.env[name] for name in region.needs])
-        if key not in region.made:
-            region.made[key] = self._rolled(region, region.head)
-        return region.made[key]
+    def _flow(self, flow: ControlFlow) -> Steps:
+        if isinstance(flow.head, If):
+            return self.unroll(flow.body) if evaluate(flow.head.condition, self.env) else ()
+        if flow.couples:
+            return self._coupled(flow, flow.head)
+        key = tuple([self.env[name] for name in flow.needs])
+        if key not in flow.made:
+            flow.made[key] = self._rolled(flow, flow.head)
+        return flow.made[key]
 
-    def _rolled(self, region: Region, loop: Loop) -> Steps:
+    def _rolled(self, flow: ControlFlow, loop: Loop) -> Steps:
         """The first and last trips are often special, so they are always taken as they are."""
         count = evaluate(loop.count, self.env)
-        window = math.lcm(self.period, _CYCLE_TRIPS) if region.cyclic else self.period
+        window = math.lcm(self.period, _CYCLE_TRIPS) if flow.cyclic else self.period
         times, spare = divmod(count - 2, window)
         if times < 2:
-            return self._trips(region, loop, range(count))
-        head = self._trips(region, loop, range(1 + spare))
+            return self._trips(flow, loop, range(count))
+        head = self._trips(flow, loop, range(1 + spare))
         centre = 1 + spare + times // 2 * window  # where trips that grow steadily are at their mean
-        middle = self._trips(region, loop, range(centre, centre + window))
-        return [*head, Repeat(middle, times), *self._trips(region, loop, [count - 1])]
+        middle = self._trips(flow, loop, range(centre, centre + window))
+        return [*head, Repeat(middle, times), *self._trips(flow, loop, [count - 1])]
 
-    def _coupled(self, region: Region, loop: Loop) -> Steps:
-        count, dropped = evaluate(loop.count, self.env), self.dropped.get(region, 0)
+    def _coupled(self, flow: ControlFlow, loop: Loop) -> Steps:
+        count, dropped = evaluate(loop.count, self.env), self.dropped.get(flow, 0)
         half = (count - dropped) // 2
-        return self._trips(region, loop, [*range(half), *range(half + dropped, count)])
+        return self._trips(flow, loop, [*range(half), *range(half + dropped, count)])
 
-    def _trips(self, region: Region, loop: Loop, trips: Iterable[int]) -> list[PipeStep | Repeat]:
+    def _trips(self, flow: ControlFlow, loop: Loop, trips: Iterable[int]) -> list[PipeStep | Repeat]:
         steps: list[PipeStep | Repeat] = []
         for trip in trips:
             self.env[loop.var.name] = trip
-            steps += self.unroll(region.body)
+            steps += self.unroll(flow.body)
         return steps
 
 
@@ -110,12 +110,14 @@ def find_cuts(sections: Sequence[tuple[int, list[Part]]]) -> list[Cut]:
     return cuts
 
 
-def _long_coupled_loops(parts: list[Part], env: dict[str, int]) -> Iterator[tuple[Region, int, list[Expr]]]:
+def _long_coupled_loops(
+    parts: list[Part], env: dict[str, int]
+) -> Iterator[tuple[ControlFlow, int, list[Expr]]]:
     """The outermost ones, each with its trips and the conditions in it."""
     for part in parts:
         if isinstance(part, Let):
             env[part.var.name] = evaluate(part.value, env)
-        elif isinstance(part, Region) and part.couples:
+        elif isinstance(part, ControlFlow) and part.couples:
             if isinstance(part.head, If):
                 if evaluate(part.head.condition, env):
                     yield from _long_coupled_loops(part.body, env)
@@ -129,7 +131,7 @@ def _decisions(parts: list[Part], known: dict[str, Expr]) -> Iterator[Expr]:
     for part in parts:
         if isinstance(part, Let):
             known[part.var.name] = inline(part.value, known)
-        elif isinstance(part, Region) and isinstance(part.head, If):
+        elif isinstance(part, ControlFlow) and isinstance(part.head, If):
             yield inline(part.head.condition, known)
             yield from _decisions(part.body, known)
 

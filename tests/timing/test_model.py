@@ -21,7 +21,7 @@ from ascforge.ir.isa.vector import Elementwise, HighLevel
 from ascforge.ir.kernel import If, Kernel, Loop, Section
 from ascforge.ir.program import Role
 from ascforge.ir.target import Arch, Memory, Pipe, Unit, find_target
-from ascforge.ir.timing import model, time_kernel, time_program
+from ascforge.ir.timing import launch_us, model, time_kernel, time_program
 from ascforge.ir.timing.accesses import find_accesses
 from ascforge.ir.timing.banks import Stream, repeat_cycles
 from ascforge.ir.timing.constants import chip_of
@@ -82,8 +82,8 @@ def program(request):
 def test_extrapolation_agrees_with_walking_every_trip(program, monkeypatch):
     quick = [time.estimated_us for time in time_program(program)]
 
-    def every_trip(self, region, loop):
-        return self._trips(region, loop, range(evaluate(loop.count, self.env)))
+    def every_trip(self, flow, loop):
+        return self._trips(flow, loop, range(evaluate(loop.count, self.env)))
 
     monkeypatch.setattr(Unroller, "_rolled", every_trip)
     monkeypatch.setattr(model, "find_cuts", lambda sections: [])
@@ -124,7 +124,8 @@ def test_the_limit_of_a_vector_kernel_is_what_it_must_fetch(target):
 def test_the_limit_of_a_matmul_is_its_arithmetic(target, dtype, peak):
     x = TensorType(dtype, (2048, 2048))
     (time,) = time_program(compiled(lambda a, b: a.op("matmul", b), target, a=x, b=x).program)
-    assert time.limit_us == pytest.approx(time.launch_us + 2048**3 / peak)
+    part = find_target(target)
+    assert time.limit_us == pytest.approx(launch_us(part, "cube", part.cube_cores) + 2048**3 / peak)
     assert time.estimated_us > time.limit_us
 
 
