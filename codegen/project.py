@@ -25,7 +25,10 @@ _TORCH_TYPES = {
     DType.BF16: "BFloat16",
     DType.I64: "Long",
     DType.I32: "Int",
+    DType.I16: "Short",
     DType.I8: "Char",
+    DType.U32: "UInt32",
+    DType.U16: "UInt16",
     DType.U8: "Byte",
     DType.BOOL: "Bool",
 }

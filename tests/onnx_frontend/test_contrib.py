@@ -267,11 +267,25 @@ def test_a_quantised_softmax_is_within_a_step_of_onnxruntimes_table(opset):
     np.testing.assert_allclose(np.int32(run_imported(model, feed)), from_onnxruntime(model, feed), atol=1)
 
 
-def test_a_skip_norm_gives_its_sum():
-    model, feed = one_node(
-        "SkipLayerNormalization", X, X, real(8), None, real(8), domain=MICROSOFT, outputs=4
-    )
-    assert_outputs(run_imported(model, feed)[3:], [2 * X + feed["x4"]], atol=1e-6)
+@pytest.mark.parametrize("name", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+def test_a_skip_norm_gives_its_sum(name):
+    model, feed = one_node(name, X, X[0], real(8), domain=MICROSOFT, outputs=4)
+    assert_outputs(run_imported(model, feed)[3:], [X + X[0]])
+
+
+@pytest.mark.parametrize("apart", [0, 1])
+def test_packed_heads_equal_separate_ones(apart):
+    packed = real(2, 3, 2, 3, 4)
+    parts = [packed[:, :, :, i].reshape(2, 3, 8) for i in range(3)]
+    options = {"num_heads": 2, "domain": MICROSOFT}
+    actual = run_imported(*one_node("MultiHeadAttention", *parts[:apart], packed[:, :, :, apart:], **options))
+    assert_outputs(actual, from_onnxruntime(*one_node("MultiHeadAttention", *parts, **options)), 1e-5, 1e-5)
+
+
+def test_a_quantised_mean():
+    x, scale, zero = whole(3, 7), np.float32(0.5), np.uint8(9)
+    model, feed = one_node("QLinearReduceMean", x, *(scale, zero) * 2, domain=MICROSOFT, axes=[1], keepdims=0)
+    assert_outputs(run_imported(model, feed), [np.uint8(x.mean(1).round())])
 
 
 def test_the_signatures_are_onnxruntimes():

@@ -41,10 +41,9 @@ _MICROSOFT_SIGNATURES = {
     "GroupQueryAttention": """query key? value? past_key? past_value? seqlens_k total_sequence_length
         cos_cache? sin_cache? position_ids? attention_bias? head_sink? -k_scale -v_scale -q_norm_weight
         -k_norm_weight -query_seqlens -> output present_key present_value output_qk;
-        num_heads:int! kv_num_heads:int!
-        scale:float softcap=0.0 local_window_size=-1 do_rotary=0 rotary_interleaved=0 smooth_softmax=-1
-        causal=1 qk_output=0 sliding_window_cache=0 k_quant_type='NONE' v_quant_type='NONE'
-        qk_norm_epsilon:float""",
+        num_heads:int! kv_num_heads:int! scale:float softcap=0.0 local_window_size=-1 do_rotary=0
+        rotary_interleaved=0 smooth_softmax=-1 causal=1 qk_output=0 sliding_window_cache=0
+        k_quant_type='NONE' v_quant_type='NONE' qk_norm_epsilon:float""",
     "MatMulIntegerToFloat": "A B a_scale b_scale a_zero_point? b_zero_point? bias? -> Y",
     "MatMulNBits": """A B scales zero_points? g_idx? bias? -> Y;
         K:int! N:int! block_size:int! bits=4 accuracy_level=0 weight_prepacked=0""",

@@ -180,6 +180,8 @@ def group_query_attention(call: Call) -> list[Value]:
     """Each sequence writes its new keys after its own past. The cache is zero beyond them."""
     for name in ("qk_output", "sliding_window_cache"):
         call.choice(name, 0)
+    for name in ("k_quant_type", "v_quant_type"):
+        call.choice(name, "NONE")
     call.choice("causal", 1)
     counts = [call.attr("num_heads"), call.attr("kv_num_heads"), call.attr("kv_num_heads")]
     if call.has(1):
