@@ -8,6 +8,7 @@ import typing as _typing
 from ascforge import init
 from ascforge import runtime as _runtime
 from ascforge.compiler.frontend.tracer import names as _names
+from ascforge.compiler.frontend.tracer.attention import attention
 from ascforge.compiler.frontend.tracer.blocks import assemble, view
 from ascforge.compiler.frontend.tracer.casts import cast
 from ascforge.compiler.frontend.tracer.dtypes import (
@@ -218,6 +219,7 @@ __all__ = [
     "asinh",
     "assemble",
     "atanh",
+    "attention",
     "autocast",
     "avg_pool",
     "cast",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ascforge.compiler.attribution import attribute_ops
 from ascforge.compiler.fusion.fuse import fuse as fuse_plans
 from ascforge.compiler.lowering.assemble import assemble
+from ascforge.compiler.passes.attention import form_attention
 from ascforge.compiler.passes.autocast import autocast
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.passes.fold_scales import fold_scales
@@ -56,6 +57,7 @@ def compile_graph(
     graph = _checked(fold_scales(graph))
     if amp is not None:
         graph = _checked(autocast(graph, amp))
+    graph = _checked(form_attention(graph, target, across_ops=fuse))
     graph = _checked(decompose(graph))
     graph = _checked(choose_layouts(graph))
     graph = _checked(widen_gathers(graph))

@@ -1,6 +1,6 @@
 """Affine functions of loop axes: the index maps that tiling and fusion reason about."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -84,3 +84,43 @@ def divide(value: Affine, divisor: int, extents: Mapping[int, int]) -> tuple[Aff
     if high // divisor != carry:
         return None
     return Affine.of(carry, whole), rest + -carry * divisor
+
+
+def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of old and new axes that hold the same elements. Axes of length 1 are in none."""
+    sources = (axis for axis, extent in enumerate(old) if extent > 1)
+    results = (axis for axis, extent in enumerate(new) if extent > 1)
+    for axis in sources:
+        taken, made, have, need = [axis], [], old[axis], 1
+        while have != need:
+            if need < have:
+                made.append(next(results))
+                need *= new[made[-1]]
+            else:
+                taken.append(next(sources))
+                have *= old[taken[-1]]
+        yield taken, made
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """A position whose quotient and remainder by `divisor` are not affine."""
+
+    position: Affine
+    divisor: int
+
+
+def unreshape(
+    index: Index, shape: Sequence[int], source: Sequence[int], extents: Mapping[int, int]
+) -> Index | Misfit:
+    """The index into `source` of an element of its reshape to `shape`."""
+    result = [Affine()] * len(source)
+    for ours, theirs in reshape_groups(shape, source):
+        position = flatten([index[i] for i in ours], [shape[i] for i in ours])
+        for dimension in reversed(theirs[1:]):
+            parts = divide(position, source[dimension], extents)
+            if parts is None:
+                return Misfit(position, source[dimension])
+            position, result[dimension] = parts
+        result[theirs[0]] = position
+    return tuple(result)

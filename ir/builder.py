@@ -12,7 +12,7 @@ from ascforge.ir.dtypes import Array, DType, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.folding import fold_op
 from ascforge.ir.graph import Graph, Node, Origin
-from ascforge.ir.limits import MAX_COMPUTED_ELEMENTS, check_node_count, check_size
+from ascforge.ir.limits import MAX_COMPUTED_ELEMENTS, MAX_ELEMENTS, check_node_count, check_size
 from ascforge.ir.value import Operand, Value
 
 _SHARED_CONSTANT_BYTES = 256
@@ -48,10 +48,11 @@ class Builder:
         finally:
             self.origin = outer
 
-    def input(self, name: str, type: TensorType) -> Value:
+    def input(self, name: str, type: TensorType, *, stored: bool = True) -> Value:
+        """The operand of a composite need not be `stored`, and so may be larger."""
         if name in self._inputs:
             raise AscforgeError(f"two inputs are named {name!r}; rename one")
-        check_size(type, f"input {name!r}")
+        check_size(type, f"input {name!r}", MAX_ELEMENTS if stored else MAX_COMPUTED_ELEMENTS)
         value = self._add("input", (), type, {"name": name}, ("input", name))
         self._inputs[name] = value.node
         return self.label(value, name)
@@ -169,3 +170,10 @@ def fold(function: Callable[..., Value], arrays: Sequence[Array], attrs: Mapping
     result = function(*(builder.const(array) for array in arrays), **attrs).constant
     assert result is not None
     return result
+
+
+def expanded(node: Node, operands: Sequence[Value]) -> Value:
+    """A node's parts, on new operands."""
+    expand = ops.lookup(node.op).expand
+    assert expand is not None
+    return expand(*operands, **node.attrs)

@@ -1,7 +1,7 @@
 """How many bytes of global memory a kernel touches, and how many it copies."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -13,7 +13,8 @@ from ascforge.ir.isa.base import Instruction
 from ascforge.ir.isa.copies import DataCopy, DataCopyPad
 from ascforge.ir.isa.cube import Fixpipe
 from ascforge.ir.isa.cube_loads import Nd2Nz
-from ascforge.ir.kernel import Block, If, Kernel, Let, Loop, Section
+from ascforge.ir.isa.scalar import ReadScalar
+from ascforge.ir.kernel import Block, If, Kernel, Let, Loop, Section, Statement, instructions
 from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import BLOCK_BYTES, Memory
 
@@ -27,7 +28,22 @@ def footprint_bytes(kernel: Kernel, tensors: Mapping[str, GlobalTensor]) -> int:
 
 def moved_bytes(kernel: Kernel) -> int:
     """Every copy between global memory and a core. A branch on loaded data counts as taken."""
-    return sum(map(_section_bytes, kernel.sections))
+    return sum(map(_section_bytes, with_assumed_values(kernel).sections))
+
+
+def with_assumed_values(kernel: Kernel) -> Kernel:
+    """For modelling only: each loaded length is followed by a `Let` of the value that is assumed for it."""
+
+    def fixed(block: Block) -> Iterator[Statement]:
+        for s in block:
+            yield replace(s, body=tuple(fixed(s.body))) if isinstance(s, Loop | If) else s
+            if isinstance(s, ReadScalar) and s.assumed:
+                yield Let(s.var, s.assumed)
+
+    found = (x for section in kernel.sections for x in instructions(section.body))
+    if not any(isinstance(x, ReadScalar) and x.assumed for x in found):
+        return kernel
+    return replace(kernel, sections=tuple(replace(s, body=tuple(fixed(s.body))) for s in kernel.sections))
 
 
 def copied_bytes(instruction: Instruction) -> Expr:
@@ -35,6 +51,8 @@ def copied_bytes(instruction: Instruction) -> Expr:
     if all(window.memory is not Memory.GM for window in (*instruction.reads, *instruction.writes)):
         return 0
     match instruction:
+        case ReadScalar():
+            return instruction.src.dtype.size
         case DataCopy():
             return instruction.count * instruction.src.dtype.size // BLOCK_BYTES * BLOCK_BYTES
         case DataCopyPad():

@@ -7,7 +7,7 @@ from typing import TypeVar
 import networkx as nx
 
 from ascforge.ir import ops
-from ascforge.ir.builder import Builder
+from ascforge.ir.builder import Builder, expanded
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
@@ -45,12 +45,12 @@ def evaluate_node(node: Node, operands: list[Array]) -> Array:
 
 def expansion(node: Node) -> Graph:
     """A composite's parts, from the inputs "0", "1" and so on to the output "result"."""
-    expand = ops.lookup(node.op).expand
-    assert expand is not None
     builder = Builder()
     with builder.at(node.origin):
-        operands = [builder.input(str(i), operand.type) for i, operand in enumerate(node.inputs)]
-        return builder.finish({"result": expand(*operands, **node.attrs)})
+        operands = [
+            builder.input(str(i), operand.type, stored=False) for i, operand in enumerate(node.inputs)
+        ]
+        return builder.finish({"result": expanded(node, operands)})
 
 
 def subgraph(graph: Graph, outputs: Mapping[str, Node]) -> Graph:

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 
+from ascforge.compiler.frontend.compositions import attention
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import FLOATS, DType, TensorType
 from ascforge.ir.graph import Origin
@@ -31,6 +32,7 @@ class _Generator:
             self.unary: 5, self.binary: 8, self.choose: 2, self.cast: 2, self.reduce: 4, self.normalise: 2,
             self.reshape: 2, self.transpose: 3, self.slice: 2, self.broadcast: 1, self.window: 1,
             self.pad: 2, self.concat: 2, self.gather: 2, self.matmul: 2, self.conv: 3, self.pool: 2,
+            self.attention: 2, self.layers: 2,
         }  # fmt: skip
 
     def graph(self, max_steps):
@@ -242,6 +244,27 @@ class _Generator:
         if self.rng.random() < 0.25:
             return self.operand(x.dtype, (*batch, free, x.shape[-2])).op("matmul", x)
         return x.op("matmul", self.operand(x.dtype, (*batch, x.shape[-1], free)))
+
+    def attention(self, x):
+        if x.rank < 2 or x.dtype not in FLOATS or x.shape[-1] > 300:
+            return None
+        rng, (*batch, queries, depth) = self.rng, x.shape
+        if batch:
+            batch[-1] = rng.choice([n for n in range(1, batch[-1] + 1) if batch[-1] % n == 0])
+        most = 4 * self.max_elements // max(x.type.size // depth, math.prod(batch) * depth)
+        keys = rng.choice([n for n in (*EXTENTS, queries, 601) if n <= max(most, 1)])
+        k, v = (self.operand(x.dtype, (*batch, keys, n)) for n in (depth, rng.choice((depth, 24))))
+        shape = rng.choice(((queries, keys), (keys,), (*x.shape[:-2], 1, keys)))
+        mask = rng.choice((None, None, DType.BOOL, x.dtype))
+        return attention(x, k, v, mask and self.operand(mask, shape), causal=rng.random() < 0.4)
+
+    def layers(self, x):
+        """Two products of one kind, so that they may form a chain."""
+        product = self.rng.choice((self.matmul, self.conv))
+        y = product(x)
+        if y is None or y.type.size > self.max_elements:
+            return None
+        return product(self.rng.choice((self.unary, self.binary, lambda y: y))(y) or y)
 
     def conv(self, x):
         if not 3 <= x.rank <= 5 or x.dtype not in FLOATS or x.shape[1] > 300:

@@ -17,7 +17,7 @@ def count_operations(kernel: Kernel) -> dict[str, Any]:
     `roof` names the peak that applies: the cube's if there is a product, for the widest type worked on.
     """
     work = {node: count for node in kernel.reference.nodes if (count := _operations(node))}
-    products = [node for node in work if ops.lookup(node.op).kind is Kind.CUBE]
+    products = [node for node in work if ops.lookup(node.op).on_cube]
     widths = [operand.dtype.size for node in products or work for operand in node.inputs[:2]]
     bits = 32 if max(widths, default=4) >= 4 else 16
     return {"count": sum(work.values()), "roof": f"{'cube' if products else 'vector'} {bits}-bit"}
@@ -27,8 +27,8 @@ def _operations(node: Node) -> int:
     if not node.inputs:
         return 0
     kind = ops.lookup(node.op).kind
-    if kind is Kind.CUBE:
-        return 2 * node.type.size * ops.cube.terms_of(node)
+    if multiplies := ops.cube.multiplies_of(node):
+        return 2 * multiplies
     return {Kind.ELEMENTWISE: node.type.size, Kind.REDUCE: node.inputs[0].type.size}.get(kind, 0)
 
 

@@ -178,10 +178,11 @@ def _softmax_of_seen(
     last, blind = scores.rank - 1, None
     if mask is not None:
         seen = mask if mask.dtype is DType.BOOL else mask.op("not_equal", -math.inf)
-        seen = (seen & _causal_mask(scores) if causal else seen).with_rank(scores.rank)
-        blind = ~seen.reduce("max", [last])
-        if blind.constant is not None and not blind.constant.any():
-            blind = None
+        sighted = (
+            (seen & _causal_mask(scores) if causal else seen).with_rank(scores.rank).reduce("max", [last])
+        )
+        if sighted.constant is None or not sighted.constant.all():
+            blind = scores.reduce("max", [last]).op("equal", -math.inf)
     # Such a row's scores are replaced too, or its gradient would be NaN.
     rivals = scores if blind is None else blind.select(0, scores)
     if sinks is not None:

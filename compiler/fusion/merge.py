@@ -6,7 +6,7 @@ import networkx as nx
 
 from ascforge.compiler.tiling.partition import plan_nodes
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
-from ascforge.compiler.tiling.product import describe
+from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir import ops
 from ascforge.ir.graph import Node
 from ascforge.ir.target import Target
@@ -37,20 +37,22 @@ class Merger:
 
     def _stages(self, members: Collection[Node], writes: Collection[Node]) -> list[Collection[Node]]:
         """The vector work before a product, the product, and the vector work after it."""
-        cubes = [node for node in members if ops.lookup(node.op).kind is ops.Kind.CUBE]
+        cubes = [node for node in members if ops.lookup(node.op).on_cube]
         if not cubes:
             return [members]
         if len(cubes) > 1:
             raise PlanError("each has a product of its own for the cube")
-        product = describe(cubes[0])
-        if product.b.base in members or product.bias in members:
+        (cube,) = cubes
+        before = nx.ancestors(self.flow.subgraph(members), cube)
+        if before and ops.lookup(cube.op).tiled_whole:
+            raise PlanError("attention reads each operand many times, and so from global memory")
+        if before and not before.isdisjoint(view_chain(operand)[0] for operand in cube.inputs[1:]):
             raise PlanError("only the left operand of a product can be made tile by tile")
-        before = nx.ancestors(self.flow.subgraph(members), product.node)
-        after = set(members) - before - {product.node}
+        after = set(members) - before - {cube}
         used_later = {read for node in after for read in self.singles[node].reads}
-        if not before.isdisjoint((*writes, *used_later)) or (after and product.node in writes):
+        if not before.isdisjoint((*writes, *used_later)) or (after and cube in writes):
             raise PlanError("the value between them is needed elsewhere too")
-        return [before, [product.node], after]
+        return [before, [cube], after]
 
     def readers(self) -> Iterator[tuple[Node, Iterable[Node]]]:
         """Each value that is read, in the order of its first reader, with all of them."""

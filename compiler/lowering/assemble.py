@@ -45,7 +45,7 @@ def _declare_tensors(model: Graph, schedule: Schedule) -> tuple[dict[Node, Globa
                 tensors[node] = GlobalTensor(names.fresh(label), label, node.type, role, data=data)
                 listed.append(tensors[node])
         for node, type in rings(plan).items():
-            label = f"{node.origin.op} ring"
+            label = f"{plan.work.names.get(node, node.origin.op)} ring"
             tensors[node] = GlobalTensor(names.fresh(label), label, type, Role.WORKSPACE)
             listed.append(tensors[node])
     return tensors, listed

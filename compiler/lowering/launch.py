@@ -18,8 +18,9 @@ from ascforge.ir.target import Memory, Target
 
 def lower_kernel(name: str, plan: Plan, tensors: Mapping[Node, GlobalTensor], target: Target) -> Kernel:
     origins = tuple(dict.fromkeys(origin for node in plan.nodes for origin in node.origin.parts))
+    names = {**plan.work.names, **{x: plan.names[x] for x in (*plan.nodes, *plan.reads) if x in plan.names}}
     options = {"depth": plan.tiling.depth, "landing_slots": plan.tiling.landing_slots}
-    sections = lower_program(plan.program, tensors, target, plan.names, **options)
+    sections = lower_program(plan.program, tensors, target, names, **options)
     kernel = Kernel(
         name=name,
         sections=sections,

@@ -30,6 +30,11 @@ class Pipeline:
         loop = self.program.loop
         return equal(loop.index, 0) if loop and loop.most > 1 else 1
 
+    def restarts(self) -> Expr:
+        """Whether the carried blocks take their first values on this trip."""
+        loop = self.program.loop
+        return loop.restarts if loop and loop.restarts is not None else self.is_first_trip()
+
     def is_last_trip(self) -> Expr:
         loop = self.program.loop
         return equal(loop.index, loop.most - 1) if loop and loop.most > 1 else 1

@@ -15,12 +15,13 @@ from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir.expr import CORE, Expr, less, variables
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.base import Scalar, Window
+from ascforge.ir.isa.scalar import ReadScalar
 from ascforge.ir.kernel import Let, Section
 from ascforge.ir.program import GlobalTensor
 from ascforge.ir.target import Memory, Target, Unit
 from ascforge.ir.tile.dot import CUBE_SLOTS, Dot
 from ascforge.ir.tile.map import Map
-from ascforge.ir.tile.program import POINT, Stage, TileProgram
+from ascforge.ir.tile.program import POINT, Read, Stage, TileProgram
 
 
 def lower_program(
@@ -65,18 +66,18 @@ class _Cores:
         lets = self._lets(self.stages)
         for var in (POINT, *([self.program.loop.index] if self.program.loop else []), *(x.var for x in lets)):
             writer.names.reserve(var.name)
-        writer.emit(*(let for let in lets if isinstance(let.value, int)))
+        writer.emit(*(let for let in lets if isinstance(let, Let) and isinstance(let.value, int)))
         self.owner = writer.let("cube_core", CORE // self.team)
         self.trips = writer.let("trips", self.program.grid.share(self.owner) * pipeline.period)
 
-    def _lets(self, stages: Iterable[Stage]) -> list[Let]:
+    def _lets(self, stages: Iterable[Stage]) -> list[Let | Read]:
         """Those of the program's that these stages need."""
         wanted = (x for stage in stages for x in (*stage.expressions(), self.pipeline.has_work(stage)))
-        needed = set().union(*map(variables, wanted))
+        needed = variables(self.pipeline.restarts()).union(*map(variables, wanted))
         lets = []
         for statement in reversed(self.program.flat):
-            if isinstance(statement, Let) and statement.var.name in needed:
-                needed |= variables(statement.value)
+            if isinstance(statement, Let | Read) and statement.var.name in needed:
+                needed |= variables(statement.value if isinstance(statement, Let) else statement.offset)
                 lets.append(statement)
         return lets[::-1]
 
@@ -85,7 +86,11 @@ class _Cores:
         self.writer.emit(Let(POINT, program.grid.point(self.owner, trip // period)))
         if program.loop:
             self.writer.emit(Let(program.loop.index, trip % period))
-        self.writer.emit(*(let for let in self._lets(stages) if not isinstance(let.value, int)))
+        for let in self._lets(stages):
+            if isinstance(let, Read):
+                self.writer.emit(ReadScalar(let.var, self.memory[let.source], let.offset, let.assumed))
+            elif not isinstance(let.value, int):
+                self.writer.emit(let)
 
     def loop(self) -> None:
         writer, lags = self.writer, self.pipeline.lags
@@ -186,7 +191,7 @@ class _VectorCores(_Cores):
 
     def _start_carried(self, stage: Map, places: Mapping[Node, Window]) -> None:
         """Just ahead of the first stage that needs them."""
-        with self.writer.when(self.pipeline.is_first_trip()):
+        with self.writer.when(self.pipeline.restarts()):
             for block, initial in self.program.loop.carried.items() if self.program.loop else ():
                 channel = self.channels[block]
                 if initial is not None and stage is channel.users[0]:

@@ -16,7 +16,7 @@ from ascforge.compiler.lowering.writer import Needs
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.isa.sync import Event, Flag, SetFlag, WaitFlag
 from ascforge.ir.kernel import Block, Section, Statement, instructions
-from ascforge.ir.target import Pipe
+from ascforge.ir.target import Memory, Pipe
 
 
 def synchronise(section: Section, pools: Sequence[Pool], needs: Needs) -> Section:
@@ -60,7 +60,9 @@ def _fence_scalar_work(block: Block) -> Block:
 
 def _is_scalar_work(statement: Statement) -> bool:
     inside = list(instructions([statement]))
-    reads_buffers = any(i.pipe is Pipe.S and (i.reads or i.writes) for i in inside)
+    reads_buffers = any(
+        i.pipe is Pipe.S and x.memory is Memory.UB for i in inside for x in (*i.reads, *i.writes)
+    )
     return reads_buffers and not any(i.pipe is Pipe.V or isinstance(i, Flag) for i in inside)
 
 

@@ -8,7 +8,7 @@ from ascforge.compiler.passes.products import channel_axis, is_product, per_chan
 from ascforge.compiler.passes.transposed import lower_conv_transpose
 from ascforge.compiler.passes.widen_integers import widen_integers
 from ascforge.ir import ops
-from ascforge.ir.builder import Builder, rewrite
+from ascforge.ir.builder import Builder, expanded, rewrite
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.value import Value
@@ -39,7 +39,8 @@ def decompose(graph: Graph) -> Graph:
 def _is_compound(node: Node) -> bool:
     if node.op == "concat":
         return len(node.inputs) > MAX_CONCAT_PARTS
-    return bool(node.inputs) and ops.lookup(node.op).expand is not None
+    schema = ops.lookup(node.op) if node.inputs else None
+    return schema is not None and schema.expand is not None and not schema.tiled_whole
 
 
 def _expand(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
@@ -47,9 +48,7 @@ def _expand(builder: Builder, node: Node, operands: list[Value]) -> Value | None
         return None
     if node.op == "concat":
         return _concat_tree(operands, node.attrs["axis"])
-    expand = ops.lookup(node.op).expand
-    assert expand is not None
-    return expand(*operands, **node.attrs)
+    return expanded(node, operands)
 
 
 def _concat_tree(parts: list[Value], axis: int) -> Value:

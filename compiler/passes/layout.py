@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ascforge.compiler.tiling.product import can_read
-from ascforge.compiler.tiling.strided import reshape_groups
 from ascforge.ir import ops
+from ascforge.ir.affine import reshape_groups
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.graph import Graph, Node
@@ -32,7 +32,7 @@ def choose_layouts(graph: Graph) -> Graph:
 
 
 def _is_cube(node: Node) -> bool:
-    return bool(node.inputs) and ops.lookup(node.op).kind is ops.Kind.CUBE
+    return bool(node.inputs) and ops.lookup(node.op).on_cube
 
 
 def _copy_for_cube(builder: Builder, node: Node, operands: list[Value]) -> Value | None:

@@ -83,7 +83,7 @@ def _reads_in_place(graph: Graph, member: Node, base: Node, views: _Views) -> bo
     operand = _apply(base, views, member.origin)[-1]
     keeps_rows = all(view.op == "slice" and set(view.attrs["steps"]) == {1} for view in views)
     return not graph.is_output(member) and all(
-        can_read(user.op, position, operand) if ops.lookup(user.op).kind is ops.Kind.CUBE else keeps_rows
+        can_read(user.op, position, operand) if ops.lookup(user.op).on_cube else keeps_rows
         for user in graph.users(member)
         for position, other in enumerate(user.inputs)
         if other is member

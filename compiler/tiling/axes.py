@@ -1,10 +1,9 @@
 """Hands out loop axes, and carries indices back through reshapes by splitting them."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ascforge.ir.affine import Affine, Index, divide, flatten
+from ascforge.ir.affine import Affine, Index, Misfit, flatten, unreshape
 from ascforge.ir.dtypes import Shape
 
 
@@ -65,17 +64,11 @@ class AxisPool:
 
     def unreshape(self, index: Index, shape: Shape, source: Shape) -> Index | None:
         """The index into `source` of an element of its reshape, or None if that is not affine."""
-        result = [Affine()] * len(source)
-        for ours, theirs in _matching_runs(shape, source):
-            position = flatten([index[i] for i in ours], [shape[i] for i in ours])
-            for dimension in reversed(theirs[1:]):
-                parts = divide(position, source[dimension], self.extents)
-                if parts is None:
-                    self._split(position, source[dimension])
-                    return None
-                position, result[dimension] = parts
-            result[theirs[0]] = position
-        return tuple(result)
+        found = unreshape(index, shape, source, self.extents)
+        if isinstance(found, Misfit):
+            self._split(found.position, found.divisor)
+            return None
+        return found
 
     def _split(self, position: Affine, divisor: int) -> None:
         for axis, stride in position.terms:
@@ -84,16 +77,3 @@ class AxisPool:
                 number, part = self._owner[axis]
                 self._factors[number][part : part + 1] = [extent // inner, inner]
                 raise SplitNeeded
-
-
-def _matching_runs(a: Shape, b: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """Pairs the shortest runs of dimensions that hold equally many elements, ignoring length 1."""
-    left, right = ([i for i, extent in enumerate(shape) if extent != 1] for shape in (a, b))
-    while left:
-        ours, theirs = [left.pop(0)], [right.pop(0)]
-        while excess := math.prod(a[i] for i in ours) - math.prod(b[i] for i in theirs):
-            if excess > 0:
-                theirs.append(right.pop(0))
-            else:
-                ours.append(left.pop(0))
-        yield ours, theirs

@@ -66,18 +66,20 @@ def _even_split(extent: int, most: int, multiple: int) -> int:
 def _tile(height: int, width: int, most: int) -> tuple[int, int]:
     """At most `most` pixels. No tail is a single pixel, which would switch `Mmad` to GEMV mode."""
     if width > most:
-        return 1, _without_lone_tail(width, _even_split(width, most, FRACTAL_ROWS))
+        return 1, without_lone_tail(width, _even_split(width, most, FRACTAL_ROWS))
     rows = _even_split(height, most // width, 1)
-    return _without_lone_tail(height, rows) if width == 1 else rows, width
+    return without_lone_tail(height, rows) if width == 1 else rows, width
 
 
-def _without_lone_tail(extent: int, piece: int) -> int:
-    while extent % piece == 1:
+def without_lone_tail(extent: int, piece: int) -> int:
+    while extent % piece == 1 and piece > 2:
         piece -= 1
     return piece
 
 
-def fill_tile(product: Product, height: int, width: int, columns: int, target: Target) -> Blocking | None:
+def fill_tile(
+    product: Product, height: int, width: int, columns: int, target: Target, l1_share: float = 1
+) -> Blocking | None:
     """The deepest step and chunk that suit a tile, if it fits and leaves no tail of a single pixel."""
     if _last_rows(product, height, width) == 1 and not product.is_gemv:
         return None
@@ -86,14 +88,14 @@ def fill_tile(product: Product, height: int, width: int, columns: int, target: T
     step = _deepest_step(product, height * width, columns, target)
     if not step or sum_bytes(height * width, columns) > target.capacity(Memory.L0C):
         return None
-    unit = _chunk_unit(product)
+    unit, room = _chunk_unit(product), int(target.capacity(Memory.L1) * l1_share)
     whole = round_up(product.channels, unit)
-    if _weights_stay(product, columns, whole) and _fits_l1(product, height, width, columns, whole, target):
+    if _weights_stay(product, columns, whole) and _fits_l1(product, height, width, columns, whole, room):
         chunk = whole
     else:
         chunk = max(_STEPS_PER_CHUNK * step // product.a.taps, _SHORTEST_READ_BYTES // product.dtype.size)
         chunk = chunk // unit * unit
-        while chunk and not _fits_l1(product, height, width, columns, min(chunk, whole), target):
+        while chunk and not _fits_l1(product, height, width, columns, min(chunk, whole), room):
             chunk = chunk // 2 // unit * unit
         if not chunk:
             return None
@@ -109,7 +111,9 @@ def neighbours(product: Product, blocking: Blocking, target: Target) -> Iterator
     for scale in _CHUNK_SCALES:
         most = round_up(max(int(blocking.chunk * scale), 1), unit)
         chunk = _even_split(round_up(product.channels, unit), most, unit)
-        if _fits_l1(product, blocking.height, blocking.width, blocking.columns, chunk, target):
+        if _fits_l1(
+            product, blocking.height, blocking.width, blocking.columns, chunk, target.capacity(Memory.L1)
+        ):
             depth = round_up(product.depth(chunk), FRACTAL_ROWS)
             for step in (_even_split(depth, deepest, FRACTAL_ROWS), _divisors(depth, deepest)[0]):
                 yield replace(blocking, chunk=chunk, step=step)
@@ -151,8 +155,8 @@ def _panel(product: Product, columns: int, share: float, target: Target) -> int:
     return 0 if most >= strips else _even_split(strips, most, 1)
 
 
-def _fits_l1(product: Product, height: int, width: int, columns: int, chunk: int, target: Target) -> bool:
+def _fits_l1(product: Product, height: int, width: int, columns: int, chunk: int, room: int) -> bool:
     left = CUBE_SLOTS * product.a.held(height, width, chunk)
     right = (1 if _weights_stay(product, columns, chunk) else CUBE_SLOTS) * columns * product.depth(chunk)
     bias = CUBE_SLOTS * columns * DType.F32.size if product.bias else 0
-    return (left + right) * product.dtype.size + bias <= target.capacity(Memory.L1)
+    return (left + right) * product.dtype.size + bias <= room

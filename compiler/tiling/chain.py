@@ -14,7 +14,7 @@ from ascforge.ir.names import Names
 from ascforge.ir.tile.dot import Blocking, Dot, Fractals, Image, Rows
 from ascforge.ir.tile.map import Map, Tile
 from ascforge.ir.tile.nest import Nest
-from ascforge.ir.tile.program import POINT, Grid, Stage, TileProgram
+from ascforge.ir.tile.program import POINT, Grid, Read, Stage, TileProgram
 from ascforge.ir.tile.ranges import Range, unravel
 
 UNCUT = Tile(None, None, 1, 1, 1)
@@ -25,7 +25,7 @@ class IndexWriter:
     """Collects a program's index arithmetic."""
 
     def __init__(self) -> None:
-        self.lets: list[Let] = []
+        self.lets: list[Let | Read] = []
         self.names = Names()
         self.names.reserve(POINT.name)
 

@@ -200,7 +200,7 @@ def _dot_cycles(program: TileProgram, dot: Dot, target: Target) -> float:
     cores = program.grid.points / program.grid.steps
     bus = _Bus(target, chip, cores)
     left, right = _fetch_cycles(dot, bus, trips * cores)
-    fetch = left + (0 if program.keeps_right(dot) else right)
+    fetch = left / (dot.pieces if dot.keeps_left else 1) + (0 if program.keeps_right(dot) else right)
     feed = depth * size * (rows / L0A_RATE + columns / chip.l0b_rate) + steps * 2 * L0_LOAD_FIXED
     terms = chip.f32_depth if dot.dtype is DType.F32 else FRACTAL_ROWS
     multiply = rows * columns * depth / FRACTAL_ROWS**2 / terms + steps * MMAD_FIXED

@@ -111,7 +111,7 @@ class _Inliner:
         kind = ops.lookup(node.op).kind
         if kind is ops.Kind.ELEMENTWISE:
             return self._apply(node, index, guards)
-        if kind is ops.Kind.CUBE:  # among `nodes` so that a reshape of it splits the axes along its own
+        if ops.lookup(node.op).on_cube:  # among `nodes` so that a reshape of it splits the axes along its own
             return self._load(node, flatten(index, node.shape), guards)
         if kind is ops.Kind.REDUCE:
             return self._reduce(node, index, guards)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ascforge.compiler.tiling.attention import Attention
 from ascforge.compiler.tiling.inline import NotAffineError
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
 from ascforge.compiler.tiling.search import Chain
@@ -42,7 +43,8 @@ def plan_nodes(
 ) -> Plan:
     """Each group is one stage, in graph order: vector ops, or a product with the views of its operands."""
     nodes = dict.fromkeys(node for group in groups for node in group)
-    return Plan.first(tuple(nodes), writes, Chain.of(groups, writes), names, target)
+    work = (Attention if ops.lookup(groups[0][-1].op).tiled_whole else Chain).of(groups, writes)
+    return Plan.first(tuple(nodes), writes, work, names, target)
 
 
 def too_large(node: Node, error: PlanError) -> AscforgeError:
@@ -58,7 +60,7 @@ def _is_view(node: Node) -> bool:
 
 def _with_views(node: Node, stored: set[Node]) -> set[Node]:
     """The cube's loads always go through the views."""
-    if ops.lookup(node.op).kind is ops.Kind.CUBE:
+    if ops.lookup(node.op).on_cube:
         return {node, *(view for operand in node.inputs for view in view_chain(operand)[1:])}
     nodes = {node}
     for operand in node.inputs:

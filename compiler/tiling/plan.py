@@ -50,6 +50,15 @@ class Work(ABC):
     def space(self) -> Shape:
         """The iteration space that reports show."""
 
+    @property
+    def names(self) -> Mapping[Node, str]:
+        """For the blocks that are no value of the graph."""
+        return {}
+
+    @abstractmethod
+    def tile(self, tiling: Tiling) -> Shape:
+        """A tile's extent along each axis of the space."""
+
     @abstractmethod
     def program(self, tiling: Tiling) -> TileProgram: ...
 
@@ -97,12 +106,7 @@ class Plan:
 
     @property
     def tile(self) -> Shape:
-        """One piece's extent along each axis of the space: M, N and K of an `Mmad`, if there is one."""
-        stage = next((s for s in reversed(self.program.stages) if isinstance(s, Dot)), self.program.stages[0])
-        if isinstance(stage, Dot):
-            piece = stage.blocking
-            return piece.rows, piece.columns, min(piece.step, stage.left.depth(stage.channels.size))
-        return tuple(map(stage.tile.size, stage.nest.extents)) or (1,)
+        return self.work.tile(self.tiling)
 
     @property
     def notes(self) -> tuple[str, ...]:

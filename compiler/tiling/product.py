@@ -88,6 +88,8 @@ def _stand_in(type: TensorType, computed: bool) -> Node:
 
 def can_read(op: str, position: int, operand: Node) -> bool:
     """Whether the cube's loads can take this operand of a primitive from where its views lead."""
+    if op == "flash_attention":
+        return _pixels(operand) is not None if position < 3 else resolve(operand) is not None
     if position == 2:
         return resolve(operand) == Strided(operand, operand.shape, (1,))
     return _READERS[op][position](operand) is not None

@@ -42,7 +42,7 @@ def narrow(nest: Nest, node: Node, region: Region, tile: Tile, let: Namer) -> Ma
 
     It is not coalesced yet.
     """
-    nest = _with_coordinates(nest, node, region.shape)
+    nest = with_coordinates(nest, node, region.shape)
     ranges: dict[int, Range] = {}
     condition: Expr = 1
     for number, part in enumerate(region.ranges):
@@ -67,10 +67,10 @@ def narrow(nest: Nest, node: Node, region: Region, tile: Tile, let: Namer) -> Ma
 
 def row_strides(nest: Nest, node: Node, shape: Shape) -> list[int]:
     """The strides of the nest's axes along the second dimension of `shape`."""
-    return [stride for _, stride in _with_coordinates(nest, node, shape).coordinates[1].terms]
+    return [stride for _, stride in with_coordinates(nest, node, shape).coordinates[1].terms]
 
 
-def _with_coordinates(nest: Nest, node: Node, shape: Shape) -> Nest:
+def with_coordinates(nest: Nest, node: Node, shape: Shape) -> Nest:
     known = _PLACED.setdefault(nest, {})
     if (node, shape) not in known:
         known[node, shape] = _place(nest, node, shape)

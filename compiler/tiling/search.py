@@ -94,6 +94,14 @@ class Chain(Work):
     def _coalesced(self) -> list[Nest | None]:
         return [nest and coalesce(nest) for nest in self.nests]
 
+    def tile(self, tiling: Tiling) -> Shape:
+        """With a product, M, N and K of an `Mmad`."""
+        if self.products:
+            last, piece = self.products[-1], tiling.blockings[-1]
+            return piece.rows, piece.columns, min(piece.step, last.depth(last.channels))
+        assert self.nests[0] is not None
+        return tuple(map(tiling.tiles[0].size, self.nests[0].extents)) or (1,)
+
     def program(self, tiling: Tiling) -> TileProgram:
         return chain_program(self.nests, self.products, tiling)
 

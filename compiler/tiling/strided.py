@@ -1,11 +1,10 @@
 """Follows a chain of views down to the dense tensor that it reads."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from ascforge.ir import ops
-from ascforge.ir.affine import Affine
+from ascforge.ir.affine import Affine, Index, Misfit, flatten, reshape_groups, unreshape
 from ascforge.ir.dtypes import Shape, dense_strides
 from ascforge.ir.graph import Node
 
@@ -32,22 +31,6 @@ class Strided:
         return replace(self, shape=shape, strides=tuple(strides))
 
 
-def reshape_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
-    """The shortest runs of old and new axes that hold the same elements. Axes of length 1 are in none."""
-    sources = (axis for axis, extent in enumerate(old) if extent > 1)
-    results = (axis for axis, extent in enumerate(new) if extent > 1)
-    for axis in sources:
-        taken, made, have, need = [axis], [], old[axis], 1
-        while have != need:
-            if need < have:
-                made.append(next(results))
-                need *= new[made[-1]]
-            else:
-                taken.append(next(sources))
-                have *= old[taken[-1]]
-        yield taken, made
-
-
 def view_chain(node: Node) -> list[Node]:
     """The stored tensor beneath `node`, then each view up to `node` itself."""
     chain = [node]
@@ -57,21 +40,25 @@ def view_chain(node: Node) -> list[Node]:
 
 
 def resolve(node: Node) -> Strided | None:
-    """None if no strides describe the views."""
+    """None if no strides describe the views. Each axis is carried back through them to the base."""
     base, *views = view_chain(node)
-    strided: Strided | None = Strided(base, base.shape, dense_strides(base.shape))
-    for view in views:
-        strided = _through(strided, view) if strided else None
-    return strided
+    extents = dict(enumerate(node.shape))
+    index: Index = tuple(Affine.axis(axis) if extent > 1 else Affine() for axis, extent in extents.items())
+    for view in reversed(views):
+        source_index, (source,) = ops.lookup(view.op).source_index, view.inputs
+        if source_index:
+            index = source_index(index, source.shape, **view.attrs)
+        elif source is base:
+            return _strided(base, node.shape, flatten(index, view.shape))
+        elif isinstance(found := unreshape(index, view.shape, source.shape, extents), Misfit):
+            return None
+        else:
+            index = found
+    return _strided(base, node.shape, flatten(index, base.shape))
 
 
-def _through(source: Strided, view: Node) -> Strided | None:
-    source_index = ops.lookup(view.op).source_index
-    if source_index is None:
-        return source.reshape(view.shape)
-    axes = range(len(view.shape))
-    index = source_index(tuple(map(Affine.axis, axes)), source.shape, **view.attrs)
-    position = sum(
-        (at * stride for at, stride in zip(index, source.strides, strict=True)), Affine(source.offset)
-    )
-    return Strided(source.base, view.shape, tuple(map(position.stride, axes)), position.constant)
+def _strided(base: Node, shape: Shape, address: Affine) -> Strided:
+    """An axis of length 1 gets the stride that it would have in a dense tensor."""
+    dense = dense_strides(shape)
+    strides = tuple(address.stride(axis) if extent > 1 else dense[axis] for axis, extent in enumerate(shape))
+    return Strided(base, shape, strides, address.constant)

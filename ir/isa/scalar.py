@@ -99,6 +99,8 @@ class ReadScalar(Instruction):
     var: Var
     src: Window
     index: Expr
+    assumed: int = 0
+    """The value that times and traffic are modelled for."""
 
     @property
     def pipe(self) -> Pipe:
@@ -112,7 +114,7 @@ class ReadScalar(Instruction):
         return Text("const int64_t {} = {}.GetValue({})", (self.var, self.src, self.index))
 
     def check(self, arch: Arch) -> None:
-        _check_integer(self.src)
+        _check_integer(self.src, Memory.GM)
 
     def execute(self, core: Core) -> None:
         values, junk = core.read(self.src[self.index], (1,), align=self.src.dtype.size)
@@ -120,7 +122,7 @@ class ReadScalar(Instruction):
         core.bind(self.var, values[:, 0])
 
 
-def _check_integer(operand: Window | Scalar) -> None:
+def _check_integer(operand: Window | Scalar, *others: Memory) -> None:
     require(operand.dtype.is_integer, "dtype", f"scalar work is on integers, not {operand.dtype}")
     if isinstance(operand, Window):
-        require(operand.memory is Memory.UB, "memory", f"{operand.name} is not in UB")
+        require(operand.memory in (Memory.UB, *others), "memory", f"{operand.name} is not in UB")

@@ -6,6 +6,7 @@ takes around a call that is too crude. Passes ask a schema's fields for what the
 """
 
 from ascforge.ir.ops import (
+    attention,
     bitwise,
     cube,
     curves,
@@ -28,6 +29,7 @@ __all__ = [
     "Kind",
     "OpSchema",
     "Saves",
+    "attention",
     "bitwise",
     "cube",
     "curves",

@@ -114,3 +114,9 @@ def terms_of(node: Node) -> int:
     """The products that each element sums, or 0 for anything but a cube primitive."""
     terms = lookup(node.op).terms if node.inputs else None
     return terms(*(operand.type for operand in node.inputs), **node.attrs) if terms else 0
+
+
+def multiplies_of(node: Node) -> int:
+    """All the products that the cube has to work out for a node."""
+    count = lookup(node.op).multiplies if node.inputs else None
+    return count(*(x.type for x in node.inputs), **node.attrs) if count else node.type.size * terms_of(node)

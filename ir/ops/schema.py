@@ -57,6 +57,8 @@ class OpSchema:
     version: int = 1
     expand: Callable[..., Value] | None = None
     """The same op as a composition of others, which is what gets tiled."""
+    tiled_whole: bool = False
+    """Composite: it has a tile program of its own, so `expand` only gives its meaning."""
     simplify: Callable[..., Value | None] | None = None
     """An exact, cheaper replacement for these operands, if there is one."""
     call: str | None = None
@@ -75,12 +77,16 @@ class OpSchema:
     """Whether it gives the same bits for signed and unsigned operands."""
     indices: int | None = None
     """Which operand, if any, holds positions along the first operand's `axis`."""
+    gathers: bool = False
+    """Composite: whether one of its parts may have `indices` that the user gives."""
     positive: bool = False
     """Whether it is undefined for a negative operand."""
     affine: Callable[[Array, bool], tuple[Any, Any] | None] | None = None
     """Given one operand's numbers, and whether the other comes first: the same as a scale and a shift."""
     terms: Callable[..., int] | None = None
     """A cube primitive: how many products each element of the result sums, given the operands' types."""
+    multiplies: Callable[..., int] | None = None
+    """An op that is tiled whole: the products in all its sums, given the operands' types."""
     channel_axis: int | None = None
     """A product as models write it: the axis of the result along which the weights differ."""
     channel_factors: Callable[..., Array] | None = None
@@ -95,6 +101,11 @@ class OpSchema:
     One that is constant along an axis may leave it to broadcast. An elementwise rule gets such a `g`
     as it is, and need not sum over broadcast axes. A composite without a rule uses its parts' rules."""
     saves: Saves = Saves.NOTHING
+
+    @property
+    def on_cube(self) -> bool:
+        """Whether it has products, whose operands the cube reads in place through their views."""
+        return self.kind is Kind.CUBE or self.tiled_whole
 
     @property
     def has_gradient(self) -> bool:
@@ -144,7 +155,8 @@ def composite(
             from ascforge.ir.builder import Builder
 
             builder = Builder()
-            return expand(*(builder.input(str(i), type) for i, type in enumerate(types)), **attrs).type
+            operands = (builder.input(str(i), type, stored=False) for i, type in enumerate(types))
+            return expand(*operands, **attrs).type
 
         def numpy(*arrays: Array, **attrs: Any) -> Array:
             from ascforge.ir.builder import fold

@@ -74,6 +74,20 @@ class FilterAxis:
 
 
 @dataclass(frozen=True)
+class Pages:
+    """A matrix whose outer axis is cut into pages of `size`, which lie `stride` apart in any order.
+
+    Entry `offset + n * step` of `table` says which is page n. Only the entries of pages in use are read.
+    """
+
+    table: Node
+    offset: Expr
+    step: int
+    size: int
+    stride: int
+
+
+@dataclass(frozen=True)
 class Matrix:
     """An operand with two axes: the summed one, k, and another. One of them is contiguous."""
 
@@ -81,6 +95,7 @@ class Matrix:
     offset: Expr
     pitch: int
     k_contiguous: bool
+    pages: Pages | None = None
 
     taps: ClassVar[int] = 1
 
@@ -167,7 +182,10 @@ def sum_bytes(rows: int, columns: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Dot:
-    """Sums in f32 over `channels`, from the bias or from zero. A matmul has one row of M pixels."""
+    """Sums in f32 over `channels`, from the bias or from zero. A matmul has one row of M pixels.
+
+    It stores whole strips of 16 columns, so only a block can take a result with any other number.
+    """
 
     left: Matrix | Image
     right: Matrix
@@ -189,7 +207,8 @@ class Dot:
 
     @property
     def reads(self) -> tuple[Node, ...]:
-        return (self.left.base, self.right.base, *([self.bias.base] if self.bias else []))
+        table = [self.right.pages.table] if self.right.pages else []
+        return (self.left.base, self.right.base, *table, *([self.bias.base] if self.bias else []))
 
     @property
     def writes(self) -> tuple[Node, ...]:
@@ -210,6 +229,11 @@ class Dot:
         return math.prod(self.trips)
 
     @property
+    def keeps_left(self) -> bool:
+        """Whether all its pieces share one load of the left operand."""
+        return self.pieces == self.trips[2] > 1 and self.channels.size <= self.blocking.chunk
+
+    @property
     def whole_fractals(self) -> bool:
         """Whether no piece ends in part of a fractal."""
         down = self.down.grain if self.trips[0] == 1 else math.gcd(self.down.grain, self.blocking.height)
@@ -217,6 +241,6 @@ class Dot:
         return down * across % FRACTAL_ROWS == 0
 
     def expressions(self) -> Iterator[Expr]:
-        yield from (x.offset for x in (self.left, self.right, self.result, self.bias) if x)
+        yield from (x.offset for x in (self.left, self.right, self.right.pages, self.result, self.bias) if x)
         for part in (self.down, self.across, self.columns, self.channels):
             yield from (part.start, part.count)

@@ -44,6 +44,17 @@ class Grid:
         return core + step * self.cores
 
 
+@dataclass(frozen=True)
+class Read:
+    """Names an integer that is loaded from global memory."""
+
+    var: Var
+    source: Node
+    offset: Expr
+    assumed: int
+    """The value that times are modelled for."""
+
+
 @dataclass(frozen=True, eq=False)
 class For:
     """Runs its stages for `index` from 0 up to `count`, one trip after another."""
@@ -52,12 +63,14 @@ class For:
     count: Expr
     most: int
     """What `count` never exceeds."""
-    body: tuple[Let | Stage, ...]
+    body: tuple[Let | Read | Stage, ...]
     carried: Mapping[Node, float | None] = field(default_factory=dict)
     """The blocks that outlive a trip. Each starts full of this number, or as an earlier stage left it."""
+    restarts: "Expr | None" = None
+    """If set, the trips on which they start full of their number, in place of the first."""
 
 
-Statement: TypeAlias = Let | Stage | For
+Statement: TypeAlias = Let | Read | Stage | For
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,13 +85,13 @@ class TileProgram:
         return next((statement for statement in self.body if isinstance(statement, For)), None)
 
     @cached_property
-    def flat(self) -> tuple[Let | Stage, ...]:
+    def flat(self) -> tuple[Let | Read | Stage, ...]:
         """The statements in order, with those of the loop in its place."""
         return tuple(inner for s in self.body for inner in (s.body if isinstance(s, For) else (s,)))
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:
-        return tuple(statement for statement in self.flat if not isinstance(statement, Let))
+        return tuple(statement for statement in self.flat if isinstance(statement, Map | Dot))
 
     @cached_property
     def units(self) -> tuple[Unit, ...]:
@@ -102,7 +115,8 @@ class TileProgram:
     @cached_property
     def reads(self) -> tuple[Node, ...]:
         """From global memory."""
-        return tuple(dict.fromkeys(x for stage in self.stages for x in stage.reads if x not in self.blocks))
+        loaded = (x for stage in self.stages for x in stage.reads if x not in self.blocks)
+        return tuple(dict.fromkeys((*loaded, *(s.source for s in self.flat if isinstance(s, Read)))))
 
     @cached_property
     def writes(self) -> tuple[Node, ...]:
@@ -116,4 +130,4 @@ class TileProgram:
         """Whether a product's right operand is loaded to L1 only once."""
         fits = dot.trips[2] == 1 and dot.channels.size <= dot.blocking.chunk
         where = (dot.columns.start, dot.columns.count, dot.channels.start, dot.channels.count)
-        return fits and self.stands_still(dot.right.base, dot.right.offset, *where)
+        return fits and not dot.right.pages and self.stands_still(dot.right.base, dot.right.offset, *where)

@@ -9,7 +9,7 @@ from ascforge.ir.kernel import Let
 from ascforge.ir.tile.dot import Dot, Fractals, Image, Matrix
 from ascforge.ir.tile.map import Map
 from ascforge.ir.tile.nest import Choose, Guards, Load, Reduce, Splat, Term
-from ascforge.ir.tile.program import POINT, For, Statement, TileProgram
+from ascforge.ir.tile.program import POINT, For, Read, Statement, TileProgram
 from ascforge.ir.tile.ranges import Range
 
 
@@ -29,9 +29,14 @@ def _statements(body: Sequence[Statement], names: Mapping[Node, str]) -> Iterato
         if isinstance(statement, Let):
             yield f"{statement.var.name} = {format_expr(statement.value)}"
             continue
+        if isinstance(statement, Read):
+            yield f"{statement.var.name} = load {names[statement.source]}[{format_expr(statement.offset)}]"
+            continue
         if isinstance(statement, For):
             carried = (names[x] + ("" if v is None else f" = {v}") for x, v in statement.carried.items())
             carrying = f" carrying {', '.join(carried)}" if statement.carried else ""
+            if statement.restarts is not None:
+                carrying += f", afresh if {format_expr(statement.restarts)}"
             head = f"for {statement.index.name} < {format_expr(statement.count)}{carrying}"
             inner = _statements(statement.body, names)
         else:
@@ -95,7 +100,9 @@ def _operand(operand: Matrix | Image, other: str, names: Mapping[Node, str]) -> 
     if isinstance(operand, Fractals):
         return f"fractals of {name}[{format_expr(operand.offset)}]"
     outer, inner = (other, "k") if operand.k_contiguous else ("k", other)
-    return f"{name}[{_address(operand.offset, **{outer: operand.pitch, inner: 1})}]"
+    pages = operand.pages
+    paged = f" in pages of {pages.size} by {names[pages.table]}[{format_expr(pages.offset)}]" if pages else ""
+    return f"{name}[{_address(operand.offset, **{outer: operand.pitch, inner: 1})}]{paged}"
 
 
 def _dot(stage: Dot, names: Mapping[Node, str]) -> tuple[str, Iterator[str]]:

@@ -11,7 +11,7 @@ from ascforge.ir.kernel import Let
 from ascforge.ir.target import MAX_REPEATS, Unit
 from ascforge.ir.tile.dot import Dot
 from ascforge.ir.tile.map import Map, lanes
-from ascforge.ir.tile.program import POINT, For, Statement, TileProgram
+from ascforge.ir.tile.program import POINT, For, Read, Statement, TileProgram
 from ascforge.ir.tile.ranges import Range
 
 
@@ -52,8 +52,8 @@ def _check_defined(expressions: Iterable[Expr], names: set[str]) -> None:
 def _check_body(program: TileProgram, body: Sequence[Statement], names: set[str], ready: set[Node]) -> None:
     """`ready` holds the blocks that have a value. A loop's own end with it, unless it carries them."""
     for statement in body:
-        if isinstance(statement, Let):
-            _check_defined([statement.value], names)
+        if isinstance(statement, Let | Read):
+            _check_defined([statement.value if isinstance(statement, Let) else statement.offset], names)
             _require(statement.var.name not in names, f"{statement.var.name} is defined twice")
             names.add(statement.var.name)
         elif isinstance(statement, For):
@@ -70,7 +70,7 @@ def _check_body(program: TileProgram, body: Sequence[Statement], names: set[str]
             if isinstance(statement, Map):
                 _check_map(program, statement)
             else:
-                _check_dot(statement)
+                _check_dot(program, statement)
 
 
 def _check_count(count: Expr, most: int) -> None:
@@ -101,10 +101,11 @@ def _check_map(program: TileProgram, stage: Map) -> None:
             _require(low >= 0 and high < math.prod(program.blocks[node]), f"a map overruns the block {node}")
 
 
-def _check_dot(stage: Dot) -> None:
+def _check_dot(program: TileProgram, stage: Dot) -> None:
     _check_ranges((stage.down, stage.across, stage.columns, stage.channels))
     _require(stage.dtype is stage.right.base.dtype, "the operands of a dot differ in dtype")
-    columns = math.gcd(stage.columns.grain, stage.blocking.columns)
+    whole = stage.result.pitch if stage.result.base in program.blocks else stage.columns.grain
+    columns = math.gcd(whole, stage.blocking.columns)
     _require(columns % FRACTAL_ROWS == 0, f"a dot stores columns that are no multiple of {FRACTAL_ROWS}")
     if stage.blocking.height > 1:
         dense = stage.across.count == stage.blocking.width == stage.result.row_pitch // stage.result.pitch

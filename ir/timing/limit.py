@@ -4,7 +4,7 @@ import math
 
 from ascforge.ir.graph import Node
 from ascforge.ir.kernel import Kernel
-from ascforge.ir.ops.cube import terms_of
+from ascforge.ir.ops.cube import multiplies_of
 from ascforge.ir.target import PARTS, Target
 from ascforge.ir.timing.constants import Chip
 from ascforge.ir.timing.memory import MemoryTraffic
@@ -28,7 +28,7 @@ def limit_us(kernel: Kernel, traffic: MemoryTraffic, target: Target, chip: Chip)
 
 
 def _cube_cycles(node: Node, chip: Chip) -> float:
-    if not (terms := terms_of(node)):
+    if not (multiplies := multiplies_of(node)):
         return 0
     size = node.inputs[0].dtype.size
-    return node.type.size * terms / (16 * 16 * (chip.f32_depth if size == 4 else 32 // size))
+    return multiplies / (16 * 16 * (chip.f32_depth if size == 4 else 32 // size))

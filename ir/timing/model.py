@@ -19,6 +19,7 @@ from ascforge.ir.timing.outline import ControlFlow, Outline
 from ascforge.ir.timing.rates import core_load_rate, launch_us
 from ascforge.ir.timing.timeline import PIPES, PipeSpan, Timeline, play_together
 from ascforge.ir.timing.unroll import Unroller, find_cuts
+from ascforge.ir.traffic import with_assumed_values
 
 _MEMORY_BOUND = 0.85
 """The share of the busiest pipe's time that the memory system must need to be named as the bound."""
@@ -84,6 +85,7 @@ def time_program(program: LoweredProgram, *, spans: int = 0) -> list[KernelTime]
 
 
 def _time(kernel: Kernel, target: Target, chip: Chip, l2: L2Contents, spans: int) -> KernelTime:
+    kernel = with_assumed_values(kernel)
     accesses = [find_accesses(section) for section in kernel.sections]
     traffic = route_copies([access for found in accesses for access in found], kernel.reads, l2, chip)
     numbers = _busiest_cores(kernel.sections, accesses)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import networkx as nx
 
 from ascforge.ir import ops
+from ascforge.ir.builder import expanded, rewrite
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
@@ -14,6 +15,10 @@ from ascforge.runtime.reference import run_graph
 
 def check_gathers(graph: Graph, inputs: Mapping[str, Array]) -> None:
     """Evaluates only what the indices are computed from, which is seldom more than an input."""
+    while any(map(_hides_gathers, graph.nodes)):
+        graph = rewrite(
+            graph, lambda _, node, operands: expanded(node, operands) if _hides_gathers(node) else None
+        )
     gathers = [node for node in graph.nodes if (at := ops.indices_of(node)) and not at.is_constant]
     for gather, indices in zip(
         gathers, _evaluate(graph, [x.inputs[1] for x in gathers], inputs), strict=True
@@ -23,6 +28,10 @@ def check_gathers(graph: Graph, inputs: Mapping[str, Array]) -> None:
         except AscforgeError as error:
             message = _in_users_terms(graph, gather, inputs) or error.message
             raise AscforgeError(message, f"{gather.origin.where}: {gather.origin.op}") from None
+
+
+def _hides_gathers(node: Node) -> bool:
+    return bool(node.inputs) and ops.lookup(node.op).gathers
 
 
 def _in_users_terms(graph: Graph, gather: Node, inputs: Mapping[str, Array]) -> str | None:

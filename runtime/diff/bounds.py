@@ -14,6 +14,7 @@ from ascforge.ir import ops
 from ascforge.ir.dtypes import Array, DType, widen
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.ops import Kind
+from ascforge.runtime.diff.compare import hidden_junk
 from ascforge.runtime.diff.interval import Interval, float_info, hull
 from ascforge.runtime.reference import evaluate_node, expansion, interpret
 
@@ -173,6 +174,8 @@ def _sum(node: Node, value: Array, operands: list[Interval]) -> Interval:
         spread = spread + np.abs(_meaning(node, widest).astype(work) - terms)
     # Terms that overflow can give anything, depending on the order in which they are added.
     unknown = ~np.isfinite(spread)
+    if (skipped := hidden_junk(node, [operand.value for operand in operands])) is not None:
+        unknown |= skipped
     centre = _meaning(node, [widen(operand.value) for operand in operands]).astype(np.float64)
     low, high = np.where(unknown, -np.inf, centre - spread), np.where(unknown, np.inf, centre + spread)
     if node.dtype.is_float:

@@ -1,8 +1,12 @@
 """Compares arrays element by element. NaN and infinities must match in place and sign, integers exactly."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ascforge.ir.dtypes import Array, DType, widen
+from ascforge.ir.graph import Node
+from ascforge.ir.ops.attention import FAR_BELOW
 
 ELEMENT_SHARE = {DType.F32: 2.0**-13, DType.F16: 2.0**-10, DType.BF16: 2.0**-7}
 """An element is right, with no further work, within this share of its value."""
@@ -39,3 +43,17 @@ def magnitude(array: Array) -> Array:
 
 def largest_finite(array: Array) -> float:
     return float(np.max(magnitude(array), initial=0.0))
+
+
+def hidden_junk(node: Node, operands: Sequence[Array]) -> Array | None:
+    """Where NaN or infinity at a hidden key decides the result. Attention may skip such a key, or not.
+
+    A key is hidden by a constant that is added to its score, and then its value has a weight of 0.
+    """
+    if node.op == "matmul" and node.dtype.is_float and (junk := ~np.isfinite(operands[1])).any():
+        return np.asarray((operands[0] == 0).astype(np.float32) @ junk.astype(np.float32) > 0)
+    if node.op == "add" and node.dtype.is_float and node.type.rank > 1:
+        for operand, mask, scores in zip(node.inputs, operands, operands[::-1], strict=True):
+            if operand.is_constant and operand.splat is None and (hidden := widen(mask) <= FAR_BELOW).any():
+                return np.asarray(hidden & ~(np.abs(widen(scores)) < -FAR_BELOW / 2))
+    return None

@@ -128,6 +128,8 @@ class _Trials:
             sample = interpret(expansion(node), given, self.apply)["result"]
         else:
             sample = self._propagate(node, operands)
+            if (skipped := compare.hidden_junk(node, [operand.value for operand in operands])) is not None:
+                sample = _unknown_where(sample, skipped)
             if node.dtype.is_float and schema.sums:
                 sample = self._round_sum(node, sample, [operand.value for operand in operands])
             elif node.dtype.is_float and schema.kind is Kind.ELEMENTWISE:

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from ascforge.compiler.lowering.writer import SectionWriter
-from ascforge.ir.expr import Expr, chunks
+from ascforge.ir.expr import Expr, Var, chunks, maximum, minimum
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
 from ascforge.ir.isa.cube_loads import MAX_PITCH, Load2D, Load2DV2, Load3D, Nd2Nz, Slide
+from ascforge.ir.isa.scalar import ReadScalar
 from ascforge.ir.target import Arch, Memory
 from ascforge.ir.tile.dot import Image, Matrix
 from ascforge.ir.tile.ranges import Range
@@ -22,6 +23,8 @@ class Route:
     gm: Window
     l1: Window
     l0: Window
+    table: Window | None = None
+    """Of its pages, if it has any."""
 
     @property
     def block(self) -> int:
@@ -52,8 +55,22 @@ class MatrixBlock:
         route, pitch = self.route, self.matrix.pitch
         outer, inner = (self.lines, k) if self.matrix.k_contiguous else (k, self.lines)
         strip = self.padded_lines if self.matrix.k_contiguous else padded(k.count)
-        source = route.gm[self.matrix.offset + outer.start * pitch + inner.start]
-        route.copy_rows(route.l1, source, outer.count, inner.count, pitch, strip)
+        source, pages, writer = route.gm[self.matrix.offset + inner.start], self.matrix.pages, route.writer
+        if pages is None:
+            route.copy_rows(route.l1, source[outer.start * pitch], outer.count, inner.count, pitch, strip)
+            return
+        assert route.table is not None
+        first, end = writer.let("first_page", outer.start // pages.size), outer.start + outer.count
+        with writer.loop("page", chunks(end, pages.size) - first) as page:
+            top = writer.let("page_start", (first + page) * pages.size)
+            low = writer.let("page_low", maximum(top, outer.start))
+            number = Var(writer.names.fresh("page_number"))
+            writer.emit(ReadScalar(number, route.table, pages.offset + (first + page) * pages.step))
+            rows = writer.let("page_rows", minimum(top + pages.size, end) - low)
+            place = route.l1[(low - outer.start) * route.block]
+            route.copy_rows(
+                place, source[number * pages.stride + (low - top) * pitch], rows, inner.count, pitch, strip
+            )
 
     def to_l0(self, held: Expr, k: Range) -> None:
         """`k` counts from the start of the `held` terms that are in L1."""

@@ -74,7 +74,7 @@ class DotSelector:
         rows, dtype = round_up(blocking.rows, FRACTAL_ROWS), dot.dtype
         a, b = ("image", "filter") if isinstance(left, Image) else ("left", "right")
         held = left.held(blocking.height, blocking.width, blocking.chunk)
-        self.left_l1 = buffer(a, Memory.L1, dtype, held, "operands")
+        self.left_l1 = buffer(a, Memory.L1, dtype, held, None if dot.keeps_left else "operands")
         self.left_l0 = buffer(a, Memory.L0A, dtype, rows * blocking.step, "operands")
         held = blocking.columns * left.depth(blocking.chunk)
         self.right_l1 = buffer(b, Memory.L1, dtype, held, None if self.right_stays else "operands")
@@ -104,6 +104,8 @@ class DotSelector:
             (dot.across, ("piece_x", "piece_width"), blocking.width),
             (dot.columns, ("piece_column", "piece_n"), blocking.columns),
         )
+        if dot.keeps_left:
+            self._left_block(places, self._piece((dot.down, dot.across, dot.columns))).to_l1(dot.channels)
         counts = [chunks(whole.count, size) if whole.size > size else 1 for whole, _, size in cuts]
         # Only the count of the outermost axis can vary without a division by a variable.
         outer = next((axis for axis, trips in enumerate(dot.trips) if trips > 1), 0)
@@ -122,8 +124,7 @@ class DotSelector:
     def sum_piece(self, places: Places, ranges: tuple[Range, Range, Range]) -> Piece:
         """Leaves its sums in L0C."""
         dot, writer, size = self.dot, self.writer, self.dot.blocking.chunk
-        m = writer.let("m", ranges[0].count * ranges[1].count)
-        piece = Piece(*ranges, m, writer.let("m_padded", padded(m)))
+        piece = self._piece(ranges)
         left, right = self._left_block(places, piece), self._right_block(places, piece.columns)
         writer.emit(Comment(str(dot.result.base.origin)))
         if not self.bias_stays:
@@ -132,14 +133,15 @@ class DotSelector:
         with writer.loop("chunk", 1 if most == 1 else chunks(dot.channels.count, size), most) as chunk:
             channels = dot.channels.piece(writer.let, ("channel", "channels"), chunk, size)
             terms = self._terms(channels)
-            left.to_l1(channels)
+            if not dot.keeps_left:
+                left.to_l1(channels)
             if not self.right_stays:
                 right.to_l1(terms)
             self._sum_chunk(piece, left, right, terms)
         return piece
 
     def store_piece(self, places: Places, piece: Piece) -> None:
-        result, n = self.dot.result, piece.columns.count
+        result, n = self.dot.result, self._strips(piece.columns)
         if self.landing:
             self.landing.fill(self.writer, places[result.base], self.sums, piece.m, n, piece.padded_m)
             return
@@ -147,6 +149,18 @@ class DotSelector:
         destination = places[result.base][result.offset + pixel + piece.columns.start]
         unit_flag = UNIT_FLIP if self.interlocks else 0
         self.writer.emit(Fixpipe(destination, self.sums, n, piece.m, piece.padded_m, result.pitch, unit_flag))
+
+    def _piece(self, ranges: tuple[Range, Range, Range]) -> Piece:
+        m = self.writer.let("m", ranges[0].count * ranges[1].count)
+        return Piece(*ranges, m, self.writer.let("m_padded", padded(m)))
+
+    def _strips(self, columns: Range) -> Expr:
+        """The columns in whole strips of 16."""
+        return (
+            columns.count
+            if columns.grain % FRACTAL_ROWS == 0
+            else self.writer.let("n_padded", padded(columns.count))
+        )
 
     def _terms(self, channels: Range) -> Range:
         left = self.dot.left
@@ -179,9 +193,10 @@ class DotSelector:
 
     def _right_block(self, places: Places, columns: Range) -> MatrixBlock:
         right = self.dot.right
-        route = Route(self.writer, self.arch, places[right.base], self.right_l1, self.right_l0)
+        table = places[right.pages.table] if right.pages else None
+        route = Route(self.writer, self.arch, places[right.base], self.right_l1, self.right_l0, table)
         return (FractalBlock if isinstance(right, Fractals) else MatrixBlock)(
-            route, right, columns, columns.count
+            route, right, columns, self._strips(columns)
         )
 
     def _load_bias(self, places: Places, columns: Range) -> None:

@@ -1,7 +1,7 @@
 """Elementwise ops: the schema's own call where the chip has it, and an exact substitute where not."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -30,11 +30,20 @@ from ascforge.ir.value import Value
 _SIGN_BIT = -(2**31)
 
 
-def apply(builder: VectorBuilder, node: Node, operands: list[Operand]) -> UbValue:
+def apply(
+    builder: VectorBuilder, node: Node, operands: list[Operand], spent: Sequence[UbValue] = ()
+) -> UbValue:
+    """Nothing reads the `spent` operands afterwards, so a single call may leave its result in one."""
     if not any(isinstance(operand, UbValue) for operand in operands):
         operands = [_in_buffer(builder, operands[0]), *operands[1:]]
-    refine = ops.lookup(node.op).refine
-    return _apply_steps(builder, refine, operands) if refine else _apply_call(builder, node, operands)
+    schema = ops.lookup(node.op)
+    if schema.refine:
+        return _apply_steps(builder, schema.refine, operands)
+    single = node.dtype is DType.F32 and schema.call in CALLS and schema.call != "Prelu"
+    builder.spent = list(spent) if single else []
+    result = _apply_call(builder, node, operands)
+    builder.spent = []
+    return result
 
 
 def _apply_steps(builder: VectorBuilder, compose: Callable[..., Value], operands: list[Operand]) -> UbValue:
@@ -128,7 +137,7 @@ def compute(builder: VectorBuilder, op: str, operands: list[Operand]) -> UbValue
 def _counted(builder: VectorBuilder, call: str, operands: list[Operand], role: str = "") -> UbValue:
     """The count form, for tensors that share a layout."""
     layout = joint_layout(*operands)
-    result = builder.new(operands[0].dtype, layout, role)
+    result = (builder.new if CALLS[call].scratch else builder.result)(operands[0].dtype, layout, role)
     sources = tuple(map(argument, operands))
     if CALLS[call].scratch:
         nbytes = CALLS[call].scratch * builder.writer.buffers[result.window.name].slot_bytes

@@ -83,7 +83,7 @@ def call_broadcasting(
         return expand(builder, value, layout) if narrow and hoisted else value
 
     operands = [ready(left), ready(right)]
-    result = builder.new(left.dtype, layout, role)
+    result = builder.result(left.dtype, layout, role)
     if all(isinstance(value, UbValue) and value.layout is layout for value in operands):
         windows = tuple(expand(builder, value, layout).window for value in operands)
         builder.emit(Elementwise(result.window, windows, name, builder.count(layout)))

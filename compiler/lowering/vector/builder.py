@@ -111,6 +111,8 @@ class VectorBuilder:
         self.root = self.scope = LoopBody()
         self.label = "tile"
         """What new buffers are named after."""
+        self.spent: list[UbValue] = []
+        """Operands that nothing reads after the op that is being selected, if that is a single call."""
         self.lent: set[str] = set()
         """Buffers that hold blocks.
 
@@ -173,6 +175,19 @@ class VectorBuilder:
         """Rounded up to whole repeats, which `Compare` always reads."""
         elements = round_up(elements, REPEAT_BYTES // dtype.size)
         return self.writer.buffer(f"{self.label} {role}", Memory.UB, dtype, elements)
+
+    def result(self, dtype: DType, layout: Layout, role: str = "") -> UbValue:
+        """In the place of a spent operand, if one suits."""
+        alike = (x for x in self.spent if (x.dtype, x.layout, x.scope) == (dtype, layout, self.scope))
+        spent = next(alike, None)
+        return self.overwrite(spent) if spent else self.new(dtype, layout, role)
+
+    def overwrite(self, value: UbValue) -> UbValue:
+        """Forgets the conversions and repeats that were made of a value, or that made it."""
+        cache = value.scope.cache
+        for key in [key for key in cache if isinstance(key, tuple) and value in (key[0], cache[key])]:
+            del cache[key]
+        return value
 
     def new(self, dtype: DType, layout: Layout, role: str = "") -> UbValue:
         if dtype is DType.BOOL:

@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ascforge.compiler.lowering.vector.arrange import copy, copy_window, expand, fill_window, iota
+from ascforge.compiler.lowering.vector.arrange import (
+    call_broadcasting,
+    copy,
+    copy_window,
+    expand,
+    fill_window,
+    iota,
+)
 from ascforge.compiler.lowering.vector.builder import (
     Bounds,
     Layout,
@@ -13,9 +20,11 @@ from ascforge.compiler.lowering.vector.builder import (
     joint_layout,
 )
 from ascforge.compiler.lowering.vector.logic import combine_bits, compare, select
+from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, chunks, less, maximum, minimum
 from ascforge.ir.isa.base import Scalar
+from ascforge.ir.isa.vector import Elementwise, Select
 from ascforge.ir.tile.nest import Guard, Guards
 
 
@@ -118,3 +127,57 @@ def _lanes_within(
 
     fixed = all(isinstance(bound, int) for _, bound in tests)
     return builder.once(builder.root if fixed else builder.scope, (span, along, layout), make, "lanes")
+
+
+def keep_band(builder: VectorBuilder, guard: Guard, value: UbValue, outside: Operand) -> None:
+    """In place, for a guard that runs across both axes of the tile. Most tiles lie wholly within it."""
+    tile, position = builder.tile, guard.position
+    strides = (position.stride(tile.rows), position.stride(tile.columns))
+    reaches = [stride * (size - 1) for stride, size in zip(strides, (tile.height, tile.width), strict=True)]
+    first = builder.writer.let("corner", builder.scope.evaluate(position))
+    lowest, highest = position.bounds(builder.extents)
+    if lowest < 0:
+        with builder.writer.when(less(first + sum(reach for reach in reaches if reach < 0), 0)):
+            _keep_where(builder, value, outside, strides, "GE", 0 - first)
+    if highest >= guard.extent:
+        with builder.writer.when(
+            less(guard.extent - 1, first + sum(reach for reach in reaches if reach > 0))
+        ):
+            _keep_where(builder, value, outside, strides, "LT", guard.extent - first)
+
+
+def clear_tail(builder: VectorBuilder, value: UbValue, columns: Expr, neutral: Scalar) -> None:
+    """In place. The lanes from `columns` on are junk to every other reader too."""
+    with builder.writer.when(less(columns, builder.tile.width)):
+        if columns != builder.tile.width:
+            _keep_where(builder, value, neutral, (0, 1), "LT", columns)
+
+
+def _keep_where(
+    builder: VectorBuilder, value: UbValue, outside: Operand, strides: tuple[int, int], mode: str, bound: Expr
+) -> None:
+    """Where `row * strides[0] + column * strides[1]` compares so with `bound`."""
+    if value.dtype is not DType.F32 or not isinstance(outside, Scalar):
+        raise PlanError("only f32 can be masked across both axes of a tile, and only by a number")
+    rows, columns = (
+        _ramp(builder, layout, by) for layout, by in zip((Layout.ROWS, Layout.COLUMNS), strides, strict=True)
+    )
+    bits = compare(
+        builder, mode, call_broadcasting(builder, "Add", rows, columns, "places"), Scalar(bound, DType.F32)
+    )
+    builder.emit(Select(value.window, (bits.window, value.window, outside), builder.count(Layout.FULL)))
+
+
+def _ramp(builder: VectorBuilder, layout: Layout, step: int) -> UbValue:
+    positions = iota(builder, DType.F32, layout)
+
+    def scale() -> UbValue:
+        result = builder.new(DType.F32, layout)
+        builder.emit(
+            Elementwise(
+                result.window, (positions.window, Scalar(step, DType.F32)), "Muls", builder.count(layout)
+            )
+        )
+        return result
+
+    return positions if step == 1 else builder.once(builder.root, ("ramp", layout, step), scale, "ramp")

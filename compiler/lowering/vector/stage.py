@@ -1,6 +1,6 @@
 """Walks the nest of a `Map`. Each term is computed in the outermost loop where it stands still."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ from ascforge.compiler.lowering.vector.builder import (
 )
 from ascforge.compiler.lowering.vector.convert import cast, to_f32, wrap
 from ascforge.compiler.lowering.vector.folds import fold_lanes, fold_rows, fold_windows
-from ascforge.compiler.lowering.vector.guards import Box, guarded_box, keep_box
+from ascforge.compiler.lowering.vector.guards import Box, clear_tail, guarded_box, keep_band, keep_box
 from ascforge.compiler.lowering.vector.logic import to_bits
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir import ops
@@ -72,6 +72,9 @@ class MapSelector:
                 term.operands
             ):
                 self.from_blocks.add(term)
+        self.unread = self.uses.copy()
+        self.holders: defaultdict[str, list[Term]] = defaultdict(list)
+        """For each buffer, the terms whose value it has held."""
         self.places: dict[Node, Window] = {}
         self.in_ub: Mapping[Node, UbBlock] = {}
 
@@ -171,9 +174,11 @@ class MapSelector:
         builder, values = self.builder, []
         for store in stores:
             value = expand(builder, self.value(store.term), builder.layout(store.address.axes))
-            values.append(copy(builder, value) if value.window.name in builder.lent else value)
+            elsewhere = value.window.name in builder.lent and value.window != self.places[store.node]
+            values.append(copy(builder, value) if elsewhere else value)
         for store, value in zip(stores, values, strict=True):
-            copy_window(builder, self.places[store.node], value.window, builder.count(value.layout))
+            if value.window != self.places[store.node]:
+                copy_window(builder, self.places[store.node], value.window, builder.count(value.layout))
 
     def _window(self, access: Load | Store) -> Window:
         """Where the access's address counts from."""
@@ -187,7 +192,41 @@ class MapSelector:
             return Scalar(np.asarray(term.value, term.dtype.numpy).item(), held_as(term.dtype))
         label = self.places[term.node].name if isinstance(term, Load) else self._label(term.node)
         home = self.builder.scope.home(term.axes | {_PIECE} if term in self.from_blocks else term.axes)
-        return self.builder.once(home, term, lambda: self._compute(term), label)
+        value = self.builder.once(home, term, lambda: self._compute(term), label)
+        self.holders[value.window.name].append(term)
+        return value
+
+    @property
+    def _works_in_place(self) -> bool:
+        """Where blocks take up UB.
+
+        Without inner loops each term is computed once, so its reads can be counted.
+        """
+        holds_blocks = any(block.strides is None for block in self.in_ub.values())
+        return holds_blocks and self.stage.trips.keys() <= self.stage.nest.parallel
+
+    def _spent(self, term: Term, operands: list[Operand]) -> list[UbValue]:
+        """The operands that this term is the last to read.
+
+        What is stored gets a buffer with slots of its own.
+        """
+        self.unread.subtract(term.operands)
+        stored = {store.node: store.term for store in self.stage.nest.stores}
+        if not self._works_in_place or any(
+            x is term and node not in self.in_ub for node, x in stored.items()
+        ):
+            return []
+        kept = {
+            self.places[x].name for x, block in self.in_ub.items() if not block.strides and x not in stored
+        }
+        return [
+            value
+            for value in operands
+            if isinstance(value, UbValue)
+            and value.scope is self.builder.scope
+            and value.window.name not in kept
+            and not any(self.unread[holder] for holder in self.holders[value.window.name])
+        ]
 
     def _label(self, node: Node) -> str:
         return self.names.get(node, node.op)
@@ -205,11 +244,19 @@ class MapSelector:
         if isinstance(term, Load):
             if block := self.in_ub.get(term.node):
                 return transfers.borrow(builder, term, self.places[term.node], block.elements, block.strides)
+            self.unread.subtract(term.operands)
             index = expand(builder, operands[0], joint_layout(*operands)) if operands else None
             return transfers.load(builder, term, self._window(term), index)
         self._announce(term.node)
+        spent = self._spent(term, operands)
         if not isinstance(term, Choose):
-            return apply(builder, term.node, operands)
+            return apply(builder, term.node, operands, spent)
+        if any(builder.layout(guard.position.axes) is Layout.FULL for guard in term.guards):
+            whole = expand(builder, operands[0], Layout.FULL)
+            result = builder.overwrite(whole) if whole in spent else copy(builder, whole)
+            for guard in term.guards:
+                keep_band(builder, guard, result, operands[1])
+            return result
         box = guarded_box(builder, term.guards)
         if term.dtype is DType.BOOL:
             inside, outside = (to_f32(builder, operand) for operand in operands)
@@ -260,4 +307,9 @@ class MapSelector:
         wide = value if neutral.dtype.is_integer else to_f32(builder, value)
         tails = {axis: Bounds(0, builder.valid(axis)) for axis in self.tile.spanned(term.over)}
         whole = expand(builder, wide, layout)
+        self.unread[source] -= 1
+        own = whole.scope is builder.scope and whole.window.name not in builder.lent
+        if self._works_in_place and own and layout is Layout.FULL and list(tails) == [self.tile.columns]:
+            clear_tail(builder, whole, tails[min(tails)].high, neutral)
+            return whole
         return keep_box(builder, Box(tails), whole, neutral, owned=whole is value and self._owns(source))

@@ -1,0 +1,342 @@
+"""Finds attention, however it is spelled, and makes it one op that never stores its scores."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import networkx as nx
+
+from ascforge.compiler.passes.hidden_keys import find_masks
+from ascforge.compiler.tiling.strided import resolve, view_chain
+from ascforge.ir import ops
+from ascforge.ir.builder import Builder, expanded, rewrite
+from ascforge.ir.dtypes import DType, Shape
+from ascforge.ir.expr import ceil_div
+from ascforge.ir.graph import Graph, Node, Origin
+from ascforge.ir.ops.attention import STATISTICS, Band, Blind, ScoreStep, normalise, part_length
+from ascforge.ir.target import KIB, Target
+from ascforge.ir.value import Value
+
+_LEAST_UB = 32 * KIB
+_MOST_DEPTH = 512
+_MOST_EXTRAS = 4
+"""Within these, the smallest blocks fit."""
+_SHORTEST_PART = 256
+_BLOCK_ROWS = 128
+
+
+@dataclass
+class _Match:
+    """From the first product to the node that gives the result."""
+
+    first: Node
+    scores: list[Node]
+    """The elementwise ops and reshapes between that product and the softmax."""
+    softmax: Node
+    second: Node
+    result: Node
+    blind: Blind
+    covered: list[Node] = field(default_factory=list)
+    """All of its nodes."""
+
+
+def form_attention(graph: Graph, target: Target, *, across_ops: bool = True) -> Graph:
+    """
+    %3 = matmul(%0, transpose(%1))
+    %4 = select(mask, mul(%3, 0.125), -inf)    ->    %6 = flash_attention(%0, %1, %2, 0.125, band=(None, 0))
+    %6 = matmul(softmax(%4), %2)
+
+    Where the target has no room for it, the op is spelled out again.
+    """
+    found = (_match(graph, node) for node in graph.nodes if node.op == "softmax")
+    matches = {
+        match.result: match
+        for match in filter(None, found)
+        if across_ops or match.first.origin is match.second.origin
+    }
+    new: dict[Node, Value] = {}
+
+    def form(builder: Builder, node: Node, operands: list[Value]) -> Value:
+        if node in matches:
+            with builder.at(_origin(matches[node])):
+                new[node] = _rewrite(matches[node], new)
+        elif node.op == "cached_attention":
+            new[node] = expanded(node, operands)
+        else:
+            new[node] = builder.replay(node, operands)
+        return new[node]
+
+    def fit(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
+        if node.op != "flash_attention":
+            return None
+        return (
+            _fit(operands, dict(node.attrs), target) if _has_room(node, target) else expanded(node, operands)
+        )
+
+    if not matches and not any(node.op in ("cached_attention", "flash_attention") for node in graph.nodes):
+        return graph
+    return rewrite(rewrite(graph, form), fit)
+
+
+def _origin(match: _Match) -> Origin:
+    at = match.covered.index(match.softmax)
+    before, after = ([node.origin for node in part] for part in (match.covered[:at], match.covered[at + 1 :]))
+    return match.softmax.origin.absorbing(before, after)
+
+
+# Matching
+
+
+def _match(graph: Graph, softmax: Node) -> _Match | None:
+    rank = softmax.type.rank
+    if rank < 2 or softmax.attrs["axes"] != (rank - 1,) or not softmax.type.size:
+        return None
+    scores, blind_rows = _without_blind_rows(softmax.inputs[0])
+    first = next((node for node in _score_like(scores) if node.op == "matmul"), None)
+    weights, blind, second = _to_second_product(graph, softmax)
+    if first is None or second is None:
+        return None
+    between = nx.descendants(graph.dag.subgraph(_score_like(scores)), first)
+    steps = list(nx.lexicographical_topological_sort(graph.dag.subgraph(between), graph.nodes.index))
+    result = second
+    if blind_rows:
+        result = graph.users(second)[0] if graph.users(second) else second
+        if (
+            result.op != "select"
+            or result.inputs[1].splat != 0
+            or result.inputs[::2] != (blind_rows[1], second)
+        ):
+            return None
+        blind = "zero"
+    covered = list(dict.fromkeys([first, *steps, *blind_rows, softmax, *weights, second, result]))
+    escapes = any(graph.is_output(x) or not set(graph.users(x)) <= set(covered) for x in covered[:-1])
+    operands = (*first.inputs, second.inputs[1])
+    suits = all(x.dtype.is_float and x.type.size for x in operands) and first.dtype.is_float
+    broadcasts = math.prod(second.shape[:-2]) != math.prod(softmax.shape[:-2])
+    # With one column the products are vector work.
+    if escapes or not suits or broadcasts or min(*first.inputs[1].shape[-2:], second.shape[-1]) == 1:
+        return None
+    if second.inputs[1] in covered or first.inputs[0].dtype is not second.inputs[1].dtype:
+        return None
+    return _Match(first, steps, softmax, second, result, blind, covered)
+
+
+def _without_blind_rows(scores: Node) -> tuple[Node, list[Node]]:
+    """Looks through `select(max(x) == -inf, 0, x)`, and gives its three nodes too."""
+    if scores.op == "select" and scores.inputs[1].splat == 0 and scores.inputs[0].op == "equal":
+        blind, _, x = scores.inputs
+        peak, least = blind.inputs
+        of_rows = peak.op == "reduce_max" and peak.attrs["axes"] == (x.type.rank - 1,)
+        if of_rows and peak.inputs[0] is x and least.splat == -math.inf:
+            return x, [peak, blind, scores]
+    return scores, []
+
+
+def _keeps_matrices(node: Node) -> bool:
+    return node.op == "reshape" and node.shape[-2:] == node.inputs[0].shape[-2:]
+
+
+def _score_like(scores: Node) -> list[Node]:
+    """The values of the same size from which the scores are computed element by element, the nearest
+    first."""
+    found = [scores]
+    for node in found:
+        schema = ops.lookup(node.op) if node.inputs else None
+        if schema and (_keeps_matrices(node) or (schema.kind is ops.Kind.ELEMENTWISE and not schema.expand)):
+            alike = (
+                x
+                for x in node.inputs
+                if x.type.size == scores.type.size and x.shape[-2:] == scores.shape[-2:]
+            )
+            found += [x for x in dict.fromkeys(alike) if x not in found]
+    return found
+
+
+def _to_second_product(graph: Graph, softmax: Node) -> tuple[list[Node], Blind, Node | None]:
+    """The casts, reshapes and guards against NaN that the weights pass through, and the matmul after them."""
+    passed: list[Node] = []
+    node, blind = softmax, False
+    while True:
+        users = sorted(graph.users(node), key=lambda user: user.op)
+        if [user.op for user in users] == ["isnan", "select"] and users[1].inputs[::2] == (users[0], node):
+            if users[1].inputs[1].splat != 0:
+                break
+            blind = True
+        elif len(users) != 1:
+            break
+        elif users[0].op == "matmul" and users[0].inputs[0] is node is not users[0].inputs[1]:
+            return passed, "guarded" if blind else "nan", users[0]
+        elif not (_keeps_matrices(users[0]) or (users[0].op == "cast" and users[0].dtype.is_float)):
+            break
+        passed += users
+        node = users[-1]
+    return passed, "nan", None
+
+
+# Rewriting
+
+
+def _rewrite(match: _Match, new: Mapping[Node, Value]) -> Value:
+    first, second = match.first, match.second
+    batch = max((node.shape[:-2] for node in (first, *match.scores, second)), key=len)
+
+    def aligned(x: Value, user: Node) -> Value:
+        if x.type.size == 1:
+            return x.reshape(())
+        x = x.with_rank(user.type.rank)
+        if user.shape[:-2] == batch:
+            return x
+        if math.prod(x.shape[:-2]) == 1:
+            return x.reshape((*(1,) * len(batch), *x.shape[-2:]))
+        return x.broadcast((*user.shape[:-2], *x.shape[-2:])).reshape((*batch, *x.shape[-2:]))
+
+    (q, q_scale), (k, k_scale) = (_unscaled(new[operand]) for operand in first.inputs)
+    band, needless = _find_band(match)
+    extras: dict[tuple[Node, Shape], Value] = {}
+    for node in match.scores:
+        outside = (
+            [] if node in needless else [x for x in node.inputs if x is not first and x not in match.scores]
+        )
+        extras |= {(x, node.shape): aligned(new[x], node) for x in outside}
+    numbers = {key: number for number, key in enumerate(extras, 1)}
+    given, places, products = list(extras.values()), {first: 0}, first.dtype
+    steps: list[ScoreStep] = []
+    if (scale := q_scale * k_scale) != 1:
+        given.append(q.builder.const(scale, DType.F32))
+        steps.append(ScoreStep("mul", (0, len(given))))
+        if products is not DType.F32:
+            steps.append(ScoreStep("cast", (len(given) + 1,), (("dtype", products),)))
+        places[first], products = len(given) + len(steps), DType.F32
+    for node in match.scores:
+        if node in needless or node.op == "reshape":
+            places[node] = next(places[x] for x in node.inputs if x in places)
+            continue
+        sources = tuple(places[x] if x in places else numbers[x, node.shape] for x in node.inputs)
+        steps.append(ScoreStep(node.op, sources, tuple(sorted(node.attrs.items()))))
+        places[node] = len(given) + len(steps)
+    k = k.move_axis(k.rank - 1, k.rank - 2)
+    operands = [aligned(q, first), aligned(k, first), aligned(new[second.inputs[1]], second), *given]
+    attrs = {"products": products, "steps": tuple(steps), "blind": match.blind, "dtype": second.dtype}
+    return operands[0].op("flash_attention", *operands[1:], **attrs, band=band).reshape(match.result.shape)
+
+
+def _unscaled(x: Value) -> tuple[Value, float]:
+    """Exporters scale both the queries and the keys, which would take a copy of each."""
+    base, *views = view_chain(x.node)
+    factors = (
+        [(a, b.splat) for a, b in (base.inputs, base.inputs[::-1]) if b.splat] if base.op == "mul" else []
+    )
+    if not factors or factors[0][0].shape != base.shape or not 1e-4 < abs(factors[0][1]) <= 1:
+        return x, 1
+    result = Value(x.builder, factors[0][0])
+    for view in views:
+        result = x.builder.replay(view, [result])
+    return result, factors[0][1]
+
+
+def _find_band(match: _Match) -> tuple[Band, set[Node]]:
+    """The keys that no mask is known to hide, and the steps that do no more than hide the others."""
+    inside, needless = {match.first, *match.scores}, set()
+    shape = (match.first.shape[-2], match.first.shape[-1])
+    varying = [x for node in match.scores for x in node.inputs if x not in inside and x.splat is None]
+    low, high = -math.inf, math.inf
+    for node, mask, hides_where_true in _masking_steps(match) if shape[0] > 1 else ():
+        if hides_where_true:
+            if not mask.is_constant:
+                continue
+            mask = (~Builder().const(mask.data)).node
+        finite = len(varying) == 1
+        for found in find_masks(mask, shape, additive=node.op == "add", finite=finite):
+            low = max(low, -math.inf if found.band[0] is None else found.band[0])
+            high = min(high, math.inf if found.band[1] is None else found.band[1])
+            needless |= {node} if found.is_band else set()
+    return (None if low == -math.inf else int(low), None if high == math.inf else int(high)), needless
+
+
+def _masking_steps(match: _Match) -> Iterator[tuple[Node, Node, bool]]:
+    """Back from the softmax, for as long as a score of -inf stays -inf: each step that may hide keys."""
+    inside = {match.first, *match.scores}
+    node = match.scores[-1] if match.scores else match.first
+    while node is not match.first:
+        scores, *others = sorted(node.inputs, key=lambda x: x not in inside)
+        if not inside.isdisjoint(others):
+            return
+        if node.op == "add":
+            yield node, others[0], False
+        elif node.op == "select" and scores is not node.inputs[0] and others[1].splat == -math.inf:
+            yield node, others[0], scores is node.inputs[2]
+        elif node.op in ("mul", "div"):
+            if not 0 < (others[0].splat or 0) < math.inf or (node.op == "div" and scores is node.inputs[1]):
+                return
+        elif node.op != "reshape" and not (node.op == "cast" and scores.dtype.is_float):
+            return
+        node = scores
+
+
+# Fitting the op to the target
+
+
+def _has_room(node: Node, target: Target) -> bool:
+    q, _, v, *extras = node.inputs
+    streamed = [x for x in extras if x.type.size > 1]
+    # The kernel holds what it loads of these as tiles, which the narrow integers never are.
+    plain = all(x.dtype.size != 2 or x.dtype.is_float for x in extras)
+    fits = max(q.shape[-1], v.shape[-1]) <= _MOST_DEPTH and len(streamed) <= _MOST_EXTRAS
+    return fits and plain and target.vector_cores > 1 and target.ub_bytes >= _LEAST_UB
+
+
+def _fit(operands: list[Value], attrs: dict[str, Any], target: Target) -> Value:
+    """Lets grouped heads read their keys in place, and gives the cores enough to share."""
+    q, k, v = operands[:3]
+    shape = (*(max(x.shape[axis] for x in operands if x.rank == q.rank) for axis in range(q.rank - 2)),)
+    paged = attrs.get("table") is not None
+    if paged:
+        shape = (q.shape[0], *shape[1:])
+    result_shape = (*shape, q.shape[-2], v.shape[-1])
+    table = operands[3 + attrs["table"]] if paged else None
+
+    def each(change: Any) -> None:
+        operands[:] = [x if x is table or x.rank == 0 else change(x) for x in operands]
+
+    if shape and None in (resolve(k.node), resolve(v.node)):
+        heads = shape[-1]
+        for group in (size for size in range(2, heads) if heads % size == 0):
+            if all(resolve(_split_heads(x, group).node) for x in (k, v)):
+                each(lambda x, group=group: _split_heads(x, group))
+                shape = (*shape[:-1], heads // group, group)
+                break
+    last = len(shape) - 1
+    shares_keys = shape and shape[-1] > 1 and all(_is_shared(x, last) for x in operands[1:3])
+    if q.shape[-2] == 1 and shares_keys and not (paged and last == 0):
+        # With one query a head, the heads of a group can be the rows of one product.
+        k, v = (x.slice(last, 0, 1) for x in operands[1:3])
+        each(lambda x: x.move_axis(last, last + 1))
+        operands[1:3], shape = (k, v), (*shape[:-1], 1)
+    keys = operands[2].shape[-2] * (table.shape[1] if table else 1)
+    points = math.prod(shape) * ceil_div(operands[0].shape[-2], _BLOCK_ROWS)
+    parts = min(target.cube_cores // points, keys // _SHORTEST_PART)
+    if parts < 2 or attrs.get("band", (None, None)) != (None, None):
+        return operands[0].op("flash_attention", *operands[1:], **attrs).reshape(result_shape)
+    parts = ceil_div(keys, part_length(keys, parts))
+    shares = operands[0].op("flash_attention", *operands[1:], **attrs, parts=parts)
+    return _join_parts(shares, attrs["blind"]).cast(attrs["dtype"]).reshape(result_shape)
+
+
+def _split_heads(x: Value, group: int) -> Value:
+    *outer, heads, rows, columns = x.shape
+    return x.reshape((*outer, *((heads // group, group) if heads > 1 else (1, 1)), rows, columns))
+
+
+def _is_shared(x: Value, axis: int) -> bool:
+    strided = resolve(x.node)
+    return x.shape[axis] == 1 or (strided is not None and strided.strides[axis] == 0)
+
+
+def _join_parts(shares: Value, blind: Blind) -> Value:
+    last, depth = shares.rank - 1, shares.shape[-1] - STATISTICS
+    sums, peak, total = (shares.slice(last, *part) for part in ((0, depth), (depth, 1), (depth + 1, 1)))
+    weights = (peak - peak.reduce("max", [last - 2])).op("exp")
+    return normalise(
+        (sums * weights).reduce("sum", [last - 2]), (total * weights).reduce("sum", [last - 2]), blind
+    )

@@ -1,0 +1,287 @@
+"""The tile program of attention: a loop over blocks of keys, with an online softmax between two products.
+
+for each block of keys, carrying peak, total and sums:
+    scores              = dot queries, keys
+    weights, peak, ...  = map scores
+    part                = dot weights, values
+    sums, total         = map sums * rescale + part, ...
+store sums / total
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product as combinations
+
+from ascforge.compiler.lowering.landing import find_landing
+from ascforge.compiler.tiling.blocking import fill_tile, without_lone_tail
+from ascforge.compiler.tiling.chain import IndexWriter
+from ascforge.compiler.tiling.estimate import estimate_us
+from ascforge.compiler.tiling.inline import inline
+from ascforge.compiler.tiling.online_softmax import BATCH, DEPTH, KEY, LENGTH, PART, ROW, OnlineSoftmax
+from ascforge.compiler.tiling.plan import PlanError, Tiling, Work
+from ascforge.compiler.tiling.product import BatchAxis, Product
+from ascforge.compiler.tiling.regions import with_coordinates
+from ascforge.compiler.tiling.strided import Strided
+from ascforge.ir.affine import Affine
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.expr import Expr, Var, ceil_div, chunks, equal, less, maximum, minimum, round_up
+from ascforge.ir.graph import Node
+from ascforge.ir.isa.cube import FRACTAL_ROWS
+from ascforge.ir.ops.attention import part_length
+from ascforge.ir.target import MAX_REPEATS, Arch, Memory, Target
+from ascforge.ir.tile.dot import Blocking, Dot, Matrix, Pages, Rows
+from ascforge.ir.tile.map import MAX_GAP_BYTES, Map, Tile, lanes
+from ascforge.ir.tile.program import POINT, For, Grid, Read, Statement, TileProgram
+from ascforge.ir.tile.ranges import Range, unravel
+
+_TRIP = Var("key_block")
+_ROW_SIZES = (256, 128, 64, 32, 16)
+_KEY_SIZES = (1024, 512, 256, 128, 64, 32, 16)
+_FEWEST_PAIRED = 4
+_WEIGHED = 3
+"""How many sizes are tried along each of the two."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Work):
+    op: OnlineSoftmax
+
+    @staticmethod
+    def of(groups: Sequence[Sequence[Node]], writes: Sequence[Node]) -> "Attention":
+        """The first group ends in the op. A second one is vector work on its result."""
+        node = groups[0][-1]
+        if len(groups) == 1:
+            return Attention(OnlineSoftmax(node))
+        if node.attrs.get("parts", 1) > 1:
+            raise PlanError("the parts of the keys are on different cores")
+        nest = with_coordinates(inline({*groups[1], node}, writes), node, node.shape)
+        axes = [
+            x.terms[0][0] for x in nest.coordinates if len(x.terms) == 1 and x == Affine.axis(x.terms[0][0])
+        ]
+        walks_once = [nest.extents[axis] for axis in axes] == [n for n in node.shape if n > 1]
+        if not walks_once or nest.parallel != set(axes) or len(nest.extents) > len(axes) or nest.guards:
+            raise PlanError("the vector work does not take attention's result element by element")
+        gaps = (store.address.stride(axis) * store.node.dtype.size for store in nest.stores for axis in axes)
+        if any(store.address.stride(axes[-1]) != 1 for store in nest.stores) or max(gaps) > MAX_GAP_BYTES:
+            raise PlanError("the vector work would store attention's rows across, and not along")
+        return Attention(OnlineSoftmax(node, nest))
+
+    @property
+    def space(self) -> Shape:
+        return math.prod(self.op.batch) * self.op.queries, self.op.keys
+
+    def tile(self, tiling: Tiling) -> Shape:
+        return tiling.block
+
+    @property
+    def names(self) -> Mapping[Node, str]:
+        return {node: name for name, node in self.op.blocks.items()}
+
+    # The program
+
+    def _keys_seen(self, rows: Range, length: Expr, part: Expr, size: int) -> tuple[Expr, Expr]:
+        """The first key that some rows may see, which starts a block, and how many keys follow it."""
+        low, high = self.op.band
+        first: Expr = 0 if low is None else maximum(rows.start + low, 0) // size * size
+        end, shift = length, self._shift(length)
+        if high is not None:
+            end = minimum(chunks(maximum(rows.start + rows.count + shift + high, 0), size) * size, end)
+        if self.op.parts > 1:
+            share = part_length(self.op.keys, self.op.parts)
+            first, end = part * share, minimum((part + 1) * share, end)
+        return first, maximum(end - first, 0) if first != 0 else end
+
+    def _trips(self, block: Expr, tiling: Tiling) -> Expr:
+        """For one block of rows, when every key is there."""
+        rows = Range.whole(self.op.queries).piece(lambda _, x: x, ("", ""), block, tiling.block[0])
+        return chunks(self._keys_seen(rows, self.op.keys, 0, tiling.block[1])[1], tiling.block[1])
+
+    def program(self, tiling: Tiling) -> TileProgram:
+        """Under a causal mask, a point takes a short row of blocks and a long one, so that all are equal."""
+        index, (height, width), lengths = IndexWriter(), tiling.block, self.op.extra("lengths")
+        counts = [
+            x
+            for n in range(ceil_div(self.op.queries, height))
+            if isinstance(x := self._trips(n, tiling), int)
+        ]
+        paired = lengths is None and len(counts) >= _FEWEST_PAIRED and 0 < min(counts) < max(counts)
+        grid = (*self.op.batch, self.op.parts, ceil_div(len(counts), 2) if paired else len(counts))
+        names = [*("head" if axis else "batch" for axis in range(len(self.op.batch))), "part", "row_block"]
+        *numbers, part, block = map(index.let, names, unravel(POINT, grid))
+        length: Expr = self.op.keys
+        if lengths:
+            given = Var("given_length")
+            index.lets.append(Read(given, lengths.base, _offset(lengths, numbers), self.op.keys))
+            length = index.let("length", maximum(minimum(given, self.op.keys), 0))
+        trip: Expr = _TRIP if max(counts) > 1 else 0
+        if paired:
+            other = index.let("other_block", len(counts) - 1 - block)
+            shorter = index.let("first_trips", self._trips(block, tiling))
+            count = index.let("key_blocks", shorter + self._trips(other, tiling) * less(block, other))
+            counts = [counts[n] + counts[-1 - n] * (2 * n + 1 < len(counts)) for n in range(grid[-1])]
+            outer = len(index.lets)
+            second = index.let("second", less(shorter - 1, _TRIP))
+            block = index.let("own_block", block + second * (other - block))
+            trip = index.let("trip", _TRIP - second * shorter)
+        rows = index.cut(self.op.queries, height, block, "row")
+        first, seen = map(index.let, ("first_key", "seen"), self._keys_seen(rows, length, part, width))
+        if not paired:
+            count, outer = index.let("key_blocks", chunks(seen, width)), len(index.lets)
+        keys = Range(index.let("key", first + trip * width), width, width, width)
+        if lengths or not self._blocks_are_whole(width):
+            keys = Range(keys.start, index.let("keys", minimum(seen - trip * width, width)), width)
+        ranges = {ROW: rows, KEY: keys, LENGTH: Range.at(length), PART: Range.at(part)}
+        ranges |= {BATCH + axis: Range.at(number) for axis, number in enumerate(numbers)}
+        stages = self._stages(tiling, ranges, numbers, self._up_to_diagonal(index, rows, keys, length))
+        most, final = max(*counts, 1), self._final(tiling, ranges)
+        uniform = not lengths and self.op.parts == 1 and min(counts) == most
+        loop = For(_TRIP, most if uniform else count, most, (*index.lets[outer:], *stages), self.op.carried)
+        body: tuple[Statement, ...] = (loop, final)
+        if paired:
+            last = replace(final, condition=equal(trip + 1, chunks(seen, width)))
+            body = (replace(loop, body=(*loop.body, last), restarts=equal(trip, 0)),)
+        blocks = {self.op.blocks[name]: shape for name, shape in self.op.block_shapes(height, width).items()}
+        return TileProgram(Grid.dealt(math.prod(grid), tiling.cores), (*index.lets[:outer], *body), blocks)
+
+    def _up_to_diagonal(self, index: IndexWriter, rows: Range, keys: Range, length: Expr) -> Range:
+        """The cube leaves out the keys that none of the rows sees.
+
+        The softmax masks what lies in their place.
+        """
+        if (high := self.op.band[1]) is None:
+            return keys
+        ahead = rows.start + rows.count + self._shift(length) + high - keys.start
+        return Range(keys.start, index.let("live_keys", minimum(keys.count, ahead)), keys.size)
+
+    def _shift(self, length: Expr) -> Expr:
+        return 0 if self.op.extra("lengths") is None else length - self.op.queries
+
+    def _blocks_are_whole(self, width: int) -> bool:
+        return self.op.keys % width == 0 and (
+            self.op.parts == 1 or part_length(self.op.keys, self.op.parts) % width == 0
+        )
+
+    def _matrices(self, numbers: Sequence[Expr]) -> tuple[Matrix, Matrix, Matrix]:
+        """The queries, the keys and the values of one head."""
+        table, matrices = self.op.extra("table"), []
+        for position, view in enumerate(self.op.views[:3]):
+            pitch = view.strides[-2] if view.shape[-2] > 1 else view.shape[-1]
+            matrix = Matrix(view.base, _offset(view, numbers), pitch, k_contiguous=position < 2)
+            if table and position:
+                pages = Pages(
+                    table.base, _offset(table, numbers[:1]), table.strides[1], view.shape[-2], view.strides[0]
+                )
+                matrix = replace(matrix, offset=_offset(view, [0, *numbers[1:]]), pages=pages)
+            matrices.append(matrix)
+        return matrices[0], matrices[1], matrices[2]
+
+    def _stages(
+        self, tiling: Tiling, ranges: Mapping[int, Range], numbers: Sequence[Expr], keys: Range
+    ) -> list[Dot | Map]:
+        (q, k, v), rows, blocks = self._matrices(numbers), ranges[ROW], self.op.blocks
+        shapes = self.op.block_shapes(rows.size, keys.size)
+        pitch, part_pitch = shapes["scores"][1], shapes["part"][1]
+        origin = 0 - rows.start * pitch - keys.start
+        scores = Rows(blocks["scores"], origin, pitch)
+        weights = Matrix(blocks["weights"], origin, pitch, k_contiguous=True)
+        part = Rows(blocks["part"], 0 - rows.start * part_pitch, part_pitch)
+        softmax, update = self.op.softmax(pitch), self.op.update
+        return [
+            Dot(q, k, scores, rows, keys, Range.whole(self.op.views[0].shape[-1]), tiling.blockings[0]),
+            Map(softmax, tiling.tiles[0], {x: ranges[x] for x in softmax.extents}),
+            Dot(weights, v, part, rows, Range.whole(self.op.depth), keys, tiling.blockings[1]),
+            Map(update, tiling.tiles[1], {ROW: rows}),
+        ]
+
+    def _final(self, tiling: Tiling, ranges: Mapping[int, Range]) -> Map:
+        nest, axes = self.op.result
+        tile = replace(tiling.tiles[1], rows=axes[ROW], columns=axes[DEPTH])
+        return Map(nest, tile, {own: ranges[axis] for axis, own in axes.items() if axis != DEPTH})
+
+    # The search
+
+    def rank(self, target: Target, ub_bytes: int, *, thorough: bool) -> list[tuple[float, Tiling]]:
+        cores = min(target.cube_cores, target.vector_cores // 2)
+        share = part_length(self.op.keys, self.op.parts) if self.op.parts > 1 else self.op.keys
+        heights = dict.fromkeys(
+            without_lone_tail(self.op.queries, _piece(self.op.queries, most)) for most in _ROW_SIZES
+        )
+        widths = dict.fromkeys(_piece(share, most) for most in _KEY_SIZES)
+        blocks = sorted(combinations(heights, widths), key=lambda block: -math.prod(block))
+        fitting = [x for block in blocks if (x := self._tiling(block, cores, target, ub_bytes))]
+        if not fitting:
+            fitting = [x for block in blocks[-1:] if (x := self._tiling(block, cores, target, None))]
+        if not fitting:
+            raise PlanError("no block of this attention fits the cube's buffers")
+        ranked = [
+            timed
+            for tiling in fitting[: _WEIGHED**2 * (1 + thorough)]
+            for timed in self._timed(tiling, target)
+        ]
+        return sorted(ranked, key=lambda pair: pair[0])
+
+    def _timed(self, tiling: Tiling, target: Target) -> Iterator[tuple[float, Tiling]]:
+        """On fewer cores too, and on 950 with the products landing in UB."""
+        program = self.program(tiling)
+        grids = {program.grid, Grid.dealt(program.grid.points, ceil_div(program.grid.cores, 2))}
+        for grid in sorted(grids, key=lambda grid: -grid.cores):
+            yield estimate_us(replace(program, grid=grid), target), replace(tiling, cores=grid.cores)
+        landed = [x for x in (self.op.blocks["scores"], self.op.blocks["part"]) if find_landing(program, x)]
+        if target.arch is Arch.A950 and landed:
+            for slots in (2, 1):
+                held = sum(math.prod(program.blocks[x]) * x.dtype.size // 2 for x in landed) * slots
+                if self._ub_bytes(tiling.block, tiling.tiles[0].height) + held <= target.ub_bytes * 5 // 4:
+                    yield estimate_us(program, target, landed), replace(tiling, landing_slots=slots)
+
+    def _ub_bytes(self, block: Shape, height: int) -> int:
+        """The sums of one core's rows, and a piece: its copies in two slots, and what is computed from
+        them."""
+        copied = [self.op.blocks["scores"], self.op.blocks["weights"]]
+        copied += [x for x in self.op.node.inputs[3:] if x.type.rank > 1 and min(x.shape[-2:]) > 1]
+        narrow = sum(node.dtype.size < 4 for node in copied if node is not self.op.blocks["weights"])
+        each = 2 * sum(node.dtype.size for node in copied) + 4 * narrow + 4
+        return ceil_div(block[0], 2) * self.op.depth * 4 + height * max(block[1], self.op.depth) * each
+
+    def _tiling(self, block: Shape, cores: int, target: Target, ub_bytes: int | None) -> Tiling | None:
+        """With the tallest pieces that fit. Without a budget they have one row."""
+        rows, width = block
+        half = ceil_div(rows, 2)
+        heights = (ceil_div(half, turns) for turns in range(ceil_div(half, MAX_REPEATS), half + 1))
+        height = next(
+            (h for h in heights if h == 1 or (ub_bytes and self._ub_bytes(block, h) <= ub_bytes)), 1
+        )
+        if ub_bytes and self._ub_bytes(block, height) > ub_bytes:
+            return None
+        q, k, v = self._matrices([0] * len(self.op.batch))
+        first = self._blocking(q, k, rows, width, self.op.views[0].shape[-1], target)
+        second = self._blocking(
+            replace(q, base=self.op.blocks["weights"]), v, rows, self.op.depth, width, target
+        )
+        if first is None or second is None:
+            return None
+        step = max(map(lanes, (self.op.softmax(FRACTAL_ROWS), self.op.update, self.op.result[0])))
+        step = max(step, FRACTAL_ROWS)
+        tiles = (Tile(ROW, KEY, height, width, step), Tile(ROW, DEPTH, height, self.op.depth, step))
+        return Tiling(cores, tiles, (first, second), block)
+
+    def _blocking(
+        self, a: Matrix, b: Matrix, rows: int, columns: int, terms: int, target: Target
+    ) -> Blocking | None:
+        """All the rows, and as many columns as leave room in L0C for a second piece."""
+        columns = round_up(columns, FRACTAL_ROWS)
+        most = min(target.capacity(Memory.L0C) // 8 // round_up(rows, FRACTAL_ROWS), 256)
+        alone = Product(self.op.node, a, b, None, (BatchAxis(2, 1, 1),), 1, rows, 1, columns, terms)
+        piece = _piece(columns, most // FRACTAL_ROWS * FRACTAL_ROWS)
+        return fill_tile(alone, 1, rows, piece, target, l1_share=3 / 4)
+
+
+def _piece(extent: int, most: int) -> int:
+    """Near-equal pieces of at most `most`, in whole fractals if there are several."""
+    return extent if extent <= most else round_up(ceil_div(extent, ceil_div(extent, most)), FRACTAL_ROWS)
+
+
+def _offset(view: Strided, numbers: Sequence[Expr]) -> Expr:
+    """Of the matrix at these places on the leading axes, which may broadcast."""
+    placed = zip(numbers, view.strides, view.shape, strict=False)
+    return sum((number * stride for number, stride, extent in placed if extent > 1), view.offset)

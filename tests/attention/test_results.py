@@ -1,0 +1,235 @@
+"""Attention in one kernel, against PyTorch in float64."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from host_tools import needs_compiler
+
+import ascforge as af
+from ascforge.testing import assert_matches
+
+torch = pytest.importorskip("torch")
+
+TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+TOLERANCES = {"f32": 3e-6, "f16": 2e-3, "bf16": 1.6e-2}
+"""Two roundings to the type, of the weights and of a result that lies within about -2 to 2."""
+both_chips = pytest.mark.parametrize("target", ["a2", "950pr"])
+
+
+def draw(dtype, batch, heads, key_heads, queries, keys, depth, value_depth=None):
+    rng = np.random.default_rng(keys)
+    shapes = [(heads, queries, depth), (key_heads, keys, depth), (key_heads, keys, value_depth or depth)]
+    return [rng.standard_normal((batch, *shape)).astype(TYPES[dtype]) for shape in shapes]
+
+
+def in_torch(q, k, v, mask=None, **options):
+    q, k, v = (torch.from_numpy(x.astype(np.float64)) for x in (q, k, v))
+    mask = None if mask is None else torch.from_numpy(mask if mask.dtype == bool else mask.astype(np.float64))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True, **options).numpy()
+
+
+def check(function, arrays, expected, dtype="f32", kernels=1, **options):
+    jitted = af.jit(function, **options)
+    program = jitted.compile(*arrays)
+    assert len(program.kernels) == kernels
+    assert "row_sum" in program.kernels[0].source
+    np.testing.assert_allclose(jitted(*arrays).astype(np.float64), expected, atol=TOLERANCES[dtype])
+    return program
+
+
+@both_chips
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [
+        ("f32", (2, 2, 2, 37, 53, 40)),
+        ("f16", (1, 4, 2, 131, 67, 64, 72)),
+        ("bf16", (1, 1, 1, 257, 211, 256)),
+        ("bf16", (1, 3, 1, 17, 1201, 80)),
+    ],
+    ids=str,
+)
+def test_prime_lengths(dtype, sizes, causal, target):
+    arrays = draw(dtype, *sizes)
+    expected = in_torch(*arrays, is_causal=causal)
+    check(
+        lambda q, k, v: af.attention(q, k, v, causal=causal), arrays, expected, dtype, target=target, cores=2
+    )
+
+
+@pytest.mark.parametrize("queries", [161, 224, 256])
+def test_a_causal_point_takes_a_short_row_of_blocks_and_a_long_one(queries):
+    arrays = draw("f32", 1, 2, 2, queries, queries, 128)
+    expected = in_torch(*arrays, is_causal=True)
+    program = check(
+        lambda q, k, v: af.attention(q, k, v, causal=True), arrays, expected, cores=2, ub_bytes=32768
+    )
+    assert "other_block" in program.kernels[0].source
+
+
+@needs_compiler
+@both_chips
+@pytest.mark.parametrize("dtype", TYPES)
+def test_the_source_runs_on_the_host(dtype, target):
+    arrays = draw(dtype, 1, 4, 2, 67, 131, 40)
+    expected = in_torch(*arrays, is_causal=True)
+    options = {"target": target, "backend": "host", "cores": 4, "ub_bytes": 32768}
+    check(lambda q, k, v: af.attention(q, k, v, causal=True), arrays, expected, dtype, **options)
+
+
+@both_chips
+@pytest.mark.parametrize("shape", [(2, 1, 1, 83), (2, 4, 29, 83), (29, 83)], ids=str)
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_query_that_sees_no_key_gets_zeros(additive, shape, target):
+    arrays = draw("f32", 2, 4, 2, 29, 83, 48)
+    seen = np.random.default_rng(0).random(shape) < 0.4
+    seen[0] = False
+    mask = (
+        np.where(seen, np.float32(0.5) * np.arange(83, dtype=np.float32) % 3, -np.inf) if additive else seen
+    )
+    check(af.attention, [*arrays, mask], in_torch(*arrays, mask), target=target)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, False])
+def test_a_constant_band_is_skipped_and_never_stored(hidden, tmp_path):
+    arrays = draw("f32", 1, 1, 1, 600, 600, 32)
+    ahead = np.arange(600) - np.arange(600)[:, None]
+    seen = (ahead > -70) & (ahead <= 3)
+    mask = seen if hidden is False else np.where(seen, np.float32(0), hidden).astype(np.float32)
+    options = {"cores": 2, "ub_bytes": 40960}
+    program = check(lambda q, k, v: af.attention(q, k, v, mask), arrays, in_torch(*arrays, seen), **options)
+    full = af.jit(af.attention, **options).compile(*arrays)
+    assert program.kernels[0].moved_bytes < full.kernels[0].moved_bytes / 2
+    program.save(tmp_path)
+    assert (tmp_path / "weights.bin").stat().st_size == 0
+
+
+def test_a_constant_mask_with_holes_is_still_applied():
+    arrays = draw("f32", 1, 2, 2, 90, 90, 32)
+    seen = np.tri(90, dtype=bool) & (np.arange(90) % 7 != 3)
+    check(lambda q, k, v: af.attention(q, k, v, seen), arrays, in_torch(*arrays, seen))
+
+
+@both_chips
+@pytest.mark.parametrize(("batch", "kernels"), [(12, 1), (1, 2)])
+def test_decode_splits_the_keys_only_if_cores_would_idle(batch, kernels, target):
+    arrays = draw("bf16", batch, 8, 2, 1, 1031, 64)
+    program = check(af.attention, arrays, in_torch(*arrays), "bf16", kernels, target=target)
+    assert program.kernels[0].tile[0] == 4  # the heads of a group are the rows of one product
+
+
+def cached(queries, lengths, page, causal, mask=None):
+    """The operands with junk wherever no key lies, and the right answer."""
+    batch, most = len(lengths), -(-max(lengths) // page) * page + page
+    q, k, v = draw("f32", batch, 4, 2, queries, most, 40)
+    key, length = np.arange(most), np.reshape(lengths, (-1, 1, 1, 1))
+    seen = key < length - (np.arange(queries)[::-1, None] if causal else 0)
+    expected = in_torch(q, k, v, seen if mask is None else seen & mask[..., :most])
+    k, v = (np.where(key[:, None] < length, x, np.float32("nan")) for x in (k, v))
+    return q, k, v, np.int32(lengths), expected
+
+
+def in_pages(k, v, lengths, page):
+    batch, heads, most, _ = k.shape
+    table = np.random.default_rng(1).permutation(batch * most // page).reshape(batch, -1).astype(np.int32)
+    caches = [x.reshape(batch, heads, -1, page, x.shape[-1]).swapaxes(1, 2) for x in (k, v)]
+    caches = [x.reshape(-1, *x.shape[2:])[table.ravel().argsort()] for x in caches]
+    return *caches, np.where(np.arange(0, most, page) < lengths[:, None], table, 10**9).astype(np.int32)
+
+
+@both_chips
+@pytest.mark.parametrize(
+    ("queries", "lengths", "kernels"), [(1, [0, 1, 97, 200], 1), (5, [3, 61, 149], 1), (1, [701], 2)]
+)
+def test_only_the_keys_within_a_length_are_read(queries, lengths, kernels, target):
+    *arrays, expected = cached(queries, lengths, 16, causal=True)
+    function = lambda q, k, v, n: af.attention(q, k, v, lengths=n, causal=True)  # noqa: E731
+    check(function, arrays, expected, kernels=kernels, target=target)
+
+
+@pytest.mark.parametrize(
+    ("target", "backend", "page", "queries", "lengths", "kernels"),
+    [
+        ("a2", "sim", 16, 1, [0, 1, 97, 200], 1),
+        ("950pr", "sim", 24, 3, [2, 61, 149], 1),
+        ("a2", "sim", 128, 1, [701], 2),
+        pytest.param("a2", "host", 16, 1, [5, 97], 1, marks=needs_compiler),
+        pytest.param("950pr", "host", 7, 2, [5, 97], 1, marks=needs_compiler),
+    ],
+)
+def test_only_the_pages_in_use_are_read(target, backend, page, queries, lengths, kernels):
+    q, k, v, lengths, expected = cached(queries, lengths, page, causal=True)
+    k, v, table = in_pages(k, v, lengths, page)
+
+    def decode(q, k, v, lengths, table):
+        return af.attention(q, k, v, causal=True, lengths=lengths, block_table=table)
+
+    check(decode, [q, k, v, lengths, table], expected, kernels=kernels, target=target, backend=backend)
+    inputs = {"q": q, "k": k, "v": v, "lengths": lengths, "table": table}
+    assert_matches(af.jit(decode, target=target).compile(**inputs), inputs)
+
+
+def test_a_mask_goes_with_lengths():
+    mask = np.random.default_rng(2).random((2, 4, 3, 64)) < 0.7
+    *arrays, expected = cached(3, [41, 9], 16, causal=False, mask=mask)
+    check(lambda q, k, v, n, m: af.attention(q, k, v, m, lengths=n), [*arrays, mask], expected)
+
+
+def test_a_page_beyond_the_cache_is_refused():
+    q, k, v, lengths, _ = cached(1, [20], 16, causal=False)
+    k, v, table = in_pages(k, v, lengths, 16)
+    table[0, 1] = len(k)
+    decode = af.jit(lambda q, k, v, n, t: af.attention(q, k, v, lengths=n, block_table=t))
+    with pytest.raises(af.AscforgeError, match=r"attention.*index"):
+        decode(q, k, v, lengths, table)
+
+
+def test_work_on_the_result_joins_the_kernel():
+    arrays = draw("f16", 2, 6, 2, 45, 45, 32)
+    expected = in_torch(*arrays).swapaxes(1, 2).reshape(2, 45, -1) / 2
+    check(
+        lambda q, k, v: af.attention(q, k, v).transpose(1, 2).reshape([2, 45, -1]) / 2,
+        arrays,
+        expected,
+        "f16",
+    )
+
+
+def test_without_room_it_is_spelled_out():
+    q, k, v, lengths, expected = cached(2, [20, 7], 16, causal=True)
+    jitted = af.jit(lambda q, k, v, n: af.attention(q, k, v, lengths=n, causal=True), ub_bytes=8192)
+    np.testing.assert_allclose(jitted(q, k, v, lengths), expected, atol=TOLERANCES["f32"])
+
+
+@pytest.mark.parametrize("with_lengths", [False, True])
+def test_gradients(with_lengths):
+    q, k, v = draw("f32", 2, 4, 2, 9, 13, 16)
+    lengths = np.int32([13, 5])
+    seen = np.arange(13) < lengths.reshape(2, 1, 1, 1)
+
+    def loss(q, k, v):
+        result = af.attention(q, k, v, lengths=lengths) if with_lengths else af.attention(q, k, v, seen)
+        return (result * result).sum()
+
+    leaves = [torch.from_numpy(x).double().requires_grad_() for x in (q, k, v)]
+    result = torch.nn.functional.scaled_dot_product_attention(
+        *leaves, torch.from_numpy(seen), enable_gqa=True
+    )
+    (result * result).sum().backward()
+    for ours, leaf in zip(af.grad(loss, (0, 1, 2))(q, k, v), leaves, strict=True):
+        np.testing.assert_allclose(ours, leaf.grad.numpy(), atol=5e-5)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "message"),
+    [
+        ((1, 3, 2, 4, 4, 8), {}, "3 heads of queries cannot share 2"),
+        ((1, 2, 2, 4, 4, 8), {"mask": np.ones((3, 4), bool)}, r"broadcast to \[1,2,4,4\]"),
+        ((2, 2, 2, 4, 4, 8), {"lengths": np.int32([1])}, "lengths is i32.1., and the batch is 2"),
+        ((1, 2, 2, 4, 4, 8), {"lengths": np.float32([1])}, "cast it to one of i32, i64"),
+        ((1, 2, 2, 4, 4, 8), {"block_table": np.int32([0])}, r"pass \[batch, pages\]"),
+    ],
+)
+def test_refusals(sizes, options, message):
+    with pytest.raises(af.AscforgeError, match=message):
+        af.jit(lambda q, k, v: af.attention(q, k, v, **options))(*draw("f32", *sizes))
