@@ -22,6 +22,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ascforge import AscforgeError, Program
+from ascforge.compiler.frontend.tracer.dtypes import as_array
+from ascforge.driver.backends import check_memory
 from ascforge.driver.load import load_model
 from ascforge.driver.options import Options
 from ascforge.driver.program import lower
@@ -116,8 +118,8 @@ def judge(cases, grad, backend):
 
     try:
         model = load_model(Cases(cases), Options(grad=grad), example_inputs=each("tensors"))
-        graph = model.graph
-        inputs = dict(zip(graph.inputs, (x.numpy() for x in each("tensors") + each("seeds")), strict=True))
+        check_memory(graph := model.graph)
+        inputs = dict(zip(graph.inputs, map(as_array, each("tensors") + each("seeds")), strict=True))
         if backend == "reference":
             outputs = run_graph(graph, inputs)
         else:

@@ -1,6 +1,7 @@
 """Loads a PyTorch model to suit the user's weights and data."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,12 +35,20 @@ _NAMES_SHOWN = 12
 
 def load_torch(source: Any, options: Options, hints: Hints, example_inputs: Sequence[Any] | None) -> Model:
     """A weight replaces the module's tensor of its name, or turns the input of its name into a constant."""
-    model, weights = capture(source, example_inputs), options.read_weights()
+    with torch.inference_mode(False):  # in which every gradient would be zero
+        return _load(capture(source, example_inputs), options, hints)
+
+
+def _load(model: CapturedModel, options: Options, hints: Hints) -> Model:
+    weights = options.read_weights()
+    for path in model.assigned:
+        advice = "register it as a buffer to make it state"
+        warnings.warn(f"{model.name}: every run starts from the same {path!r}; {advice}", stacklevel=2)
     inputs = {
         name: f"{t}{format_axes(axes)}" for name, (t, axes) in model.inputs.items() if name not in weights
     }
     options = hints.own_options(options, inputs, {axis for _, axes in model.inputs.values() for axis in axes})
-    data = hints.named_data(inputs, [*model.written, *options.state.values()])
+    data = hints.named_data(inputs, [*model.writes, *options.state.values()])
     notes: list[str] = []
     try:
         shapes = {**hints.input_shapes(model.inputs, {**data, **weights}), **options.shapes}
@@ -60,9 +69,9 @@ def load_torch(source: Any, options: Options, hints: Hints, example_inputs: Sequ
         {name: as_array(values[name]) for name in model.inputs if name not in graph.inputs},
         second_opinion=SecondOpinion("eager PyTorch", functools.partial(_run_eagerly, eager, values)),
         state=State(
-            {model.new_name(name): name for name in model.written},
-            {name: as_array(values[name]) for name in model.written if name in values},
-            frozenset(model.new_name(name) for name in model.written if model.is_statistic(name)),
+            {model.new_name(name): name for name in model.writes},
+            {name: as_array(values[name]) for name in model.writes if name in values},
+            frozenset(model.new_name(name) for name in model.writes if model.is_statistic(name)),
         ),
     )
 
@@ -103,7 +112,7 @@ def _import(
             return import_model(model, types, values)
         except DataDependentError as error:
             fixed = [name for name in error.inputs if name in data]
-            if not fixed or not set(fixed).isdisjoint(model.written):
+            if not fixed or not set(fixed).isdisjoint(model.writes):
                 raise
             values |= {name: to_torch(fit(name, data.pop(name), types[name], notes).copy()) for name in fixed}
             notes += [f"a shape depends on {name!r}, so its given value is compiled in" for name in fixed]
@@ -113,7 +122,7 @@ def _run_eagerly(
     eager: EagerModel, values: Mapping[str, torch.Tensor], inputs: Mapping[str, Array]
 ) -> dict[str, Array]:
     try:
-        with quietly():
+        with quietly(), torch.inference_mode(False):
             outputs = eager({**values, **{name: to_torch(array) for name, array in inputs.items()}})
     except Exception as error:
         raise refusal(error, "it raises on these inputs", "give others with --inputs") from None

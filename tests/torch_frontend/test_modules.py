@@ -37,7 +37,9 @@ def test_gradients_are_those_of_torchs_own_autograd():
 
     module = Module(forward, log_scale=nn.Parameter(torch.tensor(0.5)))
     x, seed = torch.tensor([[1.0, -2, 2], [0, 0, 0], [0.5, 0, 3]], requires_grad=True), torch.randn(5, 3, 3)
-    outputs = af.compile(module, example_inputs=[x], grad=True).run({"x": x, "grad_add_1": seed})
+    with torch.inference_mode():
+        program = af.compile(module, example_inputs=[x], grad=True)
+    outputs = program.run({"x": x, "grad_add_1": seed})
     assert not hasattr(module, "calls")
     module(x).backward(seed)
     assert list(outputs) == ["add_1", "grad_x", "grad_log_scale"]
@@ -90,6 +92,19 @@ def test_batch_norm_in_training_mode_uses_the_batch_and_keeps_its_averages(grad)
             assert_close(outputs["grad_x"], *torch.autograd.grad(y, x, seed))
     for name, buffer in module.named_buffers():
         assert_close(program.state[name], buffer)
+
+
+def test_writes_that_torch_does_not_declare():
+    def forward(m, x):
+        m.total = m.total + x
+        return m.norm(x + m.total)
+
+    module, x = Module(forward, norm=nn.InstanceNorm1d(3, track_running_stats=True)), torch.randn(2, 3, 4)
+    module.total = torch.ones(4)
+    with pytest.warns(UserWarning, match="every run starts from the same 'total'; register it as a buffer"):
+        program = af.compile(module, example_inputs=[x])
+    assert_close(program.run({"x": x}, "reference")["instance_norm"], module(x))
+    assert_close(program.state["norm.running_var"], module.norm.running_var)
 
 
 def test_the_edges_of_ops():

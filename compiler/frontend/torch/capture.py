@@ -2,6 +2,8 @@
 
 import functools
 import os
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,47 +28,36 @@ _WRITES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
 class CapturedModel:
     """Its tensors go by the user's names: an argument of `forward`, or a key of the `state_dict`."""
 
-    def __init__(self, name: str, exported: Any, module: torch.nn.Module | None) -> None:
+    def __init__(
+        self, name: str, exported: Any, module: torch.nn.Module | None, assigned: Sequence[str]
+    ) -> None:
         self.name = name
         self.exported = exported
         self.module = module
         """None if only the exported program is at hand."""
-        self.program = _without_writes(exported)
-        """The same, free of writes."""
+        self.assigned = [path for path in assigned if path in exported.constants]
+        """The plain attributes that `forward` reads and replaces. Unlike buffers, they cannot be state."""
+        named = _without_writes(exported)
+        self.outputs = _output_names(named.graph_signature)
+        """One for each leaf of what `forward` returns. None stands for one that is no tensor."""
+        self.program = _with_statistics(named)
+        """The exported program, free of writes."""
         signature = self.program.graph_signature
         stored = {**self.program.state_dict, **self.program.constants}
         self.weights = {spec.target: stored[spec.target] for spec in signature.input_specs if spec.target}
         self.first_names = _first_names(self.weights)
         """For each weight, the name that stands for all that are tied to it."""
         self.arguments = [spec.arg for spec in signature.input_specs if spec.kind is InputKind.USER_INPUT]
-        self.placeholders = {
-            self.first_names.get(spec.target, spec.target) if spec.target else spec.arg.name: spec
-            for spec in signature.input_specs
+        self.writes = {
+            self.first_names.get(spec.target, spec.target): index
+            for index, spec in enumerate(signature.output_specs)
+            if spec.kind.name in _WRITES
         }
-        self.written = list(
-            dict.fromkeys(
-                self.first_names.get(spec.target, spec.target)
-                for spec in signature.output_specs
-                if spec.kind.name in _WRITES
-            )
-        )
-        self.outputs = [
-            self.output_name(s) for s in signature.output_specs if s.kind is OutputKind.USER_OUTPUT
-        ]
-        """One for each leaf of what `forward` returns. None stands for one that is no tensor."""
-
-    def output_name(self, spec: Any) -> str | None:
-        if spec.kind.name in _WRITES:
-            return self.new_name(self.first_names.get(spec.target, spec.target))
-        if spec.kind is not OutputKind.USER_OUTPUT or isinstance(spec.arg, ConstantArgument):
-            return None
-        weights = {s.arg.name: s.target for s in self.program.graph_signature.input_specs if s.target}
-        return str(weights.get(spec.arg.name, spec.arg.name))
+        """For each tensor that `forward` writes, where its new value is among the program's results."""
 
     def new_name(self, written: str) -> str:
         """Of the output that has a written tensor's new value."""
-        name, taken = f"new_{written}", {spec.arg.name for spec in self.program.graph_signature.output_specs}
-        return f"{name}_" if name in taken else name
+        return f"new_{written}_" if f"new_{written}" in self.outputs else f"new_{written}"
 
     def is_statistic(self, name: str) -> bool:
         """Whether a weight is one of those in which a norm layer keeps its averages."""
@@ -113,10 +104,13 @@ class CapturedModel:
             for n in getattr(traced, "shape", ())
             if not isinstance(n, int) and not n.node.expr.is_number
         }
+        # Where a symbol is unbound, the user is asked for it alone, and not for what follows from it.
+        known = {axis: 1 for axis, size in sizes.items() if size.is_symbol} | lengths
         derived = {
-            axis: int(size.subs({symbol: lengths[str(symbol)] for symbol in size.free_symbols}))
+            axis: int(size.subs({symbol: known[str(symbol)] for symbol in size.free_symbols}))
             for axis, size in sizes.items()
-            if not size.is_symbol and all(str(symbol) in lengths for symbol in size.free_symbols)
+            if not size.is_symbol
+            and all(str(symbol) in (lengths if axis in lengths else known) for symbol in size.free_symbols)
         }
         for axis, length in lengths.items():
             if axis in sizes:
@@ -153,26 +147,41 @@ def _decompositions() -> dict[Any, Any]:
 
 
 def _without_writes(exported: Any) -> Any:
+    """Some of torch's decompositions fail in an export, and the importer can do without them."""
     try:
         return exported.run_decompositions(_decompositions())
-    except (
-        Exception
-    ):  # some of torch's decompositions fail in an export, and the importer can do without them
+    except Exception:
         graphs = [part.graph for part in exported.graph_module.modules() if hasattr(part, "graph")]
         return exported.run_decompositions({}) if any(map(has_writes, graphs)) else exported
+
+
+def _with_statistics(program: Any) -> Any:
+    """A whole instance norm hides that it writes its running statistics."""
+    op = torch.ops.aten.instance_norm.default
+    norms = program.graph.find_nodes(op="call_function", target=op)
+    if not any(running_mean and is_training for running_mean, _, is_training in (x.args[3:6] for x in norms)):
+        return program
+    return program.run_decompositions({op: torch.export.default_decompositions()[op]})
+
+
+def _output_names(signature: Any) -> list[str | None]:
+    weights = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target}
+    results = [spec.arg for spec in signature.output_specs if spec.kind is OutputKind.USER_OUTPUT]
+    return [None if isinstance(x, ConstantArgument) else weights.get(x.name, x.name) for x in results]
 
 
 def capture(model: Any, example_inputs: Sequence[Any] | None = None) -> CapturedModel:
     """`model` is a module with its `example_inputs`, an exported program, or the path of a .pt2 file."""
     is_file = isinstance(model, str | os.PathLike)
     name = os.path.basename(model) if is_file else type(model).__name__
-    with quietly():
+    with quietly(), warnings.catch_warnings(record=True, action="always") as caught:
         if is_file or isinstance(model, torch.export.ExportedProgram):
             exported, module = _load(os.fspath(model)) if is_file else model, None
         else:
             exported, module = _export(model, example_inputs, name), model
+        texts = " ".join(str(x.message) for x in caught if "assigned during export" in str(x.message))
         try:
-            return CapturedModel(name, exported, module)
+            return CapturedModel(name, exported, module, re.findall(r"self\.([\w.]+)", texts))
         except Exception as error:
             raise refusal(error, "torch cannot decompose it", "write it with other ops", name) from None
 

@@ -16,7 +16,8 @@ _OURS: dict[str, Callable[..., Any]] = {}
 
 def find_decomposition(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
     """Ours, or what eager PyTorch does for a composite op, or what torch's compilers do."""
-    composite = op.decompose if op._can_decompose() else None
+    is_composite = op._can_decompose() and not op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
+    composite = op.decompose if is_composite else None
     found: Callable[..., Any] | None = (
         find_by_op(_OURS, op) or composite or torch._decomp.decomposition_table.get(op)
     )

@@ -28,10 +28,10 @@ class EagerModel:
         leaves = {name: tensors[name].detach().requires_grad_() for name in self._differentiated}
         with torch.set_grad_enabled(bool(leaves)):
             given = {**tensors, **leaves}
-            given |= {name: given[name].clone() for name in model.written}
+            given |= {name: given[name].clone() for name in model.writes}
             outputs = self._forward(given)
             gradients = self._backward(outputs, tensors, leaves) if leaves else {}
-        return outputs | {model.new_name(name): given[name] for name in model.written} | gradients
+        return outputs | {model.new_name(name): given[name] for name in model.writes} | gradients
 
     def _forward(self, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """A buffer that the module replaces is replaced in `given`."""
@@ -44,7 +44,7 @@ class EagerModel:
         module = model.exported.module() if model.module is None else model.module
         with with_attributes(self._attributes):
             returned = torch.func.functional_call(module, weights, args, kwargs, tie_weights=False)
-        given |= {name: weights[name] for name in model.written if name in weights}
+        given |= {name: weights[name] for name in model.writes if name in weights}
         results = zip(model.outputs, pytree.tree_leaves(returned), strict=True)
         return {name: as_pairs(torch.as_tensor(x)) for name, x in results if name is not None}
 

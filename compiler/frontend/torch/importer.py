@@ -80,7 +80,8 @@ class AtenImporter:
 
     def apply(self, op: Any, args: Sequence[Any], kwargs: Any = None, results: Any = None) -> Any:
         """`results` are the metas of the op's results, if the caller has them."""
-        args, kwargs = tuple(args), dict(kwargs or {})
+        # Some decompositions change their lists, and those of fx are immutable.
+        args, kwargs = tuple(list(x) if isinstance(x, list) else x for x in args), dict(kwargs or {})
         if not isinstance(op, torch._ops.OpOverload):
             return control.apply(self, op, args, kwargs)
         if op in _SIZE_QUERIES:

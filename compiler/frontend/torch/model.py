@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from ascforge.compiler.frontend.torch.capture import CapturedModel
 from ascforge.compiler.frontend.torch.eager import EagerModel
@@ -33,9 +33,13 @@ def import_model(
     arguments = [_argument(builder, model, spec, tensors) for spec in signature.input_specs]
     with quietly():
         results = AtenImporter(builder).run(model.program.graph_module, arguments)
-    found = dict(zip(map(model.output_name, signature.output_specs), results, strict=True))
-    names = [*filter(None, model.outputs), *map(model.new_name, model.written)]
-    return finish(builder, {name: found[name] for name in names})
+    own = [
+        x
+        for x, spec in zip(results, signature.output_specs, strict=True)
+        if spec.kind is OutputKind.USER_OUTPUT
+    ]
+    outputs = {name: x for name, x in zip(model.outputs, own, strict=True) if name is not None}
+    return finish(builder, outputs | {model.new_name(name): results[at] for name, at in model.writes.items()})
 
 
 def _argument(builder: Builder, model: CapturedModel, spec: Any, tensors: Mapping[str, AtenTensor]) -> Any:
@@ -66,7 +70,7 @@ def _is_trained(model: CapturedModel, spec: Any) -> bool:
         return False
     weight = model.weights[spec.target]
     like_parameter = spec.persistent and weight.ndim and not model.is_statistic(spec.target)
-    unwritten = model.first_names[spec.target] not in model.written
+    unwritten = model.first_names[spec.target] not in model.writes
     return bool(
         weight.is_floating_point() and (spec.kind is InputKind.PARAMETER or (like_parameter and unwritten))
     )
@@ -110,7 +114,7 @@ def _sources(
     for name in dict.fromkeys([*model.inputs, *values]):
         with builder.at(Origin("", f"{model.name}: {name!r}")):
             known = AtenTensor.of(values[name], name) if name in values else None
-            if known is None or name in model.written:
+            if known is None or name in model.writes:
                 known = AtenTensor.of(builder.input(name, known.meta.type if known else types[name]))
         tensors[name] = replace(known, is_number=model.is_number(name))
     return tensors

@@ -24,7 +24,7 @@ def export_onnx(model: CapturedModel, values: Mapping[str, torch.Tensor]) -> onn
             "drop --against, to use eager PyTorch",
         )
         raise refusal(error, what, remedy, model.name) from None
-    graph, state = proto.graph, [name for name in model.written if name in model.weights]
+    graph, state = proto.graph, [name for name in model.writes if name in model.weights]
     for name in state:
         array = as_array(values[name])
         dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
@@ -35,8 +35,8 @@ def export_onnx(model: CapturedModel, values: Mapping[str, torch.Tensor]) -> onn
             graph.initializer.remove(tensor)
         elif not values[first].is_complex():
             tensor.CopyFrom(numpy_helper.from_array(as_array(values[first]), tensor.name))
-    for spec in model.program.graph_signature.output_specs:
-        if spec.target and (name := model.output_name(spec)):
-            graph.node.append(helper.make_node("Identity", [spec.arg.name], [name]))
-            graph.output.append(onnx.ValueInfoProto(name=name))
+    for name, at in model.writes.items():
+        made = model.program.graph_signature.output_specs[at].arg.name
+        graph.node.append(helper.make_node("Identity", [made], [model.new_name(name)]))
+        graph.output.append(onnx.ValueInfoProto(name=model.new_name(name)))
     return proto

@@ -1,11 +1,10 @@
 """Arithmetic, comparisons, logic and activations, with torch's promotion of types."""
 
-import math
 from typing import Any
 
 import torch
 
-from ascforge.compiler.frontend import angles
+from ascforge.compiler.frontend import angles, bits
 from ascforge.compiler.frontend.compositions import integer_power
 from ascforge.compiler.frontend.torch.call import AtenCall, converts
 from ascforge.compiler.frontend.torch.tensors import TensorMeta, graph_dtype
@@ -46,14 +45,19 @@ def sign(call: AtenCall, x: Value) -> Value:
     return x if x.dtype is DType.BOOL else x.op("isnan").select(0, x.op("sign"))
 
 
-def _is_negative(x: Value) -> Value:
-    """True of -0 too."""
-    return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
-
-
 @converts(*_with_prims("signbit"))
 def signbit(call: AtenCall, x: Value) -> Value:
-    return _is_negative(x)
+    return bits.sign_bit(x)
+
+
+@converts(*_with_prims("gcd"))
+def gcd(call: AtenCall, a: Value, b: Value) -> Value:
+    return bits.gcd(call.promoted(a), call.promoted(b))
+
+
+@converts("view.dtype", "prims.view_of_dtype")
+def bitcast(call: AtenCall, x: Value) -> Value:
+    return bits.bitcast(x, call.dtype)
 
 
 @converts(*_with_prims("acos", "asin", "atan"))
@@ -63,13 +67,7 @@ def inverse_angle(call: AtenCall, x: Value) -> Value:
 
 @converts(*_with_prims("atan2"))
 def atan2(call: AtenCall, y: Value, x: Value) -> Value:
-    y, x = call.wide(y), call.wide(x)
-    rise, run = y.op("abs"), x.op("abs")
-    # Two zeros and two infinities have angles of their own, where the slope would be NaN.
-    diagonal = rise.op("equal", run).select(rise.op("equal", 0).select(0, y.full(math.pi / 4)), 0)
-    acute = rise.op("equal", run).select(diagonal, angles.angle(rise, run))
-    size = _is_negative(x).select(math.pi - acute, acute)
-    return _is_negative(y).select(-size, size)
+    return angles.atan2(call.wide(y), call.wide(x))
 
 
 @converts("isnan")

@@ -103,9 +103,9 @@ def _varying(x: Value, rank: int) -> list[int]:
 
 
 @converts("masked_select")
-def masked_select(call: AtenCall, x: Value, mask: Value) -> Value:
-    """torch has no shape for it unless the mask is known."""
-    assert mask.constant is not None
+def masked_select(call: AtenCall, x: Value, mask: Value) -> Value | None:
+    if mask.constant is None:
+        return None
     shape = broadcast_shape([x.type, mask.type])
     return take(x.broadcast(shape).reshape([-1]), 0, np.flatnonzero(np.broadcast_to(mask.constant, shape)))
 
