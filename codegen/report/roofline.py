@@ -19,7 +19,7 @@ def count_operations(kernel: Kernel) -> dict[str, Any]:
     work = {node: count for node in kernel.reference.nodes if (count := _operations(node))}
     products = [node for node in work if ops.lookup(node.op).on_cube]
     widths = [operand.dtype.size for node in products or work for operand in node.inputs[:2]]
-    bits = 32 if max(widths, default=4) >= 4 else 16
+    bits = min(max(8 * max(widths, default=4), 8 if products else 16), 32)
     return {"count": sum(work.values()), "roof": f"{'cube' if products else 'vector'} {bits}-bit"}
 
 
@@ -40,6 +40,7 @@ def describe_roofs(target: Target) -> dict[str, Any]:
     return {
         "memory": {"HBM": round(chip.hbm_rate), "L2": round(chip.l2_rate)},
         "compute": {
+            "cube 8-bit": cube * 32,
             "cube 16-bit": cube * 16,
             "cube 32-bit": cube * chip.f32_depth,
             "vector 16-bit": vector // 2,

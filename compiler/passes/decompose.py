@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ascforge.compiler.integer_products import Codes, integer_matmul
 from ascforge.compiler.passes.convolutions import is_zero_border, lower_conv, takes_bias
 from ascforge.compiler.passes.matmuls import lower_matmul, multiplies_on_cube
 from ascforge.compiler.passes.products import channel_axis, is_product, per_channel
@@ -11,6 +12,7 @@ from ascforge.ir import ops
 from ascforge.ir.builder import Builder, expanded, rewrite
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops.cube import sum_dtype
 from ascforge.ir.value import Value
 
 MAX_CONCAT_PARTS = 8
@@ -39,6 +41,9 @@ def decompose(graph: Graph) -> Graph:
 def _is_compound(node: Node) -> bool:
     if node.op == "concat":
         return len(node.inputs) > MAX_CONCAT_PARTS
+    if node.op == "matmul":  # the cube takes no u8
+        a, b = (operand.type for operand in node.inputs)
+        return a.dtype is DType.U8 and multiplies_on_cube(a, b, node.dtype)
     schema = ops.lookup(node.op) if node.inputs else None
     return schema is not None and schema.expand is not None and not schema.tiled_whole
 
@@ -48,6 +53,8 @@ def _expand(builder: Builder, node: Node, operands: list[Value]) -> Value | None
         return None
     if node.op == "concat":
         return _concat_tree(operands, node.attrs["axis"])
+    if node.op == "matmul":
+        return integer_matmul(Codes.of(operands[0]), Codes.of(operands[1])).cast(node.dtype)
     return expanded(node, operands)
 
 
@@ -82,7 +89,7 @@ def _lower_products(graph: Graph) -> Graph:
 
 
 def _find_bias(graph: Graph, product: Node, builder: Builder) -> tuple[Node, Value] | tuple[None, None]:
-    """The add that the cube can do for nothing, and its constant as one f32 for each channel."""
+    """The add that the cube can do for nothing, and its constant as one number for each channel."""
     users = graph.users(product)
     if graph.is_output(product) or [user.op for user in users] != ["add"]:
         return None, None
@@ -95,7 +102,8 @@ def _find_bias(graph: Graph, product: Node, builder: Builder) -> tuple[Node, Val
     if numbers is None:
         return None, None
     with builder.at(add.origin):
-        return add, builder.label(builder.const(numbers, DType.F32), graph.names.get(constant, "bias"))
+        bias = builder.const(numbers, sum_dtype(product.dtype))
+        return add, builder.label(bias, graph.names.get(constant, "bias"))
 
 
 def _name_product(result: Value, name: str | None) -> None:

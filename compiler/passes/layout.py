@@ -190,6 +190,7 @@ _BY_OP: dict[str, Sinker] = {
     "gather": _gather,
     "reshape": _reshape,
     "cube_matmul": _matmul,
+    "cube_matmul_i8": _matmul,
 }
 
 

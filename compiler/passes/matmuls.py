@@ -1,5 +1,6 @@
 """Turns a matmul into primitives."""
 
+from ascforge.compiler.integer_products import BYTES
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.ops.cube import COLUMN_MULTIPLE
 from ascforge.ir.value import Value
@@ -7,7 +8,8 @@ from ascforge.ir.value import Value
 
 def multiplies_on_cube(a: TensorType, b: TensorType, dtype: DType) -> bool:
     """With one term to a sum or one column, the cube would only multiply padding."""
-    return a.dtype.is_float and dtype.is_float and min(b.shape[-2:]) > 1
+    bytes_in_i32 = a.dtype in BYTES and dtype.is_integer and dtype.size <= DType.I32.size
+    return (bytes_in_i32 or (a.dtype.is_float and dtype.is_float)) and min(b.shape[-2:]) > 1
 
 
 def lower_matmul(a: Value, b: Value, bias: Value | None, *, dtype: DType | None = None) -> Value:
@@ -34,8 +36,12 @@ def _for_summing(x: Value) -> Value:
 def cube_matmul(a: Value, b: Value, bias: Value | None, dtype: DType) -> Value:
     """Pads the columns with zeros, and slices them off the result again."""
     biases = [pad_to_multiple(bias, 0, COLUMN_MULTIPLE)] if bias else []
-    product = a.op("cube_matmul", pad_to_multiple(b, b.rank - 1, COLUMN_MULTIPLE), *biases, dtype=dtype)
-    return product.slice(product.rank - 1, 0, b.shape[-1])
+    if a.dtype is DType.I8:
+        rows = pad_to_multiple(b.move_axis(b.rank - 1, b.rank - 2), b.rank - 2, COLUMN_MULTIPLE)
+        product = a.op("cube_matmul_i8", rows, *biases)
+    else:
+        product = a.op("cube_matmul", pad_to_multiple(b, b.rank - 1, COLUMN_MULTIPLE), *biases, dtype=dtype)
+    return product.slice(product.rank - 1, 0, b.shape[-1]).cast(dtype)
 
 
 def pad_to_multiple(x: Value, axis: int, multiple: int) -> Value:

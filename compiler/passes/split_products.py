@@ -24,24 +24,28 @@ def split_products(graph: Graph, target: Target) -> Graph:
     """
 
     def split(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
-        parts = _best_parts(node, target) if node.op == "cube_matmul" else 1
+        parts = _best_parts(node, target)
         if parts == 1:
             return None
         a, b, *bias = operands
-        a = a.reshape((*a.shape[:-1], parts, -1)).move_axis(a.rank - 1, a.rank - 2)
-        b = b.reshape((*b.shape[:-2], parts, -1, b.shape[-1]))
+        a = _split_last(a, parts)
+        b = b.reshape((*b.shape[:-2], parts, -1, b.shape[-1])) if b.dtype.is_float else _split_last(b, parts)
         if not (can_read(node.op, 0, a.node) and can_read(node.op, 1, b.node)):
             return None
-        partial = a.op("cube_matmul", b, dtype=DType.F32)
+        partial = a.op(node.op, b, dtype=DType.F32) if a.dtype.is_float else a.op(node.op, b)
         total = partial.reduce("sum", [partial.rank - 3], keepdims=False)
         return sum(bias, total).cast(node.dtype)
 
     return rewrite(graph, split) if any(_counts(node, target) for node in graph.nodes) else graph
 
 
+def _split_last(x: Value, parts: int) -> Value:
+    return x.reshape((*x.shape[:-1], parts, -1)).move_axis(x.rank - 1, x.rank - 2)
+
+
 def _counts(node: Node, target: Target) -> list[int]:
     """The numbers of equal parts that are worth weighing."""
-    if node.op != "cube_matmul" or node.type.size >= target.cube_cores * _FULL_TILE:
+    if node.op not in ("cube_matmul", "cube_matmul_i8") or node.type.size >= target.cube_cores * _FULL_TILE:
         return []
     terms = node.inputs[0].shape[-1]
     most = min(terms // _SHORTEST_PART, 3 * target.cube_cores)

@@ -43,7 +43,7 @@ def _weights_stay(product: Product, columns: int, chunk: int) -> bool:
 def candidates(product: Product, target: Target) -> Iterator[Blocking]:
     """Every one fits. Larger tiles come first, and so win a tie."""
     widths = {_even_split(product.columns, most, FRACTAL_ROWS) for most in _COLUMNS}
-    for columns in sorted(widths.union(_divisors(product.columns, _COLUMNS[0])), reverse=True):
+    for columns in sorted(widths.union(_divisors(product.columns, _COLUMNS[0], FRACTAL_ROWS)), reverse=True):
         fullest = target.capacity(Memory.L0C) // sum_bytes(FRACTAL_ROWS, columns) * FRACTAL_ROWS
         others = product.groups * ceil_div(product.columns, columns) * product.images
         share = ceil_div(product.height * product.width, max(target.cube_cores // others, 1))
@@ -100,13 +100,13 @@ def fill_tile(
         if not chunk:
             return None
         chunk = _even_split(whole, chunk, unit)
-    step = _even_split(product.depth(chunk), step, FRACTAL_ROWS)
+    step = _even_split(product.depth(chunk), step, _step_unit(product))
     return Blocking(height, width, columns, chunk, step)
 
 
 def neighbours(product: Product, blocking: Blocking, target: Target) -> Iterator[Blocking]:
     """The same tile with other chunks and steps. Every one fits."""
-    unit = _chunk_unit(product)
+    unit, terms = _chunk_unit(product), _step_unit(product)
     deepest = _deepest_step(product, blocking.rows, blocking.columns, target)
     for scale in _CHUNK_SCALES:
         most = round_up(max(int(blocking.chunk * scale), 1), unit)
@@ -114,32 +114,32 @@ def neighbours(product: Product, blocking: Blocking, target: Target) -> Iterator
         if _fits_l1(
             product, blocking.height, blocking.width, blocking.columns, chunk, target.capacity(Memory.L1)
         ):
-            depth = round_up(product.depth(chunk), FRACTAL_ROWS)
-            for step in (_even_split(depth, deepest, FRACTAL_ROWS), _divisors(depth, deepest)[0]):
+            depth = round_up(product.depth(chunk), terms)
+            for step in (_even_split(depth, deepest, terms), _divisors(depth, deepest, terms)[0]):
                 yield replace(blocking, chunk=chunk, step=step)
 
 
-def _divisors(extent: int, most: int) -> list[int]:
-    """Those that are whole fractals, the largest first."""
-    return [size for size in range(most, 0, -FRACTAL_ROWS) if extent % size == 0]
+def _divisors(extent: int, most: int, unit: int) -> list[int]:
+    """Those that are multiples of `unit`, the largest first."""
+    return [size for size in range(most, 0, -unit) if extent % size == 0]
 
 
 def _last_rows(product: Product, height: int, width: int) -> int:
     return ((product.height - 1) % height + 1) * ((product.width - 1) % width + 1)
 
 
+def _step_unit(product: Product) -> int:
+    """The terms in a fractal, whether it is transposed or not."""
+    return max(FRACTAL_ROWS, block_elements(product.dtype))
+
+
 def _chunk_unit(product: Product) -> int:
-    return FRACTAL_ROWS if isinstance(product.a, Matrix) else block_elements(product.dtype)
+    return _step_unit(product) if isinstance(product.a, Matrix) else block_elements(product.dtype)
 
 
 def _deepest_step(product: Product, rows: int, columns: int, target: Target) -> int:
-    widest = max(round_up(rows, FRACTAL_ROWS), columns)
-    return (
-        target.capacity(Memory.L0A)
-        // (CUBE_SLOTS * widest * product.dtype.size)
-        // FRACTAL_ROWS
-        * FRACTAL_ROWS
-    )
+    widest, unit = max(round_up(rows, FRACTAL_ROWS), columns), _step_unit(product)
+    return target.capacity(Memory.L0A) // (CUBE_SLOTS * widest * product.dtype.size) // unit * unit
 
 
 def panels(product: Product, blocking: Blocking, target: Target) -> list[int]:

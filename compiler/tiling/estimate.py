@@ -202,7 +202,7 @@ def _dot_cycles(program: TileProgram, dot: Dot, target: Target) -> float:
     left, right = _fetch_cycles(dot, bus, trips * cores)
     fetch = left / (dot.pieces if dot.keeps_left else 1) + (0 if program.keeps_right(dot) else right)
     feed = depth * size * (rows / L0A_RATE + columns / chip.l0b_rate) + steps * 2 * L0_LOAD_FIXED
-    terms = chip.f32_depth if dot.dtype is DType.F32 else FRACTAL_ROWS
+    terms = chip.f32_depth if dot.dtype is DType.F32 else BLOCK_BYTES // size
     multiply = rows * columns * depth / FRACTAL_ROWS**2 / terms + steps * MMAD_FIXED
     result_bytes = dot.result.base.dtype.size
     store = bus.store(blocking.rows, columns * result_bytes, dot.result.pitch * result_bytes)

@@ -89,7 +89,7 @@ def _stand_in(type: TensorType, computed: bool) -> Node:
 def can_read(op: str, position: int, operand: Node) -> bool:
     """Whether the cube's loads can take this operand of a primitive from where its views lead."""
     if op == "flash_attention":
-        return _pixels(operand) is not None if position < 3 else resolve(operand) is not None
+        return _along_k(operand) is not None if position < 3 else resolve(operand) is not None
     if position == 2:
         return resolve(operand) == Strided(operand, operand.shape, (1,))
     return _READERS[op][position](operand) is not None
@@ -128,12 +128,17 @@ def _filters(operand: Node) -> Matrix | None:
     return matrix if matrix and matrix.k_contiguous else None
 
 
-def _pixels(operand: Node) -> Matrix | None:
+def _along_k(operand: Node) -> Matrix | None:
+    """The last axis is summed, and has to be contiguous."""
     matrix = _matrix(resolve(operand), -1)
     return matrix if matrix and matrix.k_contiguous else None
 
 
-_READERS = {"cube_matmul": (_left_matrix, _right_matrix), "cube_conv": (_pixels, _filters)}
+_READERS = {
+    "cube_matmul": (_left_matrix, _right_matrix),
+    "cube_matmul_i8": (_along_k, _along_k),
+    "cube_conv": (_along_k, _filters),
+}
 
 
 def describe(node: Node) -> Product:

@@ -13,6 +13,8 @@ from ascforge.ir.expr import Expr, ceil_div, round_up
 from ascforge.ir.isa.base import Argument, Core, CppCall, Instruction, Text, Window, call, require
 from ascforge.ir.isa.copies import Transfer
 from ascforge.ir.isa.data import ALL_JUNK, Data, any_junk
+from ascforge.ir.ops.cube import sum_dtype
+from ascforge.ir.ops.linear import exactly
 from ascforge.ir.target import BLOCK_BYTES, Arch, Memory, Pipe
 
 FRACTAL_ROWS = 16
@@ -23,6 +25,8 @@ ORDERED_FRACTALS = 10
 UNIT_KEEP, UNIT_FLIP = 2, 3
 """Values of `unitFlag`. Each 512 bytes of L0C has a flag: `Mmad` waits until it is clear, and `Fixpipe`
 until it is set. Then the call leaves it as it is, or flips it for the other."""
+
+OPERAND_DTYPES = (*FLOATS, DType.I8)
 
 _NARROWING = {DType.F16: "QuantMode_t::F322F16", DType.BF16: "QuantMode_t::F322BF16"}
 
@@ -89,12 +93,12 @@ class Mmad(Instruction):
         wanted = (Memory.L0C, Memory.L0A, Memory.L0B, Memory.BT)
         require(places == wanted, "memory", "Mmad multiplies L0A by L0B into L0C, with any bias in BT")
         require(
-            self.a.dtype is self.b.dtype and self.a.dtype in FLOATS,
+            self.a.dtype is self.b.dtype and self.a.dtype in OPERAND_DTYPES,
             "dtype",
             f"Mmad cannot multiply {self.a.dtype} by {self.b.dtype}",
         )
-        sums = (self.dst, self.bias or self.dst)
-        require(all(x.dtype is DType.F32 for x in sums), "dtype", "Mmad sums floats in f32")
+        sums = {self.dst.dtype, (self.bias or self.dst).dtype}
+        require(sums == {sum_dtype(self.a.dtype)}, "dtype", "Mmad sums floats in f32, and i8 in i32")
 
     def execute(self, core: Core) -> None:
         m = core.field("m", self.m, MAX_EXTENT)
@@ -105,7 +109,8 @@ class Mmad(Instruction):
             return
         a, b = self._left(core, m, k), self._right(core, n, k)
         with np.errstate(all="ignore"):
-            total = Data(widen(a.values) @ widen(b.values).swapaxes(1, 2), _spoilt(a, b))
+            product = exactly(np.matmul, widen(a.values), widen(b.values).swapaxes(1, 2))
+            total = Data(product.astype(self.dst.dtype.numpy, copy=False), _spoilt(a, b))
             start = self._start(core, m, n)
             if start is not None:
                 total = Data(total.values + start.values, any_junk(total, start))
@@ -143,7 +148,7 @@ class Mmad(Instruction):
         whole = extend(total, m, strips * FRACTAL_ROWS)
         core.write(self.dst, whole.map(lambda x: to_strips(x, FRACTAL_ROWS)), strides)
         if spare := -m % FRACTAL_ROWS:
-            rest = Data(np.zeros((1, strips, spare, FRACTAL_ROWS), np.float32), ALL_JUNK)
+            rest = Data(np.zeros((1, strips, spare, FRACTAL_ROWS), self.dst.dtype.numpy), ALL_JUNK)
             core.write(self.dst[m * FRACTAL_ROWS], rest, strides, align=BLOCK_BYTES)
 
 
@@ -222,7 +227,12 @@ class FixpipeToUb(Transfer):
             call("FixpipeParamsArch3510<CO2Layout::ROW_MAJOR> params", *sizes),
             *([f"params.quantPre = {narrowing}"] if narrowing else []),
             Text("params.subBlockId = {}", (self.sub_block,)),
-            call(f"Fixpipe<{self.dst.dtype.ctype}, float, TO_UB>", self.dst, self.src, "params"),
+            call(
+                f"Fixpipe<{self.dst.dtype.ctype}, {self.src.dtype.ctype}, TO_UB>",
+                self.dst,
+                self.src,
+                "params",
+            ),
         ]
         return Text("{{\n" + "    {};\n" * len(lines) + "}}", tuple(lines), helper="TO_UB")
 
@@ -240,7 +250,7 @@ class FixpipeToUb(Transfer):
 
 def _check_narrowing(copy: Transfer) -> None:
     require(
-        copy.src.dtype is DType.F32 and copy.dst.dtype in FLOATS,
+        copy.dst.dtype in (*FLOATS, DType.I32) and copy.src.dtype is sum_dtype(copy.dst.dtype),
         "dtype",
         f"this Fixpipe cannot turn {copy.src.dtype} into {copy.dst.dtype}",
     )

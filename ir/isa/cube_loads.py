@@ -4,11 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ascforge.ir.dtypes import FLOATS, Array
+from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.expr import Expr, ceil_div, round_up
 from ascforge.ir.isa.base import Argument, Core, CppCall, Text, call, require
 from ascforge.ir.isa.copies import Transfer
-from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements, extend, from_strips, spell_bool, to_strips
+from ascforge.ir.isa.cube import (
+    FRACTAL_ROWS,
+    OPERAND_DTYPES,
+    block_elements,
+    extend,
+    from_strips,
+    spell_bool,
+    to_strips,
+)
 from ascforge.ir.isa.data import Data
 from ascforge.ir.ops.views import sliding_windows
 from ascforge.ir.target import Arch, Memory
@@ -64,7 +72,14 @@ def _zero_pad(array: Array, *widths: tuple[int, int]) -> Array:
 class _ToL0(Transfer):
     def check(self, arch: Arch) -> None:
         self.check_path(arch, (Memory.L1, Memory.L0A), (Memory.L1, Memory.L0B))
-        require(self.src.dtype in FLOATS, "dtype", f"the cube takes no {self.src.dtype} from this load")
+        require(
+            self.src.dtype in OPERAND_DTYPES, "dtype", f"the cube takes no {self.src.dtype} from this load"
+        )
+
+
+def _check_transpose(dtype: DType, transposes: bool) -> None:
+    """A2's 3-D load cannot, and 950's rules for bytes are not modelled."""
+    require(not transposes or dtype.size > 1, "dtype", f"this load does not transpose {dtype}")
 
 
 @dataclass(frozen=True)
@@ -102,6 +117,7 @@ class Load2DV2(_ToL0):
     def check(self, arch: Arch) -> None:
         super().check(arch)
         require(arch is Arch.A950, "call", "LoadData2DParamsV2 is for 950 only")
+        _check_transpose(self.src.dtype, self.transpose)
 
     def execute(self, core: Core) -> None:
         rows = core.field("mStep", self.row_fractals, _U8) * FRACTAL_ROWS
@@ -188,6 +204,7 @@ class Load3D(_ToL0):
 
     def check(self, arch: Arch) -> None:
         super().check(arch)
+        _check_transpose(self.src.dtype, self.transpose or self.dst.memory is Memory.L0B)
         strided = self.dst_stride is not None
         require(
             strided == (arch is Arch.A950), "call", "the 3-D load takes a dstStride on 950, and only there"

@@ -1,7 +1,8 @@
 """The products that the cube unit computes, in the layouts that it takes.
 
-Both sum in f32, start from an optional f32 bias and round once. Their results have a
-multiple of 16 columns, which is all that `Fixpipe` promises to write.
+Floats are summed in f32 and rounded once, and i8 is summed exactly in i32. The optional bias that the sums
+start from has their type. Results have a multiple of 16 columns, which is all that `Fixpipe`
+promises to write.
 """
 
 import numpy as np
@@ -10,6 +11,7 @@ from ascforge.ir.dtypes import FLOATS, Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Node
 from ascforge.ir.ops.elementwise import broadcast_shape
+from ascforge.ir.ops.linear import exactly
 from ascforge.ir.ops.moves import Widths, pad_array
 from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, lookup, register
 from ascforge.ir.ops.views import sliding_windows, window_count
@@ -18,21 +20,35 @@ COLUMN_MULTIPLE = 16
 PACKED_RANK = 6
 
 
-def _check_columns(columns: int, groups: int, bias: TensorType | None) -> None:
+def sum_dtype(operands: DType) -> DType:
+    return DType.F32 if operands.is_float else DType.I32
+
+
+def _check_columns(operands: DType, columns: int, groups: int, bias: TensorType | None) -> None:
     if columns % (groups * COLUMN_MULTIPLE):
         raise AscforgeError(
             f"{columns} columns in {groups} group(s) are not multiples of 16; pad the weights"
         )
-    if bias is not None and bias != TensorType(DType.F32, (columns,)):
-        raise AscforgeError(f"bias {bias} does not suit {columns} columns; pass f32[{columns}]")
+    if bias is not None and bias != (wanted := TensorType(sum_dtype(operands), (columns,))):
+        raise AscforgeError(f"bias {bias} does not suit {columns} columns; pass {wanted}")
 
 
 def _matmul_type(a: TensorType, b: TensorType, bias: TensorType | None = None, *, dtype: DType) -> TensorType:
     """[..., M, K] by [..., K, N]. Batch axes broadcast."""
     common_dtype([a, b], FLOATS)
+    return _product_type(a, b, bias, dtype)
+
+
+def _i8_matmul_type(a: TensorType, b: TensorType, bias: TensorType | None = None) -> TensorType:
+    """[..., M, K] by [..., N, K], since the loads that we use transpose no bytes."""
+    common_dtype([a, b], (DType.I8,))
+    return _product_type(a, TensorType(b.dtype, b.shape[:-2] + b.shape[:-3:-1]), bias, DType.I32)
+
+
+def _product_type(a: TensorType, b: TensorType, bias: TensorType | None, dtype: DType) -> TensorType:
     if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
         raise AscforgeError(f"{a} and {b} cannot be multiplied; pass [..., M, K] and [..., K, N]")
-    _check_columns(b.shape[-1], 1, bias)
+    _check_columns(a.dtype, b.shape[-1], 1, bias)
     batch = broadcast_shape([TensorType(x.dtype, x.shape[:-2]) for x in (a, b)])
     return TensorType(dtype, (*batch, a.shape[-2], b.shape[-1]))
 
@@ -42,15 +58,18 @@ def _matmul(a: Array, b: Array, bias: Array | None = None, *, dtype: DType) -> A
     return product if bias is None else product + bias
 
 
+def _i8_matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
+    product = exactly(np.matmul, a, b.swapaxes(-1, -2))
+    return product if bias is None else product + bias
+
+
+def _matmul_terms(a: TensorType, *others: TensorType, **attrs: object) -> int:
+    return a.shape[-1]
+
+
+register(OpSchema("cube_matmul", Kind.CUBE, _matmul_type, _matmul, Amp.KEEP_INPUT, terms=_matmul_terms))
 register(
-    OpSchema(
-        "cube_matmul",
-        Kind.CUBE,
-        _matmul_type,
-        _matmul,
-        Amp.KEEP_INPUT,
-        terms=lambda a, *rest, **attrs: a.shape[-1],
-    )
+    OpSchema("cube_matmul_i8", Kind.CUBE, _i8_matmul_type, _i8_matmul, Amp.KEEP_INPUT, terms=_matmul_terms)
 )
 
 
@@ -76,7 +95,7 @@ def _conv_type(
         raise AscforgeError(
             f"input {x} and weight {w} do not suit; pass [N, H, W, C] and [O, C1, Kh, Kw, C0]"
         )
-    _check_columns(w.shape[0], groups, bias)
+    _check_columns(dtype, w.shape[0], groups, bias)
     extents = [n + low + high for n, (low, high) in zip(x.shape[1:3], pads, strict=True)]
     positions = map(window_count, extents, w.shape[2:4], strides, dilations)
     return TensorType(dtype, (x.shape[0], *positions, w.shape[0]))

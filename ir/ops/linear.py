@@ -1,6 +1,7 @@
 """Matmul and convolution as models write them. Floats accumulate in f32."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,17 @@ def _matmul_type(a: TensorType, b: TensorType, *, dtype: DType | None = None) ->
     return TensorType(dtype or a.dtype, (*batch, a.shape[-2], b.shape[-1]))
 
 
+def exactly(product: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """Bytes give i64. They go through float64, which holds their sums and for which NumPy has BLAS."""
+    if a.itemsize > 1:
+        return product(a, b)
+    return product(a.astype(np.float64), b.astype(np.float64)).astype(np.int64)
+
+
 def _matmul(a: Array, b: Array, *, dtype: DType | None = None) -> Array:
-    if dtype and dtype.is_integer:
+    if dtype and dtype.is_integer and a.dtype.kind in "iu" and a.itemsize > 1:
         a, b = a.astype(dtype.numpy), b.astype(dtype.numpy)
-    product: Array = a @ b
-    return product
+    return exactly(np.matmul, a, b)
 
 
 def _flipped(x: Value) -> Value:

@@ -182,7 +182,7 @@ def sum_bytes(rows: int, columns: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Dot:
-    """Sums in f32 over `channels`, from the bias or from zero. A matmul has one row of M pixels.
+    """Sums in f32 or i32 over `channels`, from the bias or from zero. A matmul has one row of M pixels.
 
     It stores whole strips of 16 columns, so only a block can take a result with any other number.
     """

@@ -135,7 +135,7 @@ def _operand_axes(node: Node, axis: int | None) -> list[int | None] | None:
             return aligned
         case "window" if axis < first.type.rank and axis not in node.attrs["axes"]:
             return [axis]
-        case "matmul" | "cube_matmul" if axis < rank - 1:
+        case "matmul" | "cube_matmul" | "cube_matmul_i8" if axis < rank - 1:
             return aligned if axis < rank - 2 else [aligned[0], *[None] * (len(aligned) - 1)]
         case "conv" | "cube_conv" | "conv_transpose" if axis == 0:
             return [0, *[None] * (len(aligned) - 1)]

@@ -107,7 +107,8 @@ def test_a_bias_is_absorbed_only_from_a_sole_per_column_add():
 @pytest.mark.parametrize(("dtype", "result"), [(np.int8, None), (np.uint8, DType.I32), (np.int64, None)])
 def test_integer_matmul_is_exact(dtype, result):
     a, b = ((normal(*shape) * 100).astype(np.int64).astype(dtype) for shape in ((2, 5, 40), (40, 3)))
-    assert "cube_matmul" not in op_names(decomposed(lambda a, b: a.op("matmul", b, dtype=result), a=a, b=b))
+    used = op_names(decomposed(lambda a, b: a.op("matmul", b, dtype=result), a=a, b=b))
+    assert [op for op in used if op.startswith("cube")] == ["cube_matmul_i8"] * (a.itemsize == 1)
 
 
 def test_an_empty_sum_is_zero():

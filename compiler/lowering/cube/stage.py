@@ -22,6 +22,7 @@ from ascforge.ir.isa.copies import DataCopy
 from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, UNIT_FLIP, UNIT_KEEP, Fixpipe, Mmad
 from ascforge.ir.isa.sync import Flag, PipeBarrier
 from ascforge.ir.kernel import Block, Comment
+from ascforge.ir.ops.cube import sum_dtype
 from ascforge.ir.target import Arch, Memory, Pipe
 from ascforge.ir.tile.dot import Dot, Fractals, Image, Matrix
 from ascforge.ir.tile.program import TileProgram
@@ -79,12 +80,12 @@ class DotSelector:
         held = blocking.columns * left.depth(blocking.chunk)
         self.right_l1 = buffer(b, Memory.L1, dtype, held, None if self.right_stays else "operands")
         self.right_l0 = buffer(b, Memory.L0B, dtype, blocking.columns * blocking.step, "operands")
-        self.sums = buffer("sums", Memory.L0C, DType.F32, rows * blocking.columns, "sums")
+        self.sums = buffer("sums", Memory.L0C, sum_dtype(dtype), rows * blocking.columns, "sums")
         writer.needs.slots[self.sums.name] = sum_slots
         if dot.bias:
             family = None if self.bias_stays else "bias"
-            self.bias_l1 = buffer("bias", Memory.L1, DType.F32, blocking.columns, family)
-            self.bias_table = buffer("bias", Memory.BT, DType.F32, blocking.columns, family)
+            self.bias_l1 = buffer("bias", Memory.L1, sum_dtype(dtype), blocking.columns, family)
+            self.bias_table = buffer("bias", Memory.BT, sum_dtype(dtype), blocking.columns, family)
             writer.needs.slots[self.bias_table.name] = 1  # L0A and L0B leave only one free id of M_MTE1
 
     def preload(self, places: Places) -> None:

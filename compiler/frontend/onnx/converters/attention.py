@@ -10,8 +10,9 @@ from ascforge.compiler.frontend.arrange import align, concat, pick, positions, s
 from ascforge.compiler.frontend.compositions import attention, attention_scores, attention_weights, dequantize
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.contrib import microsoft
-from ascforge.compiler.frontend.onnx.converters.quantization import centred, exact_matmul
+from ascforge.compiler.frontend.onnx.converters.quantization import byte_codes
 from ascforge.compiler.frontend.scatter import write_from
+from ascforge.compiler.integer_products import integer_matmul
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import pad_axis
@@ -142,7 +143,7 @@ def projected_attention(call: Call) -> list[Value]:
     call.choice("past_present_share_buffer", 0)
     call.choice("do_rotary", 0)
     if call.node.op_type == "QAttention":
-        total = exact_matmul(centred(call, 0, 6, 0), centred(call, 1, 7, 1))
+        total = integer_matmul(byte_codes(call, 0, 6, 0), byte_codes(call, 1, 7, 1))
         scale = call.as_f32(3) * call.as_f32(4)
         projected = dequantize(total, scale).cast(call.operand(2).dtype)
     else:

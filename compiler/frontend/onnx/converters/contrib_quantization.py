@@ -11,13 +11,13 @@ from ascforge.compiler.frontend.onnx.contrib import microsoft
 from ascforge.compiler.frontend.onnx.converters import activations, pooling, reductions
 from ascforge.compiler.frontend.onnx.converters.quantization import (
     along,
-    centred,
+    byte_codes,
     codes,
     conv_integer,
     dynamic_quantize,
-    exact_matmul,
     over_blocks,
 )
+from ascforge.compiler.integer_products import Codes, integer_matmul
 from ascforge.ir.dtypes import DType, Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import pad_axis
@@ -80,14 +80,14 @@ def conv(call: Call) -> Value:
 
 @converts(*microsoft("QGemm"))
 def gemm(call: Call) -> Value:
-    def side(position: int, name: str, axis: int) -> Value:
+    def side(position: int, name: str, axis: int) -> Codes:
         flipped = call.attr(f"trans{name}")
-        x = centred(call, position, position + 2, axis ^ flipped)
-        return x.transpose((1, 0)) if flipped else x
+        x = byte_codes(call, position, position + 2, axis ^ flipped)
+        return x.transposed() if flipped else x
 
-    total = exact_matmul(side(0, "A", 0), side(3, "B", 1))
+    total = integer_matmul(side(0, "A", 0), side(3, "B", 1), call.optional(6))
     scale = call.as_f32(1) * call.as_f32(4) * call.attr("alpha")
-    result = dequantize(total + call.operand(6) if call.has(6) else total, scale)
+    result = dequantize(total, scale)
     return _coded(call, result, 7, like=8 if call.has(8) else 0) if call.has(7) else result
 
 
@@ -97,7 +97,7 @@ def matmul_to_float(call: Call) -> Value:
         a, scale, zero = dynamic_quantize(call.operand())
         call = replace(call, inputs=[a, call.item(1), scale, call.item(2), zero, *call.inputs[3:]])
     a, b = call.operand(0), call.operand(1)
-    total = exact_matmul(centred(call, 0, 4, a.rank - 2), centred(call, 1, 5, b.rank - 1))
+    total = integer_matmul(byte_codes(call, 0, 4, a.rank - 2), byte_codes(call, 1, 5, b.rank - 1))
     result = dequantize(total, along(call.as_f32(2), a.rank - 2, a.rank) * call.as_f32(3))
     return (result + call.as_f32(6) if call.has(6) else result).cast(call.operand(3).dtype)
 

@@ -4,17 +4,17 @@ import functools
 import math
 
 from ascforge.compiler.frontend.arrange import align, repeat
-from ascforge.compiler.frontend.compositions import dequantize, matmul, quantize
+from ascforge.compiler.frontend.compositions import dequantize, quantize
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.contrib import microsoft
 from ascforge.compiler.frontend.onnx.converters.convolution import convolve, with_bias
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
+from ascforge.compiler.integer_products import BYTES, Codes, integer_matmul
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
 
-_BYTES = (DType.U8, DType.I8)
 _EXACT_TERMS = 256
 """This many products of two differences of bytes add up to less than 2**24, so f32 holds the sum exactly."""
 
@@ -87,9 +87,15 @@ def dynamic_quantize_(call: Call) -> list[Value]:
 
 def centred(call: Call, index: int, zero: int, axis: int) -> Value:
     """An operand of bytes less its zero point, in f32."""
-    common_dtype([call.operand(index).type], _BYTES)
+    common_dtype([call.operand(index).type], BYTES)
     x = call.as_f32(index)
     return x - along(call.as_f32(zero), axis, x.rank) if call.has(zero) else x
+
+
+def byte_codes(call: Call, index: int, zero: int, axis: int) -> Codes:
+    """An operand of bytes, whose zero point is one number or varies along `axis`."""
+    x = call.operand(index)
+    return Codes.of(x, along(call.operand(zero), axis, x.rank) if call.has(zero) else None)
 
 
 def along(parameter: Value, axis: int, rank: int) -> Value:
@@ -100,31 +106,20 @@ def along(parameter: Value, axis: int, rank: int) -> Value:
 def _requantised(call: Call, total: Value, scale: Value) -> Value:
     """The tail of a QLinear op, whose inputs 6 and 7 are the result's scale and zero point."""
     steps = total.cast(DType.F32) * (scale / call.as_f32(6))
-    return (steps.op("round") + call.as_f32(7)).cast(common_dtype([call.operand(7).type], _BYTES))
+    return (steps.op("round") + call.as_f32(7)).cast(common_dtype([call.operand(7).type], BYTES))
 
 
 @converts("MatMulInteger", "QLinearMatMul")
 def matmul_integer(call: Call) -> Value:
     plain = call.node.op_type == "MatMulInteger"
     right, left_zero, right_zero = (1, 2, 3) if plain else (3, 2, 5)
-    a = centred(call, 0, left_zero, call.operand(0).rank - 2)
-    total = exact_matmul(a, centred(call, right, right_zero, call.operand(right).rank - 1))
+    a, b = call.operand(0), call.operand(right)
+    total = integer_matmul(
+        byte_codes(call, 0, left_zero, a.rank - 2), byte_codes(call, right, right_zero, b.rank - 1)
+    )
     if plain:
         return total
     return _requantised(call, total, along(call.as_f32(1), a.rank - 2, a.rank) * call.as_f32(4))
-
-
-def exact_matmul(a: Value, b: Value) -> Value:
-    whole = matmul(a, b).cast(DType.I32)
-    depth = a.shape[-1]
-    if depth <= _EXACT_TERMS:
-        return whole
-    parts = []
-    for start in range(0, depth, _EXACT_TERMS):
-        count = min(_EXACT_TERMS, depth - start)
-        part = matmul(a.slice(a.rank - 1, start, count), b.slice(max(b.rank - 2, 0), start, count))
-        parts.append(part.cast(DType.I32))
-    return functools.reduce(Value.__add__, parts)
 
 
 @converts("ConvInteger", "QLinearConv")
