@@ -35,7 +35,7 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--count", default=240, help="Edits that compile.")
+@click.option("--count", default=204, help="Edits that compile.")
 @click.option("--seed", default=0)
 def edits(count: int, seed: int) -> None:
     """Edits emitted kernels, and counts the edits that `diff --input-set all` misses."""

@@ -50,6 +50,7 @@ class DiffJob:
     refusal: str | None = None
     """Why it cannot be checked, if the search of a folder found that out."""
     notes: tuple[str, ...] = ()
+    """On the folder that it was found in."""
 
     @property
     def label(self) -> str:

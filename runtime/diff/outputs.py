@@ -57,12 +57,8 @@ class Criteria:
         limit = None
         if kind == "extremes" and (amp or foreign):
             limit = min(SQUARES_OVERFLOW, float(float_info(amp or DType.F32).max) / 2)
-        return Criteria(
-            Arithmetic(amp, bare=bare, limit=limit),
-            tolerance,
-            ordinary,
-            kind in ("extremes", "infinities", "nan"),
-        )
+        planted = kind in ("extremes", "infinities", "nan")
+        return Criteria(Arithmetic(amp, bare=bare, limit=limit), tolerance, ordinary, planted)
 
 
 @dataclass(frozen=True)
@@ -75,7 +71,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _OutputPiece:
     """One region of one output."""
 
     name: str
@@ -130,7 +126,7 @@ def _check_shapes(model: Graph, expected: Mapping[str, Array]) -> None:
 
 def _pieces(
     slab: Slab, results: Mapping[str, Result], expected: Mapping[str, Array] | None, criteria: Criteria
-) -> list[_Piece]:
+) -> list[_OutputPiece]:
     pieces = _without_trials(slab, results, expected, criteria)
     if criteria.tolerance:
         return pieces
@@ -144,7 +140,7 @@ def _pieces(
 
 def _without_trials(
     slab: Slab, results: Mapping[str, Result], expected: Mapping[str, Array] | None, criteria: Criteria
-) -> list[_Piece]:
+) -> list[_OutputPiece]:
     if expected is None:
         wanted = run_graph(slab.graph, slab.inputs)
     else:
@@ -153,7 +149,7 @@ def _without_trials(
     for name, region in slab.regions.items():
         error = compare.distance(part(results[name].array, region), wanted[name])
         allowed = _own_tolerance(slab.graph.outputs[name], wanted[name], criteria)
-        pieces.append(_Piece(name, region, wanted[name], error, allowed))
+        pieces.append(_OutputPiece(name, region, wanted[name], error, allowed))
     return pieces
 
 
@@ -164,7 +160,7 @@ def _own_tolerance(output: Node, expected: Array, criteria: Criteria) -> Array:
     return compare.magnitude(expected) * compare.ELEMENT_SHARE.get(output.dtype, 0.0)
 
 
-def _with_trials(slab: Slab, pieces: list[_Piece], arithmetic: Arithmetic) -> list[_Piece]:
+def _with_trials(slab: Slab, pieces: list[_OutputPiece], arithmetic: Arithmetic) -> list[_OutputPiece]:
     widened = list(pieces)
     for pairs in (range(first, first + 1) for first in range(_PAIRS)):
         if all((piece.error <= piece.allowed).all() for piece in widened):
@@ -177,7 +173,7 @@ def _with_trials(slab: Slab, pieces: list[_Piece], arithmetic: Arithmetic) -> li
     return widened
 
 
-def _is_lost(piece: _Piece, noise: Array | float = 0.0) -> bool:
+def _is_lost(piece: _OutputPiece, noise: Array | float = 0.0) -> bool:
     """Whether most elements are off by half of their value, although that value stands above `noise`."""
     size = compare.magnitude(piece.expected)
     lost = (size > noise) & (piece.error > np.maximum(size * _LOST_SHARE, noise))
@@ -190,14 +186,16 @@ def _restarted_pieces(
     results: Mapping[str, Result],
     criteria: Criteria,
     find: restart.Find,
-) -> Iterator[_Piece]:
+) -> Iterator[_OutputPiece]:
     pieces = _without_trials(Slab(model, inputs, dict.fromkeys(model.outputs, ())), results, None, criteria)
     if all((piece.error <= piece.allowed).all() for piece in pieces):
         yield from pieces
         return
     for name, sample in restart.restarted(model, inputs, criteria.arithmetic, find).items():
         allowed = _own_tolerance(model.outputs[name], sample.value, criteria) + sample.spread(restart.PAIRS)
-        yield _Piece(name, (), sample.value, compare.distance(results[name].array, sample.value), allowed)
+        yield _OutputPiece(
+            name, (), sample.value, compare.distance(results[name].array, sample.value), allowed
+        )
 
 
 class _Tally:
@@ -209,7 +207,7 @@ class _Tally:
         self.compared = self.loose = 0
         self.largest = self.error = self.allowed = 0.0
 
-    def add(self, piece: _Piece) -> None:
+    def add(self, piece: _OutputPiece) -> None:
         expected, error, allowed = map(np.asarray, (piece.expected, piece.error, piece.allowed))
         if (wrong := error > allowed).any():
             centre = expected.astype(np.float64)
