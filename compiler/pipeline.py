@@ -9,6 +9,7 @@ from ascforge.compiler.passes.attention import form_attention
 from ascforge.compiler.passes.autocast import autocast
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.passes.fold_scales import fold_scales
+from ascforge.compiler.passes.join_products import join_products
 from ascforge.compiler.passes.layout import choose_layouts
 from ascforge.compiler.passes.outputs import separate_outputs
 from ascforge.compiler.passes.shapes import infer_shapes
@@ -60,6 +61,8 @@ def compile_graph(
     graph = _checked(form_attention(graph, target, across_ops=fuse))
     graph = _checked(decompose(graph))
     graph = _checked(choose_layouts(graph))
+    if fuse:
+        graph = _checked(join_products(graph))
     graph = _checked(widen_gathers(graph))
     graph = _checked(split_products(graph, target))
     graph = _checked(split_reductions(graph, target))

@@ -1,7 +1,7 @@
 """Fusion: merges two plans whenever the tiler can plan them as one, and faster."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 
 import networkx as nx
@@ -42,14 +42,24 @@ def fuse(schedule: Schedule, target: Target, *, across_ops: bool = True) -> Sche
     fuser.merge_producers(lambda *edge: same_op(*edge) and fuser.both_vector(*edge))
     if across_ops:
         fuser.merge_producers(lambda *edge: fuser.read_once(*edge) and fuser.both_vector(*edge))
-        fuser.merge_producers(fuser.read_once)
-        fuser.merge_producers(lambda *edge: True)
+        fuser.merge_producers(lambda *edge: fuser.read_once(*edge) and fuser.one_product(*edge))
+        fuser.merge_producers(fuser.one_product)
         while fuser.merge_readers():
             pass
+        fuser.merge_producers(lambda *edge: True)
     else:
         fuser.merge_producers(same_op)
     plans = tuple(trial.plan for plan in fuser.in_order() for trial in fuser.settle(plan))
     return Schedule(schedule.graph, plans, fuser.explain(plans, across_ops))
+
+
+def _all_multiply(plans: Iterable[Plan]) -> bool:
+    return all(Unit.CUBE in plan.program.units for plan in plans)
+
+
+def _allowance(parts: Iterable[Plan]) -> float:
+    """A chain of products repeats work, so it has to be faster outright."""
+    return 0 if _all_multiply(parts) else _WORTH_US
 
 
 class _Fuser:
@@ -69,6 +79,9 @@ class _Fuser:
 
     def both_vector(self, *nodes: Node) -> bool:
         return all(self.owner[node].program.units == (Unit.VECTOR,) for node in nodes)
+
+    def one_product(self, *nodes: Node) -> bool:
+        return not _all_multiply(self.owner[node] for node in nodes)
 
     def read_once(self, value: Node, reader: Node) -> bool:
         """Whether the reader takes the value element by element, so that nothing is computed twice."""
@@ -144,7 +157,7 @@ class _Fuser:
             raise PlanError(_CYCLE)
         merged = self.merger.plan(dict.fromkeys((*self.members[first], *self.members[second])))
         together, apart = merged.estimate_us, first.estimate_us + second.estimate_us
-        if together >= apart + _WORTH_US and not self._models_faster(merged, first, second):
+        if together >= apart + _allowance((first, second)) and not self._models_faster(merged, first, second):
             raise PlanError(f"one kernel is estimated at {together:.1f} us, and the two at {apart:.1f} us")
         return merged
 
@@ -157,7 +170,7 @@ class _Fuser:
             whole, *separate = map(self.tuner.quick_us, (merged, *parts))
         except PlanError:
             return False
-        return whole < sum(separate) + _WORTH_US
+        return whole < sum(separate) + _allowance(parts)
 
     def _has_detour(self, start: Plan, end: Plan) -> bool:
         """Whether other plans lead from `start` to `end`. Searches from both, to end with the shorter."""
@@ -203,9 +216,10 @@ class _Fuser:
                 raise too_large(plan.writes[0], error) from None
             self._blame(plan, f"as one kernel, {error}")
             return [trial for part in self._halves(plan) for trial in self.settle(part)]
-        if plan in self.parts and whole.us > sum(part.estimate_us for part in self.parts[plan]) + _WORTH_US:
+        parts = self.parts.get(plan, ())
+        if parts and whole.us > sum(part.estimate_us for part in parts) + _allowance(parts):
             apart = [trial for part in self._halves(plan) for trial in self.settle(part)]
-            if (total := sum(trial.us for trial in apart)) + _WORTH_US < whole.us:
+            if (total := sum(trial.us for trial in apart)) + _allowance(parts) < whole.us:
                 self._blame(
                     plan, f"one kernel is modelled at {whole.us:.1f} us, and apart they take {total:.1f} us"
                 )

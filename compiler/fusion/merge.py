@@ -1,6 +1,7 @@
 """Plans the ops of two kernels as one, whichever units they run on."""
 
 from collections.abc import Collection, Iterable, Iterator
+from itertools import pairwise
 
 import networkx as nx
 
@@ -9,6 +10,7 @@ from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
 from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir import ops
 from ascforge.ir.graph import Node
+from ascforge.ir.isa.sync import CROSS_CORE_IDS
 from ascforge.ir.target import Target
 
 _MAX_NODES = 64
@@ -32,27 +34,35 @@ class Merger:
     def plan(self, members: Collection[Node]) -> Plan:
         """Raises PlanError with the reason if they cannot be one kernel."""
         writes = [node for node in self._in_order(members) if self._escapes(node, members)]
-        groups = [self._nodes(stage) for stage in self._stages(members, writes) if stage]
+        groups = [self._nodes(stage) for stage in self._stages(members, writes)]
         return plan_nodes(groups, writes, self.graph.names, self.target)
 
     def _stages(self, members: Collection[Node], writes: Collection[Node]) -> list[Collection[Node]]:
-        """The vector work before a product, the product, and the vector work after it."""
-        cubes = [node for node in members if ops.lookup(node.op).on_cube]
-        if not cubes:
-            return [members]
-        if len(cubes) > 1:
-            raise PlanError("each has a product of its own for the cube")
-        (cube,) = cubes
-        before = nx.ancestors(self.flow.subgraph(members), cube)
-        if before and ops.lookup(cube.op).tiled_whole:
-            raise PlanError("attention reads each operand many times, and so from global memory")
-        if before and not before.isdisjoint(view_chain(operand)[0] for operand in cube.inputs[1:]):
-            raise PlanError("only the left operand of a product can be made tile by tile")
-        after = set(members) - before - {cube}
-        used_later = {read for node in after for read in self.singles[node].reads}
-        if not before.isdisjoint((*writes, *used_later)) or (after and cube in writes):
-            raise PlanError("the value between them is needed elsewhere too")
-        return [before, [cube], after]
+        """The vector work before each product, the product, and the vector work after the last."""
+        cubes = self._in_order(node for node in members if ops.lookup(node.op).on_cube)
+        flow = self.flow.subgraph(members)
+        stages: list[Collection[Node]] = []
+        placed: set[Node] = set()
+        for cube in cubes:
+            before = nx.ancestors(flow, cube)
+            if ops.lookup(cube.op).tiled_whole and (before or len(cubes) > 1):
+                raise PlanError("attention runs alone on the cube, and reads its operands from global memory")
+            if not before.isdisjoint(view_chain(operand)[0] for operand in cube.inputs[1:]):
+                raise PlanError("only the left operand of a product can be made tile by tile")
+            if not placed <= before:
+                raise PlanError("neither product feeds the other")
+            stages += [before - placed, [cube]]
+            placed |= {*before, cube}
+        stages = [stage for stage in (*stages, set(members) - placed) if stage]
+        if len(stages) - 1 > CROSS_CORE_IDS // 2:
+            raise PlanError(
+                f"its {len(stages)} stages would need more than the {CROSS_CORE_IDS} cross-core flags"
+            )
+        for stage, following in pairwise(stages):
+            readers = {reader for node in stage for reader in flow.successors(node)}
+            if not readers <= {*stage, *following} or any(node in writes for node in stage):
+                raise PlanError("the value between them is needed elsewhere too, so it has to be stored")
+        return stages
 
     def readers(self) -> Iterator[tuple[Node, Iterable[Node]]]:
         """Each value that is read, in the order of its first reader, with all of them."""

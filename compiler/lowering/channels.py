@@ -137,7 +137,7 @@ def _cut_alike(program: TileProgram, block: Node) -> Pieces:
             (x.node, x.address) for x in stage.nest.stores
         ]
         cuts |= {_cut(stage, address) for node, address in accesses if node is block}
-    if len(cuts) > 1:
+    if len(cuts) > 1 or any(isinstance(stage, Map) and block in stage.origins for stage in program.stages):
         raise PlanError("two stages cut a block in UB into different pieces")
     elements, pieces, *_ = cuts.pop()
     count = ceil_div(pieces, program.team(Unit.VECTOR))

@@ -73,6 +73,8 @@ def find_landing(program: TileProgram, block: Node) -> Landing | None:
     source, reader, *others = program.users(block)
     if isinstance(source, Map) or source.pieces > 1 or others or not isinstance(reader, Map):
         return None
+    if block in reader.origins:
+        return None
     nest, tile, columns = reader.nest, reader.tile, source.result.pitch
     load, *more = (load for load in nest.loads if load.node is block)
     if (

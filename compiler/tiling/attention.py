@@ -60,6 +60,7 @@ class Attention(Work):
             x.terms[0][0] for x in nest.coordinates if len(x.terms) == 1 and x == Affine.axis(x.terms[0][0])
         ]
         walks_once = [nest.extents[axis] for axis in axes] == [n for n in node.shape if n > 1]
+        walks_once &= len(nest.coordinates) == node.type.rank
         if not walks_once or nest.parallel != set(axes) or len(nest.extents) > len(axes) or nest.guards:
             raise PlanError("the vector work does not take attention's result element by element")
         gaps = (store.address.stride(axis) * store.node.dtype.size for store in nest.stores for axis in axes)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ascforge.compiler.tiling.plan import PlanError
 from ascforge.compiler.tiling.product import Product
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
 from ascforge.ir.isa.cube_loads import MAX_DILATION, MAX_PADDING, MAX_STRIDE
 from ascforge.ir.target import Memory, Target
-from ascforge.ir.tile.dot import CUBE_SLOTS, Blocking, FilterAxis, Matrix, sum_bytes
+from ascforge.ir.tile.dot import CUBE_SLOTS, Blocking, Dot, FilterAxis, Matrix, sum_bytes
 from ascforge.ir.timing.constants import chip_of
 
 _PIXELS = (512, 256, 128, 64, 32, 16)
@@ -102,6 +103,21 @@ def fill_tile(
         chunk = _even_split(whole, chunk, unit)
     step = _even_split(product.depth(chunk), step, _step_unit(product))
     return Blocking(height, width, columns, chunk, step)
+
+
+def piece_of(product: Product, dot: Dot, target: Target, sharing: int) -> Blocking:
+    """For a dot that covers part of a product, and is one of `sharing` in L1 and L0C."""
+    part = replace(product, height=dot.down.size, width=dot.across.size)
+    half = target.capacity(Memory.L0C) // CUBE_SLOTS
+    for most in _COLUMNS[product.height * product.width > 64 :]:
+        columns = _even_split(product.columns, most, FRACTAL_ROWS)
+        fullest = half // sum_bytes(FRACTAL_ROWS, columns) * FRACTAL_ROWS
+        for pixels in (size for size in _PIXELS if size <= fullest):
+            if blocking := fill_tile(
+                part, *_tile(part.height, part.width, pixels), columns, target, 1 / sharing
+            ):
+                return blocking
+    raise PlanError("the operands of both products do not fit L1 together")
 
 
 def neighbours(product: Product, blocking: Blocking, target: Target) -> Iterator[Blocking]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from ascforge.compiler.tiling.plan import PlanError, Tiling
 from ascforge.compiler.tiling.product import Product
-from ascforge.compiler.tiling.regions import Region, narrow
+from ascforge.compiler.tiling.regions import Region, narrow, rows_read
 from ascforge.ir.dtypes import Shape, dense_strides
 from ascforge.ir.expr import Expr, Var, ceil_div, maximum, minimum
 from ascforge.ir.graph import Node
@@ -53,6 +53,8 @@ class ProductPart:
     down: Range
     across: Range
     columns: Range
+    stride: int
+    """What the start of `across` is a multiple of."""
 
 
 def chain_program(
@@ -61,29 +63,79 @@ def chain_program(
     """A nest stands before each product and after the last, or None if there is no vector work there.
 
     The grid is the tiles of the last product, or of the only nest. Each earlier stage covers what the next
-    one reads. Maps that `tiling` has no tile for are left uncut.
+    one reads, so neighbouring points both compute a halo. Maps that `tiling` has no tile for are left uncut.
     """
     index = IndexWriter()
     tiles = list(tiling.tiles or [UNCUT] * len(nests))
     if not products:
         assert nests[0] is not None
         return _over_nest(index, nests[0], tiles[0], tiling)
-    (product,), (blocking,), (before, after) = products, tiling.blockings, nests
-    points, part = _locate(index, product, blocking, tiling.panel)
-    dot = _dot(product, part, blocking)
-    stages: list[Stage] = []
+    last = products[-1]
+    covered = (
+        Blocking(tiling.block[0], tiling.block[1], last.columns, 0, 0)
+        if tiling.block
+        else tiling.blockings[-1]
+    )
+    points, part = _locate(index, last, covered, tiling.panel)
+    backwards: list[Stage] = []
     blocks: dict[Node, Shape] = {}
-    if before:
+    result = None
+    if nests[-1]:
+        region = result_region(last, part)
+        backwards.append(narrow(nests[-1], last.node, region, tiles.pop(), index.let))
+        result, blocks[last.node] = _as_block(last, part), region.sizes
+    for number in reversed(range(len(products))):
+        product, nest = products[number], nests[number]
+        dot = _dot(product, part, tiling.blockings[number] if tiling.blockings else covered)
+        dot = replace(dot, result=result or dot.result)
+        if not (nest or number):
+            backwards.append(dot)
+            continue
         region = operand_region(index, product, part)
-        stages.append(narrow(before, product.a.base, region, tiles.pop(0), index.let))
-        dot, blocks[product.a.base] = _reading_block(dot, product, part, region), region.sizes
-    if after:
-        region = result_region(product, part)
-        dot, blocks[product.node] = _writing_block(dot), region.sizes
-    stages.append(dot)
-    if after:
-        stages.append(narrow(after, product.node, region, tiles.pop(0), index.let))
-    return TileProgram(Grid.dealt(points, tiling.cores), (*index.lets, *stages), blocks)
+        backwards.append(_reading_block(dot, product, part, region))
+        reader = narrow(nest, product.a.base, region, tiles.pop(), index.let) if nest else None
+        blocks[product.a.base] = region.sizes
+        if number:
+            source = products[number - 1]
+            part, origin = _part_behind(index, source, reader or region)
+            reader = reader and replace(reader, origins={source.node: origin})
+            result = _as_block(source, part)
+            blocks[source.node] = (part.down.size * part.across.size, source.columns)
+        backwards += [reader] if reader else []
+    body = (*index.lets, *reversed(backwards))
+    return TileProgram(Grid.dealt(points, tiling.cores), body, dict(reversed(blocks.items())))
+
+
+def _part_behind(index: IndexWriter, product: Product, reader: Map | Region) -> tuple[ProductPart, Expr]:
+    """The whole rows of a result that a map or the next product reads, and where they start in it."""
+    is_conv = isinstance(product.a, Image)
+    rows, unit = (
+        (product.height, product.width * product.columns) if is_conv else (product.width, product.columns)
+    )
+    if product.groups > 1:
+        raise PlanError("a grouped convolution makes its channels tile by tile, and all are needed at once")
+    if isinstance(reader, Map):
+        image, needed = rows_read(reader, product.node, (product.images, rows, unit), index.let)
+    else:
+        image, needed = _rows_under(reader, product, unit // product.columns)
+    whole = Range.whole(product.width if is_conv else 1)
+    down, across = (needed, whole) if is_conv else (whole, needed)
+    part = ProductPart(image, 0, down, across, Range.whole(product.columns), across.grain)
+    return part, (image * rows + needed.start) * unit
+
+
+def _rows_under(region: Region, product: Product, width: int) -> tuple[Expr, Range]:
+    """Of a result in rows of `width` pixels, where the next product's operand is that result itself."""
+    images, pixels, *rest = region.shape
+    whole_rows = region.strides[1] % width == 0 and pixels % width == 0
+    if rest != [product.columns] or not whole_rows or product.images not in (1, images):
+        raise PlanError("the second product does not read the first one's result in whole rows")
+    image, part = region.ranges[0].start, region.ranges[1]
+    start = part.start + (image * pixels if product.images == 1 else 0)
+    grain = math.gcd(part.grain, region.strides[1], pixels) // width or 1
+    return 0 if product.images == 1 else image, Range(
+        start // width, part.count // width, part.size // width, grain
+    )
 
 
 def _over_nest(index: IndexWriter, nest: Nest, tile: Tile, tiling: Tiling) -> TileProgram:
@@ -118,6 +170,7 @@ def _locate(index: IndexWriter, product: Product, blocking: Blocking, panel: int
         Range.whole(product.height).piece(let, ("out_y", "height"), band, blocking.height),
         Range.whole(product.width).piece(let, across_names, run, blocking.width),
         Range.whole(product.columns).piece(let, ("column", "n"), strip, blocking.columns),
+        min(blocking.width, product.width),
     )
 
 
@@ -144,10 +197,10 @@ def _dot(product: Product, part: ProductPart, blocking: Blocking) -> Dot:
     )
 
 
-def _writing_block(dot: Dot) -> Dot:
-    pitch, row_pitch = dot.columns.size, dot.across.size * dot.columns.size
-    origin = dot.down.start * row_pitch + dot.across.start * pitch + dot.columns.start
-    return replace(dot, result=Rows(dot.result.base, 0 - origin, pitch, row_pitch))
+def _as_block(product: Product, part: ProductPart) -> Rows:
+    pitch, row_pitch = part.columns.size, part.across.size * part.columns.size
+    origin = part.down.start * row_pitch + part.across.start * pitch + part.columns.start
+    return Rows(product.node, 0 - origin, pitch, row_pitch)
 
 
 def _reading_block(dot: Dot, product: Product, part: ProductPart, region: Region) -> Dot:
@@ -179,7 +232,7 @@ def result_region(product: Product, part: ProductPart) -> Region:
 def operand_region(index: IndexWriter, product: Product, part: ProductPart) -> Region:
     """What a part reads of the left operand: every channel of the pixels under it."""
     a, channels = product.a, product.groups * product.channels
-    extents, pixels, strides = [product.width], [part.across], [part.across.size]
+    extents, pixels, strides = [product.width], [part.across], [part.stride]
     if isinstance(a, Image):
         axes = (
             (a.down, part.down, ("top", "above", "below")),

@@ -1,19 +1,21 @@
 """Which part of a loop nest lies under one block of a tensor that it loads or stores."""
 
+import math
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from ascforge.compiler.tiling.coalesce import coalesce
 from ascforge.compiler.tiling.plan import PlanError
-from ascforge.ir.affine import Affine, divide, flatten
+from ascforge.ir.affine import Affine, Index, divide, flatten
 from ascforge.ir.dtypes import Shape, dense_strides
-from ascforge.ir.expr import Expr, ceil_div, chunks, less, minimum
+from ascforge.ir.expr import Expr, ceil_div, chunks, less, maximum, minimum
 from ascforge.ir.graph import Node
 from ascforge.ir.tile.map import Map, Tile
 from ascforge.ir.tile.nest import Load, Nest, Term
 from ascforge.ir.tile.ranges import Namer, Range
 
 _MISMATCH = "the vector work does not walk the product's result in the order of its tiles"
+_SEVERAL_TILES = "one element of the vector work needs several tiles of the product"
 _PLACED: WeakKeyDictionary[Nest, dict[tuple[Node, Shape], Nest]] = WeakKeyDictionary()
 """Every blocking asks for the same few. They go with their nest, since they hold on to a model's weights."""
 
@@ -52,17 +54,85 @@ def narrow(nest: Nest, node: Node, region: Region, tile: Tile, let: Namer) -> Ma
             if nest.extents[axis] * stride < (within or region.shape[number]):  # as for padded columns
                 count = minimum(count, nest.extents[axis] - start)
                 condition *= less(start, nest.extents[axis])
-            ranges[axis] = Range(start, let("count", count), size)
+            grain = math.gcd(region.strides[number] // stride, nest.extents[axis]) if size > 1 else 1
+            ranges[axis] = Range(start, let("count", count), size, grain)
     if not nest.parallel.issuperset(ranges):
         raise PlanError("a reduction runs across the product's tiles")
-    address = flatten(nest.coordinates, region.sizes)
+    rank = len(region.shape)
+    leading, columns = nest.coordinates[: rank - 1], nest.coordinates[rank - 1 :]
+    if len(columns) > 1 and region.sizes[-1] < region.shape[-1]:
+        raise PlanError(_SEVERAL_TILES)
+    addresses = iter([flatten([*leading, column], region.sizes) for column in columns])
 
     def readdress(term: Term) -> Term:
-        return replace(term, address=address) if isinstance(term, Load) and term.node is node else term
+        return (
+            replace(term, address=next(addresses)) if isinstance(term, Load) and term.node is node else term
+        )
 
     moved = nest.map_terms(readdress)
-    stores = tuple(replace(store, address=address) if store.node is node else store for store in moved.stores)
+    stores = tuple(replace(x, address=next(addresses)) if x.node is node else x for x in moved.stores)
     return Map(Nest(nest.extents, stores, {}), tile, ranges, condition)
+
+
+def rows_read(stage: Map, node: Node, shape: Shape, let: Namer) -> tuple[Expr, Range]:
+    """Which image of `node` a map reads, and which rows of it.
+
+    `shape` is [images, rows, elements of a row].
+    """
+    (images, rows, unit), loads = shape, [load for load in stage.nest.loads if load.node is node]
+    if (
+        stage.condition != 1
+        or any(x.operands or x.address.terms != loads[0].address.terms for x in loads)
+        or not loads
+    ):
+        raise PlanError("the vector work between the products does not read the first one row by row")
+    whole = {axis: by for axis, by in loads[0].address.terms if images > 1 and by % (rows * unit) == 0}
+    image = sum(stage.range(axis).start * (by // (rows * unit)) for axis, by in whole.items())
+    moving = {axis: by for axis, by in loads[0].address.terms if axis in stage.ranges and axis not in whole}
+    reaches = [_reach(stage, load, {*whole, *moving}) for load in loads]
+    low, high = min(low for low, _ in reaches), max(high for _, high in reaches)
+    # Under guards that hold for every image alike, what is read of the first and the last shows it for all.
+    everywhere = math.prod(stage.nest.extents[axis] for axis in whole) == images and all(
+        load.guards and all(guard.position.axes.isdisjoint(whole) for guard in load.guards) for load in loads
+    )
+    within = low >= 0 and Affine.of(high, moving).bounds(stage.nest.extents)[1] < rows * unit
+    if any(stage.range(axis).size > 1 for axis in whole) or not (within or everywhere or images == 1):
+        raise PlanError("one tile of the second product needs several images of the first")
+    if min((*whole.values(), *moving.values()), default=0) < 0:
+        raise PlanError("the vector work between the products reverses their rows")
+    parts = [(stage.range(axis), by) for axis, by in moving.items()]
+    step = math.gcd(*(by * part.grain for part, by in parts))
+    span = high - low + sum(by * (part.size - 1) for part, by in parts)
+    size = ((low % unit if step % unit == 0 else unit - 1) + span) // unit + 1
+    if size >= rows:
+        return let("source_image", image), Range.whole(rows)
+    beyond = high + 1 - sum(moving.values())
+    lowest = low + sum(part.start * by for part, by in parts)
+    end = chunks(maximum(beyond + sum((part.start + part.count) * by for part, by in parts), 0), unit)
+    grain = math.gcd(step // unit, low // unit, ceil_div(beyond, unit), rows) if step % unit == 0 else 1
+    first = let("source_row", minimum(maximum(lowest, 0) // unit, rows - grain))
+    count = let("source_rows", maximum(minimum(end, rows) - first, grain))
+    return let("source_image", image), Range(first, count, max(size, grain), grain)
+
+
+def _reach(stage: Map, load: Load, fixed: set[int]) -> tuple[int, int]:
+    """The least and the greatest address with the `fixed` axes at 0.
+
+    A guard on the others cuts them short.
+    """
+    rest = Affine.of(
+        load.address.constant, {axis: by for axis, by in load.address.terms if axis not in fixed}
+    )
+    low = high = 0
+    for guard in load.guards:
+        position = guard.position
+        factor = rest.stride(position.terms[0][0]) // position.terms[0][1]
+        if factor > 0 and all(rest.stride(axis) == by * factor for axis, by in position.terms):
+            least, most = position.bounds(stage.nest.extents)
+            low, high = low + factor * max(least, 0), high + factor * min(most, guard.extent - 1)
+            rest += position * -factor
+    least, most = rest.bounds(stage.nest.extents)
+    return low + least, high + most
 
 
 def row_strides(nest: Nest, node: Node, shape: Shape) -> list[int]:
@@ -78,19 +148,28 @@ def with_coordinates(nest: Nest, node: Node, shape: Shape) -> Nest:
 
 
 def _place(nest: Nest, node: Node, shape: Shape) -> Nest:
-    """The nest coalesced, but not across the dimensions of `shape`, with its position along each."""
+    """The nest coalesced, but not across the dimensions of `shape`, with its position along each.
+
+    Several loads of `node` may differ in their columns. Then a last coordinate follows for each.
+    """
     loads = [load for load in nest.loads if load.node is node]
     addresses = [load.address for load in loads] or [x.address for x in nest.stores if x.node is node]
-    if len(addresses) != 1 or any(load.guards or load.operands for load in loads):
-        raise PlanError("the vector work needs more of the product's result than one tile")
-    coordinates, rest = [], addresses[0]
+    positions = [_position(address, shape, nest) for address in addresses]
+    if len({position[:-1] for position in positions}) != 1 or any(x.guards or x.operands for x in loads):
+        raise PlanError(_SEVERAL_TILES)
+    coordinates = (*positions[0][:-1], *(position[-1] for position in positions))
+    return coalesce(replace(nest, requested={}, coordinates=coordinates))
+
+
+def _position(address: Affine, shape: Shape, nest: Nest) -> Index:
+    coordinates = []
     for extent in reversed(shape[1:]):
-        parts = divide(rest, extent, nest.extents)
+        parts = divide(address, extent, nest.extents)
         if parts is None:
             raise PlanError(_MISMATCH)
-        rest = parts[0]
+        address = parts[0]
         coordinates.append(parts[1])
-    return coalesce(replace(nest, requested={}, coordinates=(rest, *reversed(coordinates))))
+    return (address, *reversed(coordinates))
 
 
 def _cuts(nest: Nest, number: int, region: Region) -> list[tuple[int, int, int | None, int]]:

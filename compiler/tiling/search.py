@@ -7,8 +7,10 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from ascforge.compiler.lowering.landing import find_landing
-from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours, panels
+from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours, panels, piece_of
 from ascforge.compiler.tiling.chain import chain_program
 from ascforge.compiler.tiling.coalesce import coalesce
 from ascforge.compiler.tiling.estimate import estimate_us, map_cycles
@@ -18,14 +20,15 @@ from ascforge.compiler.tiling.product import Product, describe
 from ascforge.compiler.tiling.regions import row_strides
 from ascforge.compiler.tiling.tiles import even_share, propose_tiles
 from ascforge.ir import ops
-from ascforge.ir.dtypes import Shape
-from ascforge.ir.expr import ceil_div
+from ascforge.ir.dtypes import Array, Shape
+from ascforge.ir.expr import ceil_div, evaluate
 from ascforge.ir.graph import Node
+from ascforge.ir.kernel import Let
 from ascforge.ir.target import Arch, Target
-from ascforge.ir.tile.dot import Blocking, Image
+from ascforge.ir.tile.dot import Blocking, Dot, Image
 from ascforge.ir.tile.map import Map, Tile
 from ascforge.ir.tile.nest import Nest
-from ascforge.ir.tile.program import Grid, TileProgram
+from ascforge.ir.tile.program import POINT, Grid, TileProgram
 from ascforge.ir.timing import launch_us
 
 T = TypeVar("T")
@@ -37,6 +40,10 @@ _WEIGHED, _WEIGHED_THOROUGHLY = 3, 6
 """How many of the blockings that the cube likes best are weighed together with their vector work."""
 _FEW_ROWS = 16
 """A tile of fewer rows wastes the cube, but in a small product it brings in more vector cores."""
+_SHARES = (1, 2 / 3, 1 / 2, 1 / 3, 1 / 4, 1 / 6, 1 / 12, 0)
+"""Of the cores, that a chain of products is tried on."""
+_BLOCK_ELEMENTS = 2**17
+"""Within this, the rings of all cores stay in L2."""
 _LEAST_ROOM = 1 / 4
 """The share of UB that landed blocks must leave for the work on them."""
 
@@ -109,16 +116,20 @@ class Chain(Work):
         if not self.products:
             assert self.nests[0] is not None
             return _rank_tiles(_outlined(self.nests[0]), target, ub_bytes, thorough)
+        if len(self.products) > 1:
+            return _sorted(self._by_rows(target, ub_bytes, thorough))
         if not any(self.nests):
             return _rank_blockings(self.products[0].outline, target)
-        return _sorted(self._mixed(target, ub_bytes, thorough))
+        try:
+            return _sorted(self._mixed(target, ub_bytes, thorough))
+        except PlanError:
+            if not (self.nests[-1] and self.nests[-1].reductions):
+                raise
+            return _sorted(self._by_rows(target, ub_bytes, thorough))  # a norm needs rows wider than a tile
 
     def _mixed(self, target: Target, ub_bytes: int, thorough: bool) -> Iterator[tuple[float, Tiling]]:
         """A `thorough` search also varies the cube's chunks, and on 950 lets the result land in UB."""
-        cores = min(target.cube_cores, target.vector_cores // 2)
-        if not cores:
-            raise PlanError("a mix kernel takes two vector cores for each cube core")
-        target, product = replace(target, cube_cores=cores), self.products[-1].outline
+        target, product = _for_mixing(target), self.products[-1].outline
         for tiling, program in islice(self._agreed(target), _WEIGHED_THOROUGHLY if thorough else _WEIGHED):
             tiling = replace(tiling, tiles=fit_tiles(program, target, ub_bytes))
             if thorough:
@@ -128,6 +139,55 @@ class Chain(Work):
             yield estimate_us(self.program(tiling), target), tiling
             if thorough and target.arch is Arch.A950 and self.nests[-1]:
                 yield from self._landed(tiling, target, ub_bytes)
+
+    def _by_rows(self, target: Target, ub_bytes: int, thorough: bool) -> Ranked:
+        """Each point takes some rows of the last product, with all their columns.
+
+        Fewer points repeat less.
+        """
+        last, most = self.products[-1], (_for_mixing(target) if any(self.nests) else target).cube_cores
+        if last.groups > 1:
+            raise PlanError(
+                "a grouped convolution makes its channels tile by tile, and all are needed at once"
+            )
+        ranked: Ranked = []
+        failure = PlanError("no rows of the product suit the other work")
+        for block in self._row_blocks(most):
+            if len(ranked) > 1 + thorough and ranked[-1][0] > ranked[-2][0]:
+                break
+            try:
+                tiling = Tiling(most, block=block)
+                dots = [stage for stage in self.program(tiling).stages if isinstance(stage, Dot)]
+                pieces = (
+                    piece_of(x, dot, target, len(dots)) for x, dot in zip(self.products, dots, strict=True)
+                )
+                tiling = replace(tiling, blockings=tuple(pieces))
+                program = self.program(tiling)
+                _check_lone_rows(program)
+            except PlanError as error:
+                failure = error
+                continue
+            tiling = replace(tiling, cores=program.grid.cores, tiles=fit_tiles(program, target, ub_bytes))
+            ranked.append((estimate_us(self.program(tiling), target), tiling))
+        if not ranked:
+            raise failure
+        return ranked
+
+    def _row_blocks(self, cores: int) -> list[Shape]:
+        """Heights and widths that end on whole steps of the vector work, the smallest first."""
+        last, strides = self.products[-1], self._row_strides()
+        pixels, widest = last.height * last.width, max(product.node.shape[-1] for product in self.products)
+        most = max(_BLOCK_ELEMENTS // widest, _FEW_ROWS)
+        counts = {
+            min(ceil_div(pixels, ceil_div(max(int(cores * share), 1), last.images)), most)
+            for share in _SHARES
+        }
+        if isinstance(last.a, Image):
+            return sorted({(ceil_div(count, last.width), last.width) for count in counts})
+        agreed = {rows for count in counts for rows in _agreeing(count, strides) if rows > 1}
+        steps = [stride for stride in strides if stride < pixels]
+        whole = sorted(rows for rows in agreed if rows % max(steps, default=1) == 0) or sorted(agreed)
+        return [(1, min(rows, pixels)) for rows in whole] or [(1, pixels)]
 
     def _agreed(self, target: Target) -> Iterator[tuple[Tiling, TileProgram]]:
         """The blockings under which the vector work can be cut too, each with its maps still uncut."""
@@ -144,14 +204,17 @@ class Chain(Work):
 
     def _blockings(self, target: Target) -> list[Blocking]:
         """The cube's own candidates, and their neighbours that end on whole steps of the vector work."""
-        last, (before, after) = self.products[-1], self.nests[-2:]
-        product, strides = last.outline, {1}
+        return _agreeing_blockings(self.products[-1].outline, self._row_strides(), target)
+
+    def _row_strides(self) -> Shape:
+        """How many rows of the last product a step along each axis of the neighbouring nests passes."""
+        last, (before, after), strides = self.products[-1], self.nests[-2:], {1}
         if before and not isinstance(last.a, Image):
             strides.update(row_strides(before, last.a.base, (last.images, last.width, last.channels)))
         if after:
             shape = (last.images, last.height * last.width, last.node.shape[-1])
             strides.update(row_strides(after, last.node, shape))
-        return _agreeing_blockings(product, tuple(sorted(strides)), target)
+        return tuple(sorted(strides))
 
     def _landed(self, tiling: Tiling, target: Target, ub_bytes: int) -> Iterator[tuple[float, Tiling]]:
         """The same tiling without the last ring, if UB has room for the blocks beside the work on them."""
@@ -169,6 +232,30 @@ class Chain(Work):
                 landed = replace(tiling, tiles=(*tiles, landing.tile), landing_slots=slots)
                 yield estimate_us(self.program(landed), target, [block]), landed
                 return
+
+
+def _for_mixing(target: Target) -> Target:
+    if target.vector_cores < 2:
+        raise PlanError("a mix kernel takes two vector cores for each cube core")
+    return replace(target, cube_cores=min(target.cube_cores, target.vector_cores // 2))
+
+
+def _check_lone_rows(program: TileProgram) -> None:
+    """A piece of one row would switch `Mmad` to GEMV mode.
+
+    A halo makes the rows vary, so all points are tried.
+    """
+    known: dict[str, int | Array] = {POINT.name: np.arange(program.grid.points)}
+    for statement in program.flat:
+        if isinstance(statement, Let):
+            known[statement.var.name] = evaluate(statement.value, known)
+        elif isinstance(statement, Dot) and statement.down.size * statement.across.size > 1:
+            piece = statement.blocking
+            tails = ((statement.down.count - 1) % piece.height + 1) * (
+                (statement.across.count - 1) % piece.width + 1
+            )
+            if np.any(evaluate(tails, known) == 1):
+                raise PlanError("a tile would end in a single row, which the cube reads in another way")
 
 
 def product_us(product: Product, target: Target) -> float:

@@ -80,15 +80,17 @@ class Tile:
 class Map:
     """Runs the nest over `ranges`, and over the whole of its other axes.
 
-    An address into a block counts each axis from the start of its range. A reduction stays within the ranges
-    too. All loads of a block come before any store to it.
+    Unless it has an origin, a block's address counts each axis from the start of its range. A reduction stays
+    within the ranges too. All loads of a block come before any store to it.
     """
 
     nest: Nest
     tile: Tile
     ranges: Mapping[int, Range] = field(default_factory=dict)
     condition: Expr = 1
-    """0 at the points where a range is empty."""
+    """It is skipped where this is 0, as where a range is empty."""
+    origins: Mapping[Node, Expr] = field(default_factory=dict)
+    """For the blocks that it addresses as if they were whole tensors: the address at which each starts."""
 
     unit: ClassVar[Unit] = Unit.VECTOR
 
@@ -122,6 +124,6 @@ class Map:
         return self.count(self.nest.parallel)
 
     def expressions(self) -> Iterator[Expr]:
-        yield self.condition
+        yield from (self.condition, *self.origins.values())
         for part in self.ranges.values():
             yield from (part.start, part.count)

@@ -59,6 +59,7 @@ def _map(stage: Map, names: Mapping[Node, str]) -> tuple[str, Iterator[str]]:
     axes = ", ".join(_range(f"i{axis}", stage.range(axis)) for axis in nest.extents)
     pieces = format_shape(tuple(map(stage.tile.size, nest.extents)))
     condition = "" if stage.condition == 1 else f" if {format_expr(stage.condition)}"
+    condition += "".join(f", {names[x]} from {format_expr(at)}" for x, at in stage.origins.items())
     values = {term: f"t{n}" for n, term in enumerate(t for t in nest.terms if not isinstance(t, Splat))}
     shown = {term: str(term.value) for term in nest.terms if isinstance(term, Splat)} | values
 

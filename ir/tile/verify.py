@@ -93,7 +93,7 @@ def _check_map(program: TileProgram, stage: Map) -> None:
     sizes = {axis: stage.range(axis).size for axis in nest.extents}
     plain = [(x.node, x.address) for x in nest.loads if not x.guards and not x.operands]
     for node, address in (*plain, *((store.node, store.address) for store in nest.stores)):
-        if node not in program.blocks:
+        if node not in program.blocks or node in stage.origins:
             low, high = address.bounds(nest.extents)
             _require(low >= 0 and high < node.type.size, f"a map reaches outside {node}")
         else:

@@ -59,6 +59,7 @@ class DotSelector:
         self.right_stays = program.keeps_right(dot)
         self.bias_stays = (
             dot.bias is not None
+            and alone  # the bias table is too small for several
             and dot.trips[2] == 1
             and program.stands_still(dot.bias.base, dot.bias.offset, columns.start, columns.count)
         )

@@ -185,6 +185,8 @@ class MapSelector:
         place = self.places[access.node]
         if access.node not in self.blocks:
             return place
+        if access.node in self.stage.origins:
+            return place[0 - self.stage.origins[access.node]]
         return place[0 - sum(self.stage.range(axis).start * stride for axis, stride in access.address.terms)]
 
     def value(self, term: Term) -> Operand:

@@ -1,0 +1,88 @@
+"""Joins the products that share their left operand, so that they share a launch and its loads."""
+
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from ascforge.ir import ops
+from ascforge.ir.builder import Builder, rewrite
+from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops.cube import PACKED_RANK
+from ascforge.ir.value import Value
+
+_ONE_TILE = 256
+"""Columns that one tile spans, so that the work on each part can still join the kernel."""
+
+
+def join_products(graph: Graph) -> Graph:
+    """
+    %1 = cube_matmul(%0, wq)          %1 = cube_matmul(%0, concat(wq, wk, wv))
+    %2 = cube_matmul(%0, wk)    ->    %2, %3, %4 = slice(%1), slice(%1), slice(%1)
+    %3 = cube_matmul(%0, wv)
+
+    Only constant weights are joined, which costs nothing at run time.
+    """
+    siblings: dict[Hashable, list[Node]] = {}
+    for node in graph.nodes:
+        if node.inputs and ops.lookup(node.op).kind is ops.Kind.CUBE and _is_joinable(graph, node):
+            axis, shape = _column_axis(node), node.inputs[1].shape
+            key = (node.op, node.inputs[0], repr(node.attrs), shape[:axis], shape[axis + 1 :])
+            siblings.setdefault(key, []).append(node)
+    groups = {group[0]: group for group in siblings.values() if len(group) > 1 and _gains(graph, group)}
+    parts: dict[Node, Value] = {}
+
+    def join(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
+        if group := groups.get(node):
+            with builder.at(node.origin.absorbing(after=[other.origin for other in group[1:]])):
+                joined = operands[0].op(node.op, *_joined_constants(builder, graph, group), **node.attrs)
+            start = 0
+            for member in group:
+                with builder.at(member.origin):
+                    parts[member] = joined.slice(joined.rank - 1, start, member.shape[-1])
+                start += member.shape[-1]
+        return parts.get(node)
+
+    return rewrite(graph, join) if groups else graph
+
+
+def _is_joinable(graph: Graph, node: Node) -> bool:
+    """A weight that something else reads would be stored twice."""
+    weights = node.inputs[1]
+    shared = len(graph.users(weights)) > 1 or node.attrs.get("groups", 1) > 1
+    return all(x.is_constant for x in node.inputs[1:]) and not shared and weights.splat is None
+
+
+def _column_axis(node: Node) -> int:
+    """Of the weights."""
+    rank = node.inputs[1].type.rank
+    return rank - 1 if node.op == "cube_matmul" else rank - 2 if rank == PACKED_RANK else 0
+
+
+def _gains(graph: Graph, group: list[Node]) -> bool:
+    """Two wide products that each have work to fuse are better off apart, as a gate and its partner are."""
+    if sum(node.shape[-1] for node in group) <= _ONE_TILE or (
+        len(group) > 2 and group[0].op == "cube_matmul"
+    ):
+        return True
+    return all(ops.lookup(reader.op).on_cube for node in group for reader in _readers(graph, node))
+
+
+def _readers(graph: Graph, node: Node) -> Iterator[Node]:
+    for user in graph.users(node):
+        yield from _readers(graph, user) if ops.lookup(user.op).kind is ops.Kind.VIEW else [user]
+
+
+def _joined_constants(builder: Builder, graph: Graph, group: list[Node]) -> list[Value]:
+    """The weights, and the bias if any of them has one."""
+    weights = [builder.const(node.inputs[1].data) for node in group]
+    joined = [weights[0].op("concat", *weights[1:], axis=_column_axis(group[0]))]
+    if given := [node.inputs[2] for node in group if len(node.inputs) > 2]:
+        zeros = given[0].dtype.numpy
+        biases = [
+            builder.const(x.inputs[2].data if x.inputs[2:] else np.zeros(x.shape[-1], zeros)) for x in group
+        ]
+        joined.append(biases[0].op("concat", *biases[1:], axis=0))
+    for value, operands in zip(joined, ([node.inputs[1] for node in group], given), strict=False):
+        if names := [graph.names[node] for node in operands if node in graph.names]:
+            builder.label(value, " + ".join(names))
+    return joined
