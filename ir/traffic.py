@@ -65,7 +65,7 @@ def copied_bytes(instruction: Instruction) -> Expr:
 
 
 @dataclass(frozen=True)
-class _Region:
+class _CountedBlock:
     """A loop or a branch, cut down to the copies in it and to what their sizes depend on."""
 
     head: Loop | If
@@ -73,7 +73,7 @@ class _Region:
     needs: frozenset[str]
 
 
-_Step: TypeAlias = "_Region | Let | Expr"
+_Step: TypeAlias = "_CountedBlock | Let | Expr"
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _prune(block: Block) -> tuple[tuple[_Step, ...], frozenset[str]]:
         elif isinstance(statement, Loop | If):
             inner, inner_needs = _prune(statement.body)
             if inner:
-                steps.append(_Region(statement, inner, inner_needs))
+                steps.append(_CountedBlock(statement, inner, inner_needs))
                 if isinstance(statement, Loop):
                     needs |= inner_needs - {statement.var.name} | variables(statement.count)
                 else:
@@ -133,7 +133,7 @@ def _prune(block: Block) -> tuple[tuple[_Step, ...], frozenset[str]]:
 def _total(steps: tuple[_Step, ...], visits: _Visits) -> int:
     total = 0
     for step in steps:
-        if isinstance(step, _Region):
+        if isinstance(step, _CountedBlock):
             total += sum(_total(step.steps, inner) for inner in _enter(step, visits))
         elif not isinstance(step, Let):
             total += int(visits.evaluate(step) @ visits.times)
@@ -142,7 +142,7 @@ def _total(steps: tuple[_Step, ...], visits: _Visits) -> int:
     return total
 
 
-def _enter(region: _Region, visits: _Visits) -> Iterator[_Visits]:
+def _enter(region: _CountedBlock, visits: _Visits) -> Iterator[_Visits]:
     head = region.head
     if isinstance(head, If):
         taken = visits.evaluate(head.condition) != 0 if visits.knows(head.condition) else 1

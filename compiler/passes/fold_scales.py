@@ -14,7 +14,7 @@ from ascforge.ir.value import Value
 
 
 @dataclass(frozen=True)
-class _Chain:
+class _ScaleChain:
     """A value that equals `product * scale + shift`, with one scale and shift for each channel."""
 
     product: Node
@@ -41,12 +41,15 @@ def fold_scales(graph: Graph) -> Graph:
     return rewrite(graph, rule) if chains else graph
 
 
-def _find_chains(graph: Graph) -> dict[Node, _Chain]:
+def _find_chains(graph: Graph) -> dict[Node, _ScaleChain]:
     """The chains worth rebuilding, by their last node."""
     chains = {}
     for product in filter(_has_constant_weights, graph.nodes):
         axis = channel_axis(product)
-        last, chain = product, _Chain(product, np.ones(product.shape[axis]), np.zeros(product.shape[axis]))
+        last, chain = (
+            product,
+            _ScaleChain(product, np.ones(product.shape[axis]), np.zeros(product.shape[axis])),
+        )
         while not graph.is_output(last) and len(users := graph.users(last)) == 1:
             longer = _extend(chain, last, users[0], axis)
             if longer is None or not _stays_finite(longer):
@@ -64,7 +67,7 @@ def _has_constant_weights(node: Node) -> bool:
     return weights.is_constant and weights.type.size > 0 and weights.dtype is node.dtype in FLOATS
 
 
-def _extend(chain: _Chain, value: Node, user: Node, axis: int) -> _Chain | None:
+def _extend(chain: _ScaleChain, value: Node, user: Node, axis: int) -> _ScaleChain | None:
     affine = ops.lookup(user.op).affine
     if affine is None:
         return None
@@ -74,12 +77,12 @@ def _extend(chain: _Chain, value: Node, user: Node, axis: int) -> _Chain | None:
         if numbers is None or (found := affine(numbers, first)) is None:
             return None
         scale, shift = found
-        return _Chain(
+        return _ScaleChain(
             chain.product, chain.scale * scale, chain.shift * scale + shift, (*chain.steps, user.origin)
         )
 
 
-def _scaled_weights(builder: Builder, chain: _Chain) -> Value:
+def _scaled_weights(builder: Builder, chain: _ScaleChain) -> Value:
     product = chain.product
     weights = builder.const(product.inputs[1].data)
     if (chain.scale == 1).all():
@@ -90,7 +93,7 @@ def _scaled_weights(builder: Builder, chain: _Chain) -> Value:
     return (weights.widen() * builder.const(scale, DType.F32)).cast(weights.dtype)
 
 
-def _stays_finite(chain: _Chain) -> bool:
+def _stays_finite(chain: _ScaleChain) -> bool:
     """Nothing overflows, and f16 weights are not pushed down to where they lose their digits."""
     weights = chain.product.inputs[1]
     with np.errstate(all="ignore"):
@@ -104,7 +107,7 @@ def _stays_finite(chain: _Chain) -> bool:
     return bool(np.isfinite(mean) and (not narrow or mean >= 16 * np.finfo(np.float16).smallest_normal))
 
 
-def _rebuild(builder: Builder, chain: _Chain, data: Value) -> Value:
+def _rebuild(builder: Builder, chain: _ScaleChain, data: Value) -> Value:
     product = chain.product
     with builder.at(product.origin.absorbing(after=chain.steps)):
         result = data.op(product.op, _scaled_weights(builder, chain), **product.attrs)

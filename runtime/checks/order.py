@@ -81,19 +81,19 @@ def _group(kernel: str, traces: Sequence[Trace]) -> list[ClusterGroup]:
 
 
 @dataclass
-class _Channel:
+class _FlagQueue:
     """One cross-core flag, from one core to another."""
 
     pending: deque[tuple[Clock, Label]] = field(default_factory=deque)
     waits: list[Mark] = field(default_factory=list)
 
 
-_Channels: TypeAlias = defaultdict[tuple[int, int, int], _Channel]
+_Channels: TypeAlias = defaultdict[tuple[int, int, int], _FlagQueue]
 """By sender, receiver and id."""
 
 
 def _play(group: ClusterGroup) -> None:
-    channels: _Channels = defaultdict(_Channel)
+    channels: _Channels = defaultdict(_FlagQueue)
     cores = [_CoreClocks(group, member, channels) for member in range(len(group.members))]
     running = dict(enumerate(core.run() for core in cores))
     while running:

@@ -29,7 +29,7 @@ _MOST_RANGED = 6
 
 
 @dataclass
-class _Needs:
+class _Domain:
     below: int | None = None
     """Whole numbers from 0 up to this, as indices and masks are."""
     mask: bool = False
@@ -52,14 +52,16 @@ def draw_inputs(graph: Graph, seed: int, kind: str = "normal") -> dict[str, Arra
     return _draw_all(graph, needs, seed, kind)
 
 
-def _draw_all(graph: Graph, needs: Mapping[str, _Needs], seed: int, kind: str = "normal") -> dict[str, Array]:
+def _draw_all(
+    graph: Graph, needs: Mapping[str, _Domain], seed: int, kind: str = "normal"
+) -> dict[str, Array]:
     return {
         name: _draw(node.type, needs[name], kind, np.random.default_rng([seed % 2**64, position]))
         for position, (name, node) in enumerate(graph.inputs.items())
     }
 
 
-def _fit_indices(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> None:
+def _fit_indices(graph: Graph, needs: Mapping[str, _Domain], seed: int) -> None:
     """The range of an index that goes through arithmetic is unknown: try 0 and 1, then settle for 0."""
     sources = _index_sources(graph)
     feeding = [name for name, node in graph.inputs.items() if node in sources and not needs[name].below]
@@ -70,7 +72,7 @@ def _fit_indices(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> None:
             needs[name].limit(1)
 
 
-def _with_finite_outputs(graph: Graph, needs: dict[str, _Needs], seed: int) -> dict[str, _Needs]:
+def _with_finite_outputs(graph: Graph, needs: dict[str, _Domain], seed: int) -> dict[str, _Domain]:
     """Tries other ranges for all floats at once, then for each alone, and keeps what leaves most finite."""
     floats = [name for name, node in graph.inputs.items() if node.dtype.is_float and not needs[name].below]
     best = _losses(graph, needs, seed) if floats else None
@@ -84,7 +86,7 @@ def _with_finite_outputs(graph: Graph, needs: dict[str, _Needs], seed: int) -> d
     return needs
 
 
-def _losses(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> tuple[float, int] | None:
+def _losses(graph: Graph, needs: Mapping[str, _Domain], seed: int) -> tuple[float, int] | None:
     """On normal inputs, the shares of the outputs that are not finite, and the NaNs on the way to them.
 
     A sum hides any progress until its last NaN is gone, which is why those count. None if an index is
@@ -108,8 +110,8 @@ def _losses(graph: Graph, needs: Mapping[str, _Needs], seed: int) -> tuple[float
     return lost, nans
 
 
-def _needs(graph: Graph, name: str) -> _Needs:
-    source, needs = graph.inputs[name], _Needs()
+def _needs(graph: Graph, name: str) -> _Domain:
+    source, needs = graph.inputs[name], _Domain()
     for value, user in _uses(graph, source):
         first, last = user.inputs[0] is value, user.inputs[-1] is value
         if ops.indices_of(user) and last and source.dtype.is_integer:
@@ -192,7 +194,7 @@ def _index_sources(graph: Graph) -> set[Node]:
     return sources
 
 
-def _draw(type: TensorType, needs: _Needs, kind: str, rng: np.random.Generator) -> Array:
+def _draw(type: TensorType, needs: _Domain, kind: str, rng: np.random.Generator) -> Array:
     if type.dtype is DType.BOOL or needs.below:
         values = _draw_below(needs.below or 2, type, kind, rng)
     elif type.dtype.is_float:
@@ -221,7 +223,7 @@ def _draw_below(count: int, type: TensorType, kind: str, rng: np.random.Generato
     return _plant(rng.integers(count, size=type.size), [count - 1, 0] if kind == "extremes" else [], rng)
 
 
-def _draw_integers(type: TensorType, needs: _Needs, kind: str, rng: np.random.Generator) -> Array:
+def _draw_integers(type: TensorType, needs: _Domain, kind: str, rng: np.random.Generator) -> Array:
     if kind == "zeros":
         return np.zeros(type.size, np.int64)
     lowest, highest = map(int, type.dtype.extremes)
@@ -230,7 +232,7 @@ def _draw_integers(type: TensorType, needs: _Needs, kind: str, rng: np.random.Ge
     return _plant(values, [highest, lowest] if kind == "extremes" else [], rng)
 
 
-def _draw_floats(type: TensorType, needs: _Needs, kind: str, rng: np.random.Generator) -> Array:
+def _draw_floats(type: TensorType, needs: _Domain, kind: str, rng: np.random.Generator) -> Array:
     if kind == "zeros":
         return np.zeros(type.size, np.float32)
     values = rng.standard_normal(type.size, np.float32)

@@ -31,7 +31,7 @@ class Slab:
     """Where each of its outputs lies in the whole graph's."""
 
 
-class _Cut(NamedTuple):
+class _SlabAxis(NamedTuple):
     number: int
     parts: int
 
@@ -64,7 +64,7 @@ def slabs(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[Slab]:
         given = {node: inputs[name] for name, node in graph.inputs.items()}
         given |= {node: np.asarray(node.data) for node in axes if node.is_constant}
         for number in range(parts):
-            yield _slab(graph, given, cut, axes, _Cut(number, parts))
+            yield _slab(graph, given, cut, axes, _SlabAxis(number, parts))
 
 
 def _choose_axis(graph: Graph, output: Node, parts: int) -> int | None:
@@ -143,7 +143,7 @@ def _operand_axes(node: Node, axis: int | None) -> list[int | None] | None:
 
 
 def _slab(
-    graph: Graph, given: Mapping[Node, Array], cut: Mapping[str, int], axes: _Axes, which: _Cut
+    graph: Graph, given: Mapping[Node, Array], cut: Mapping[str, int], axes: _Axes, which: _SlabAxis
 ) -> Slab:
     new: dict[tuple[Node, int | None], Node] = {}
     sources: dict[str, Node] = {}

@@ -49,7 +49,7 @@ class _Source:
 
 def build_runner(program: LoweredProgram, folder: Path, compiler: Compiler, cache: Cache) -> Path:
     sources = [_read(folder, program, launches[0]) for launches in program.sources.values()]
-    return _Builder(compiler, cache, folder, program.target.arch.value).runner(sources)
+    return _Compilations(compiler, cache, folder, program.target.arch.value).runner(sources)
 
 
 def _read(folder: Path, program: LoweredProgram, kernel: Kernel) -> _Source:
@@ -70,7 +70,7 @@ def _read(folder: Path, program: LoweredProgram, kernel: Kernel) -> _Source:
     return _Source(program.source(kernel), function, len(kernel.params), text)
 
 
-class _Builder:
+class _Compilations:
     def __init__(self, compiler: Compiler, cache: Cache, folder: Path, arch: int) -> None:
         self.compiler, self.cache, self.folder = compiler, cache, folder
         flags = ("-std=c++17", "-pthread", f"-D__NPU_ARCH__={arch}")

@@ -22,8 +22,8 @@ def modelled_us(program):
     return sum(kernel.estimated_us for kernel in program.kernels)
 
 
-def test_they_take_at_most_135_kernels(fused):
-    assert sum(len(program.kernels) for program in fused) <= 135
+def test_they_take_at_most_75_kernels(fused):
+    assert sum(len(program.kernels) for program in fused) <= 75
 
 
 def test_no_prelu_has_a_kernel_to_itself(fused):

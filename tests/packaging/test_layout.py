@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,13 @@ def test_the_driver_imports_nothing_from_the_root():
 def test_the_root_holds_only_public_modules():
     public = {"__init__", "__main__", "cli", "init", "onnx_backend", "testing"}
     assert {path.stem for path in ROOT.glob("*.py")} == public
+
+
+def test_no_two_classes_share_a_name():
+    modules = [path for package in PACKAGES for path in sources(package) if path.suffix == ".py"]
+    classes = (node for path in modules for node in ast.parse(path.read_bytes()).body)
+    names = Counter(node.name.lstrip("_") for node in classes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_pyproject_lists_every_package():

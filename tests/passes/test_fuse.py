@@ -70,7 +70,7 @@ def test_maps_that_do_not_agree_are_the_reason_given():
 def test_no_merge_closes_a_cycle():
     def residual(x, w):
         t = step("exp", x)
-        return step("add", step("matmul", step("matmul", t, w), w), t)
+        return step("add", step("matmul", w, step("matmul", w, t)), t)
 
     program = checked(residual, x=normal(32, 32), w=normal(32, 32))
     reasons = {(refusal.producer.op, refusal.consumer.op): refusal.reason for refusal in program.refusals}

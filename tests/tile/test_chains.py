@@ -56,7 +56,10 @@ CHAINS = {
     "a halo of a halo": ((2, 5, 23, 9), [conv(16, 3, pad=1), RELU, conv(20, 3, stride=2, pad=1), RELU]),
     "no work between": ((3, 16, 13, 7), [conv(16, 3), conv(32, 3, pad=2)]),
     "a pool between": ((2, 8, 19, 11), [conv(24, 3), RELU, POOL, conv(16, 2)]),
-    "depthwise between": ((1, 16, 17, 6), [conv(16, 3), conv(32, 1), RELU, conv(32, 3, pad=1, groups=32), conv(16, 1)]),
+    "depthwise between": (
+        (1, 16, 17, 6),
+        [conv(16, 3), conv(32, 1), RELU, conv(32, 3, pad=1, groups=32), conv(16, 1)],
+    ),
     "three products": ((101, 40), [linear(72), RELU, linear(300), RELU, linear(16)]),
     "low rank": ((2, 67, 40), [linear(16), linear(48)]),
     "two halves": ((131, 20), [linear(48), GLU, linear(16)]),

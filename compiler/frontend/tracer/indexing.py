@@ -16,7 +16,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
 
-class _Range(NamedTuple):
+class _Subscript(NamedTuple):
     start: SymbolicScalar
     extent: SymbolicScalar
     step: int = 1
@@ -59,20 +59,20 @@ def _from_end(index: Any, length: int) -> SymbolicScalar:
     return symbolic(at + (at < 0) * length)
 
 
-def _range(item: Any, length: int) -> _Range:
+def _range(item: Any, length: int) -> _Subscript:
     if _is_array(item):
-        return _Range(SymbolicScalar(0), SymbolicScalar(length))
+        return _Subscript(SymbolicScalar(0), SymbolicScalar(length))
     if not isinstance(item, slice):
         at = _from_end(item, length)
         if (at < 0) | (at >= length):
             raise AscforgeError(f"index {item} is out of range; use {-length} to {length - 1}")
-        return _Range(at, SymbolicScalar(1))
+        return _Subscript(at, SymbolicScalar(1))
     step = 1 if item.step is None else as_int(item.step, "a step")
     if step == 0:
         raise AscforgeError("a slice has a step of 0; give another")
     if step < 0:
         picked = range(length)[item]
-        return _Range(
+        return _Subscript(
             SymbolicScalar(picked[-1] if picked else 0),
             SymbolicScalar(picked[0] + 1 - picked[-1] if picked else 0),
             step,
@@ -81,10 +81,10 @@ def _range(item: Any, length: int) -> _Range:
     stop = _from_end(length if item.stop is None else item.stop, length)
     # A block that a loop index selects keeps its full shape at the tail, as a view does.
     in_loop = all(isinstance(bound, SymbolicScalar | Tensor) for bound in (item.start, item.stop))
-    return _Range(start, ((stop if in_loop else stop.min(length)) - start).max(0), step)
+    return _Subscript(start, ((stop if in_loop else stop.min(length)) - start).max(0), step)
 
 
-def _ranges(items: list[Any], tensor: Tensor) -> list[_Range]:
+def _ranges(items: list[Any], tensor: Tensor) -> list[_Subscript]:
     return list(map(_range, (item for item in items if item is not None), tensor._shape))
 
 
@@ -193,7 +193,7 @@ def _is_open(item: Any) -> bool:
 
 
 def _written_extent(
-    starts_only: bool, item: Any, target: _Range, full: int, valid: int, length: int
+    starts_only: bool, item: Any, target: _Subscript, full: int, valid: int, length: int
 ) -> int | None:
     """In PyPTO a slice only says where the block starts."""
     if (

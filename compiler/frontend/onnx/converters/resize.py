@@ -25,7 +25,7 @@ _TRANSFORMS = (
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _ResizedAxis:
     index: int
     extent: int
     length: int
@@ -46,14 +46,14 @@ def resize(call: Call) -> Value:
     return _extrapolate(call, result, axes) if transform == "tf_crop_and_resize" else result
 
 
-def _filter(call: Call, axis: _Axis, mode: str, transform: str) -> Filter:
+def _filter(call: Call, axis: _ResizedAxis, mode: str, transform: str) -> Filter:
     source = _source_positions(axis, transform)
     if mode == "nearest":
         return Filter(_nearest(call, axis, source)[None])
     return Filter(*_taps(call, axis, source, cubic=mode == "cubic"))
 
 
-def _extrapolate(call: Call, x: Value, axes: list[_Axis]) -> Value:
+def _extrapolate(call: Call, x: Value, axes: list[_ResizedAxis]) -> Value:
     for axis in axes:
         source = _source_positions(axis, "tf_crop_and_resize")
         beyond = call.builder.const((source < 0) | (source > axis.extent - 1))
@@ -61,7 +61,7 @@ def _extrapolate(call: Call, x: Value, axes: list[_Axis]) -> Value:
     return x
 
 
-def _resized_axes(call: Call, x: Value, transform: str) -> list[_Axis]:
+def _resized_axes(call: Call, x: Value, transform: str) -> list[_ResizedAxis]:
     indices = resolve_axes(call.ints("axes", range(x.rank)), x.rank)
     extents = [x.shape[index] for index in indices]
     lengths, scales = _lengths_and_scales(call, x, extents)
@@ -71,7 +71,7 @@ def _resized_axes(call: Call, x: Value, transform: str) -> list[_Axis]:
     regions = [(0.0, 1.0)] * len(indices)
     if roi is not None and roi.size:
         regions = [(start, end) for start, end in roi.reshape(2, len(indices)).T.tolist()]
-    axes = map(_Axis, indices, extents, lengths, scales, regions)
+    axes = map(_ResizedAxis, indices, extents, lengths, scales, regions)
     return [axis for axis in axes if (axis.length, axis.scale, axis.region) != (axis.extent, 1, (0, 1))]
 
 
@@ -94,7 +94,7 @@ def _lengths_and_scales(call: Call, x: Value, extents: list[int]) -> tuple[list[
     return [int(scale * extent + 0.5) for extent in extents], [scale] * len(extents)
 
 
-def _source_positions(axis: _Axis, transform: str) -> Array:
+def _source_positions(axis: _ResizedAxis, transform: str) -> Array:
     """Where in the input each element of the result lies."""
     check_table(axis.length)
     at, last = np.arange(axis.length, dtype=np.float64), axis.extent - 1
@@ -117,7 +117,7 @@ def _source_positions(axis: _Axis, transform: str) -> Array:
     return centred
 
 
-def _nearest(call: Call, axis: _Axis, source: Array) -> Array:
+def _nearest(call: Call, axis: _ResizedAxis, source: Array) -> Array:
     before_opset_11 = "floor" if axis.scale >= 1 else "ceil"
     mode = call.choice(
         "nearest_mode", before_opset_11, "floor", "ceil", "round_prefer_floor", "round_prefer_ceil"
@@ -130,7 +130,7 @@ def _nearest(call: Call, axis: _Axis, source: Array) -> Array:
     return np.asarray(rounded, np.int64)
 
 
-def _taps(call: Call, axis: _Axis, source: Array, *, cubic: bool) -> tuple[Array, Array]:
+def _taps(call: Call, axis: _ResizedAxis, source: Array, *, cubic: bool) -> tuple[Array, Array]:
     """Positions and weights, each as [tap, element]. Antialiasing widens the filter when shrinking."""
     squeeze = min(axis.scale, 1.0) if call.attr("antialias") and axis.length else 1.0
     reach = math.ceil((2 if cubic else 1) / squeeze)
