@@ -14,7 +14,10 @@ to roll     To record a loop's body once, on a symbolic index, and vectorise it 
             A loop that cannot be rolled is *unrolled*: its body is recorded for each trip.
 footprint   What a block covers in all the trips together (body.py).
 to cut      To divide a loop's range into parts that roll separately, as at a branch on the index.
-to retrace  To start the function again after a loop was cut or found not to roll (iteration.py).
+to retrace  To start the function again after a loop was cut or found not to roll (iteration.py), or once an
+            integer argument that steers it has been made a constant.
+snapshot    The Python state that some code can reach, to compare or to put back (snapshot.py).
+probe       A value that the user's code asks to see, which becomes a further output (probes.py).
 """
 
 from ascforge.compiler.frontend.tracer import casts, indexing, linear, names, reductions, training  # noqa: F401

@@ -211,11 +211,8 @@ def function(name: str, *args: Any) -> Iterator[range]:
             raise AscforgeError("it takes a name and declared tensors, outside any jit function; pass those")
         builder = Builder()
         for number, tensor in enumerate(x for x in args if isinstance(x, Tensor)):
-            label = (
-                tensor.name
-                if tensor.name and tensor.name not in tensors
-                else f"{tensor.name or 'tensor'}_{number}"
-            )
+            unique = tensor.name and tensor.name not in tensors
+            label = tensor.name if unique else f"{tensor.name or 'tensor'}_{number}"
             with builder.at(origin):
                 tensors[label], inputs[label] = tensor, builder.input(label, tensor._contents.type).node
             tensor._hold(inputs[label])

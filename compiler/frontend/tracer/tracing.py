@@ -96,10 +96,8 @@ def trace_call(function: Callable[..., Any], call: inspect.BoundArguments, reque
     def attempt(plan: LoopPlan) -> tuple[Traced, int]:
         plan.abandoned = None
         trace = TracerState(TraceScope(), plan, amp=amp, notes=dict.fromkeys(request.notes))
-        trace.probes, trace.options = (
-            [] if request.probing else None,
-            {group: dict(x) for group, x in outer.options.items()},
-        )
+        trace.probes = [] if request.probing else None
+        trace.options = {group: dict(settings) for group, settings in outer.options.items()}
         with tracing(trace):
             return _attempt(function, call, trace, fixed, request.dump), trace.largest_nest
 
