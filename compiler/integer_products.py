@@ -3,10 +3,13 @@
 A *code* is a byte that stands for `(code - zero) * scale`. All sums are in i32.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.moves import Widths
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
 
@@ -70,6 +73,45 @@ def integer_matmul(a: Codes, b: Codes, bias: Value | None = None) -> Value:
         total = total - b.zero * _sum(a.values, -1)
     *batch, rows, columns = total.shape
     return total.reshape(batch + [rows] * kept[0] + [columns] * kept[1])
+
+
+def integer_conv(x: Codes, w: Codes, bias: Value | None, *, pads: Widths, groups: int, **steps: Any) -> Value:
+    """As `integer_matmul`. The image is padded with its zero point, so every window needs the same bias.
+
+    The sums of the windows, for weights with a zero point, are a convolution with ones.
+    """
+    image, weights = _padded(x, pads), w.values
+    attrs = {**steps, "pads": ((0, 0),) * len(pads), "groups": groups, "dtype": DType.I32}
+    total = image.op("conv", weights, **attrs)
+    w.check_summed(*range(1, weights.rank))
+    by_channel = (-1, *(1 for _ in pads))
+    if bias and bias.shape != total.shape[1:2]:
+        raise AscforgeError(f"bias {bias.type} does not suit the result {total.type}; give one per channel")
+    if not x.is_centred:
+        sums = _sum(weights, *range(1, weights.rank)) - w.zero * math.prod(weights.shape[1:])
+        offsets = ((0 - x.zero) * sums).reshape([-1])
+        bias = bias + offsets if bias else offsets
+    total = total + bias.reshape(by_channel) if bias else total
+    if w.is_centred:
+        return total
+    sums = image.op("conv", weights.full(1, (groups, *weights.shape[1:])), **attrs)
+    if groups > 1:
+        batch, outputs, *positions = total.shape
+        sums = sums.reshape((batch, groups, 1, *positions))
+        sums = sums.broadcast((batch, groups, outputs // groups, *positions)).reshape(total.shape)
+    return total - w.zero.reshape(by_channel) * sums
+
+
+def _padded(x: Codes, pads: Widths) -> Value:
+    if x.zero.type.size > 1:
+        raise AscforgeError(f"the image has {x.zero.type.size} zero points; give it one")
+    widths, zero = ((0, 0), (0, 0), *pads), x.zero.reshape(()).cast(DType.I8)
+    if zero.constant is not None:
+        return x.values.pad(widths, int(zero.constant))
+    if not any(map(any, pads)):
+        return x.values
+    inside = zero.builder.const(True, DType.BOOL).broadcast(x.values.shape[2:]).pad(pads)
+    return inside.select(x.values.pad(widths), zero)
 
 
 def _sum(codes: Value, *axes: int) -> Value:

@@ -6,6 +6,7 @@ import random
 import numpy as np
 
 from ascforge.compiler.frontend.compositions import attention
+from ascforge.compiler.integer_products import BYTES, Codes, integer_conv
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import FLOATS, DType, TensorType
 from ascforge.ir.graph import Origin
@@ -267,7 +268,7 @@ class _Generator:
         return product(self.rng.choice((self.unary, self.binary, lambda y: y))(y) or y)
 
     def conv(self, x):
-        if not 3 <= x.rank <= 5 or x.dtype not in FLOATS or x.shape[1] > 300:
+        if not 3 <= x.rank <= 5 or x.dtype not in (*FLOATS, *BYTES) or x.shape[1] > 300:
             return None
         channels, geometry = x.shape[1], self.geometry(x.shape[2:])
         groups = self.rng.choice([n for n in (1, 1, 1, 2, 3, channels) if channels % n == 0])
@@ -275,11 +276,17 @@ class _Generator:
             geometry.pop("sizes"),
             self.rng.choice((1, 1, 2) if groups > 3 else (1, 3, 8, 16, 21)),
         )
+        if x.dtype in BYTES:
+            w = self.operand(self.rng.choice(BYTES), (groups * outputs, channels // groups, *sizes))
+            return integer_conv(self.codes(x), self.codes(w), None, groups=groups, **geometry)
         if self.rng.random() < 0.25:
             w = self.operand(x.dtype, (channels, outputs, *sizes))
             return x.op("conv_transpose", w, groups=groups, **geometry)
         w = self.operand(x.dtype, (groups * outputs, channels // groups, *sizes))
         return x.op("conv", w, groups=groups, **geometry)
+
+    def codes(self, x):
+        return Codes.of(x, self.operand(x.dtype, ()) if self.rng.random() < 0.6 else None)
 
     def pool(self, x):
         if not 3 <= x.rank <= 5 or x.dtype is DType.BOOL:

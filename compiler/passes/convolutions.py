@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from ascforge.compiler.passes.matmuls import cube_matmul, pad_to_multiple
 from ascforge.compiler.tiling.blocking import window_fits
-from ascforge.ir.dtypes import Shape
+from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.cube import block_elements
-from ascforge.ir.ops.cube import COLUMN_MULTIPLE
+from ascforge.ir.ops.cube import COLUMN_MULTIPLE, sum_dtype
 from ascforge.ir.ops.moves import Widths
 from ascforge.ir.tile.dot import FilterAxis
 from ascforge.ir.value import Value
@@ -26,8 +26,15 @@ class Conv:
     w: Value
     """[groups, outputs of a group, channels of a group, ...]."""
     bias: Value | None
-    """f32 [groups, outputs of a group]."""
+    """f32 or i32 [groups, outputs of a group]."""
     sweeps: tuple[FilterAxis, ...]
+    fill: int = 0
+    """What `x` is padded with."""
+
+    @property
+    def dtype(self) -> DType:
+        """That of the result."""
+        return self.x.dtype if self.x.dtype.is_float else DType.I32
 
     @property
     def groups(self) -> int:
@@ -49,30 +56,41 @@ def takes_bias(node: Node) -> bool:
 
 
 def lower_conv(
-    x: Value, w: Value, bias: Value | None, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+    x: Value,
+    w: Value,
+    bias: Value | None,
+    *,
+    strides: Shape,
+    dilations: Shape,
+    pads: Widths,
+    groups: int,
+    dtype: DType | None = None,
 ) -> Value:
-    x, pads = _absorb_padding(x, pads)
+    x, pads, fill = _absorb_padding(x, pads)
     axes = zip(x.shape[2:], w.shape[2:], strides, dilations, pads, strict=True)
     sweeps = tuple(
         FilterAxis(extent, size, stride, dilation, *pair) for extent, size, stride, dilation, pair in axes
     )
     w = w.reshape((groups, -1, *w.shape[1:]))
-    conv = Conv(x.move_axis(1, x.rank - 1), w, bias.reshape((groups, -1)) if bias else None, sweeps)
+    conv = Conv(x.move_axis(1, x.rank - 1), w, bias.reshape((groups, -1)) if bias else None, sweeps, fill)
     return convolve(conv).move_axis(x.rank - 1, 1)
 
 
-def is_zero_border(x: Value) -> bool:
-    """Models converted from TensorFlow spell a convolution's zeros as a pad of their own."""
-    if x.node.op != "pad" or x.node.attrs["value"] != 0 or x.operands[0].type.size == 0:
+def is_border(x: Value, pads: Widths) -> bool:
+    """Whether it is a pad that a convolution with these `pads` can take over.
+
+    Models converted from TensorFlow spell its zeros so, and bytes are padded with their zero point.
+    """
+    if x.node.op != "pad" or x.operands[0].type.size == 0 or any(map(any, x.node.attrs["widths"][:2])):
         return False
-    return not any(map(any, x.node.attrs["widths"][:2]))
+    return x.node.attrs["value"] == 0 or (x.dtype is DType.I8 and not any(map(any, pads)))
 
 
-def _absorb_padding(x: Value, pads: Widths) -> tuple[Value, Widths]:
-    if not is_zero_border(x):
-        return x, pads
-    widths = x.node.attrs["widths"]
-    return x.operands[0], tuple((a + c, b + d) for (a, b), (c, d) in zip(pads, widths[2:], strict=True))
+def _absorb_padding(x: Value, pads: Widths) -> tuple[Value, Widths, int]:
+    if not is_border(x, pads):
+        return x, pads, 0
+    pairs = zip(pads, x.node.attrs["widths"][2:], strict=True)
+    return x.operands[0], tuple((a + c, b + d) for (a, b), (c, d) in pairs), int(x.node.attrs["value"])
 
 
 def convolve(conv: Conv) -> Value:
@@ -100,7 +118,7 @@ def _embeds_patches(conv: Conv) -> bool:
 def _as_patches(conv: Conv) -> Conv:
     """Each channel's taps stay together, as they lie in a channels-first image."""
     depth = math.prod(conv.w.shape[2:])
-    patches = _windows(conv.x, conv.sweeps).reshape((*conv.result_shape[:-1], depth))
+    patches = _windows(conv.x, conv.sweeps, conv.fill).reshape((*conv.result_shape[:-1], depth))
     return Conv(patches, conv.w.reshape((1, -1, depth)), conv.bias, ())
 
 
@@ -117,15 +135,15 @@ def _as_2d(sweeps: Sequence[FilterAxis]) -> tuple[FilterAxis, FilterAxis]:
 
 
 def _pad_first(conv: Conv) -> Conv:
-    x = conv.x.pad(((0, 0), *((sweep.before, sweep.after) for sweep in conv.sweeps), (0, 0)))
+    x = conv.x.pad(((0, 0), *((sweep.before, sweep.after) for sweep in conv.sweeps), (0, 0)), conv.fill)
     sweeps = (replace(s, extent=s.before + s.extent + s.after, before=0, after=0) for s in conv.sweeps)
     return replace(conv, x=x, sweeps=tuple(sweeps))
 
 
-def _windows(x: Value, sweeps: Sequence[FilterAxis]) -> Value:
+def _windows(x: Value, sweeps: Sequence[FilterAxis], fill: int) -> Value:
     """Windows over the axes that follow the first."""
     widths = [(0, 0), *((sweep.before, sweep.after) for sweep in sweeps)]
-    return x.pad(widths + [(0, 0)] * (x.rank - len(widths))).op(
+    return x.pad(widths + [(0, 0)] * (x.rank - len(widths)), fill).op(
         "window",
         axes=tuple(range(1, len(sweeps) + 1)),
         sizes=tuple(sweep.size for sweep in sweeps),
@@ -138,10 +156,11 @@ def _depthwise(conv: Conv) -> Value:
     assert conv.bias is None
     groups, multiplier, _, *sizes = conv.w.shape
     extra = (multiplier,) if multiplier > 1 else ()
-    windows = _windows(conv.x.reshape((*conv.x.shape, *(1 for _ in extra))), conv.sweeps)
-    terms = windows.widen() * conv.w.reshape((groups, *extra, *sizes)).widen()
+    windows = _windows(conv.x.reshape((*conv.x.shape, *(1 for _ in extra))), conv.sweeps, conv.fill)
+    wide = sum_dtype(conv.x.dtype)
+    terms = windows.cast(wide) * conv.w.reshape((groups, *extra, *sizes)).cast(wide)
     total = terms.reduce("sum", range(terms.rank - len(sizes), terms.rank))
-    return total.reshape(conv.result_shape).cast(conv.x.dtype)
+    return total.reshape(conv.result_shape).cast(conv.dtype)
 
 
 def _unfold(conv: Conv, count: int) -> Conv:
@@ -149,16 +168,16 @@ def _unfold(conv: Conv, count: int) -> Conv:
     if count == 0:
         return conv
     groups, outputs, channels, *sizes = conv.w.shape
-    windows = _windows(conv.x.reshape((*conv.x.shape[:-1], groups, channels)), conv.sweeps[:count])
+    windows = _windows(conv.x.reshape((*conv.x.shape[:-1], groups, channels)), conv.sweeps[:count], conv.fill)
     depth = math.prod(sizes[:count]) * channels
     x = windows.move_axis(conv.x.rank, windows.rank - 1)
     x = x.reshape((-1, *conv.x.shape[count + 1 : -1], groups * depth))
     w = conv.w.move_axis(2, 2 + count).reshape((groups, outputs, depth, *sizes[count:]))
-    return Conv(x, w, conv.bias, conv.sweeps[count:])
+    return Conv(x, w, conv.bias, conv.sweeps[count:], conv.fill)
 
 
 def _as_matmul(conv: Conv) -> Value:
-    x, dtype = conv.x, conv.x.dtype
+    x, dtype = conv.x, conv.dtype
     groups, outputs, channels = conv.w.shape[:3]
     if groups == 1:
         bias = conv.bias.reshape([-1]) if conv.bias else None
@@ -194,6 +213,7 @@ def _on_cube(conv: Conv) -> Value:
         dilations=(down.dilation, across.dilation),
         pads=((down.before, down.after), (across.before, across.after)),
         groups=conv.groups,
+        **({"fill": conv.fill} if conv.fill else {}),
     )
     if conv.groups > 1:
         product = product.reshape((*product.shape[:3], conv.groups, -1))

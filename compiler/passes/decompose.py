@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ascforge.compiler.integer_products import Codes, integer_matmul
-from ascforge.compiler.passes.convolutions import is_zero_border, lower_conv, takes_bias
+from ascforge.compiler.passes.convolutions import is_border, lower_conv, takes_bias
 from ascforge.compiler.passes.matmuls import lower_matmul, multiplies_on_cube
 from ascforge.compiler.passes.products import channel_axis, is_product, per_channel
 from ascforge.compiler.passes.transposed import lower_conv_transpose
@@ -74,7 +74,7 @@ def _lower_products(graph: Graph) -> Graph:
         if any(operand.type.size == 0 for operand in node.inputs):
             return builder.const(0, node.dtype).broadcast(node.shape)
         add, bias = _find_bias(graph, node, builder)
-        padded = node.op == "conv" and is_zero_border(operands[0])
+        padded = node.op == "conv" and is_border(operands[0], node.attrs["pads"])
         origin = node.origin.absorbing(
             [operands[0].node.origin] if padded else [], [add.origin] if add else []
         )

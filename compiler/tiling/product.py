@@ -182,7 +182,7 @@ def _describe_conv(node: Node, pixels: Matrix, filters: Matrix, bias: Node | Non
     image_stride, row_pitch = _batch_strides(x, 4)
     return Product(
         node,
-        Image(pixels.base, pixels.offset, row_pitch, pixels.pitch, down, across),
+        Image(pixels.base, pixels.offset, row_pitch, pixels.pitch, down, across, attrs.get("fill", 0)),
         filters,
         bias,
         batch=(BatchAxis(x.shape[0], image_stride, 0),),

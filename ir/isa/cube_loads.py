@@ -54,16 +54,16 @@ class Nd2Nz(Transfer):
         width = block_elements(self.src.dtype)
         require(columns <= width or rows <= strip_rows, "field", f"strips of {rows} rows overlap")
         matrix = core.read(self.src, (rows, columns), (pitch, 1))
-        strips = matrix.map(lambda x: to_strips(_zero_pad(x, (0, 0), (0, -columns % width)), width))
+        strips = matrix.map(lambda x: to_strips(_pad(x, (0, 0), (0, -columns % width)), width))
         core.write(self.dst, strips, (strip_rows * width, width, 1))
 
 
-def _zero_pad(array: Array, *widths: tuple[int, int]) -> Array:
+def _pad(array: Array, *widths: tuple[int, int], fill: int = 0) -> Array:
     """Pads the trailing axes. `np.pad` is several times slower on small arrays."""
     if not any(map(any, widths)):
         return array
     kept, padded = array.shape[: -len(widths)], list(zip(array.shape[-len(widths) :], widths, strict=True))
-    result = np.zeros((*kept, *(n + low + high for n, (low, high) in padded)), array.dtype)
+    result = np.full((*kept, *(n + low + high for n, (low, high) in padded)), fill, array.dtype)
     result[(*(slice(None) for _ in kept), *(slice(low, low + n) for n, (low, _) in padded))] = array
     return result
 
@@ -146,7 +146,7 @@ class Slide:
     dilation: int = 1
     before: Expr = 0
     after: Expr = 0
-    """Zeros on either side."""
+    """Pixels of padding on either side."""
 
 
 MAX_FILTER = MAX_DILATION = MAX_PADDING = _U8
@@ -171,12 +171,14 @@ class Load3D(_ToL0):
     transpose: bool = False
     dst_stride: "Expr | None" = None
     """950 needs this: fractals from one strip of the result to the next."""
+    fill: int = 0
 
     def spell(self) -> Text:
         down, across = self.vertical, self.horizontal
         pads = (across.before, across.after, down.before, down.after)
         fields: list[tuple[str, Argument, Argument]] = [
             *((f"padList[{side}]", pad, 0) for side, pad in enumerate(pads)),
+            ("padValue", self.fill, 0),
             ("l1H", down.extent, 0),
             ("l1W", across.extent, 0),
             ("channelSize", self.channels, 0),
@@ -251,7 +253,11 @@ class Load3D(_ToL0):
         start = self.src[first * down.extent * across.extent * width]
         image = core.read(start, (stop - first, down.extent, across.extent, width))
         skip = left - first * per_strip
-        return image.map(lambda x: _img2col(x, down, across)[:, top : top + rows, skip : skip + columns])
+
+        def chosen(x: Array, fill: int) -> Array:
+            return _img2col(x, down, across, fill)[:, top : top + rows, skip : skip + columns]
+
+        return Data(chosen(image.values, self.fill), None if image.junk is None else chosen(image.junk, 0))
 
 
 @dataclass(frozen=True)
@@ -290,8 +296,8 @@ def _check_range(axis: str, start: int, count: int, extent: int, multiple: int) 
     require(aligned, "field", f"{axis}Extension is {count}, not a multiple of {multiple}, short of the edge")
 
 
-def _img2col(image: Array, down: _KnownSlide, across: _KnownSlide) -> Array:
-    padded = _zero_pad(image, down.padding, across.padding, (0, 0))
+def _img2col(image: Array, down: _KnownSlide, across: _KnownSlide, fill: int) -> Array:
+    padded = _pad(image, down.padding, across.padding, (0, 0), fill=fill)
     if down.size == across.size == 1:
         pixels = padded[:, :, :: down.stride, :: across.stride]
         return from_strips(pixels.reshape(*image.shape[:2], -1, image.shape[-1]))

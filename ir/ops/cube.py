@@ -5,6 +5,8 @@ start from has their type. Results have a multiple of 16 columns, which is all t
 promises to write.
 """
 
+import functools
+
 import numpy as np
 
 from ascforge.ir.dtypes import FLOATS, Array, DType, Shape, TensorType
@@ -82,12 +84,13 @@ def _conv_type(
     dilations: Shape,
     pads: Widths,
     groups: int,
+    fill: int = 0,
 ) -> TensorType:
     """[N, H, W, C] by [O, C1, Kh, Kw, C0], where C1 blocks of C0 cover one group's channels.
 
-    Filters that are packed in fractals are [groups, C1, Kh, Kw, O / groups, C0].
+    Filters that are packed in fractals are [groups, C1, Kh, Kw, O / groups, C0]. The padding is `fill`.
     """
-    dtype = common_dtype([x, w], FLOATS)
+    dtype = common_dtype([x, w], (*FLOATS, DType.I8))
     if w.rank == PACKED_RANK and w.shape[0] == groups:
         w = TensorType(dtype, (groups * w.shape[4], *w.shape[1:4], w.shape[5]))
     suits = (x.rank, w.rank) == (4, 5) and x.shape[3] % groups == 0
@@ -98,7 +101,7 @@ def _conv_type(
     _check_columns(dtype, w.shape[0], groups, bias)
     extents = [n + low + high for n, (low, high) in zip(x.shape[1:3], pads, strict=True)]
     positions = map(window_count, extents, w.shape[2:4], strides, dilations)
-    return TensorType(dtype, (x.shape[0], *positions, w.shape[0]))
+    return TensorType(dtype if dtype.is_float else DType.I32, (x.shape[0], *positions, w.shape[0]))
 
 
 def _conv(
@@ -110,15 +113,17 @@ def _conv(
     dilations: Shape,
     pads: Widths,
     groups: int,
+    fill: int = 0,
 ) -> Array:
     if w.ndim == PACKED_RANK:
         w = np.moveaxis(w, 4, 1).reshape(-1, *w.shape[1:4], w.shape[5])
     sizes = w.shape[2:4]
     filters = w.transpose(0, 2, 3, 1, 4).reshape(len(w), *sizes, -1)[..., : x.shape[3] // groups]
-    padded = pad_array(x, widths=((0, 0), *pads, (0, 0)), value=0)
+    padded = pad_array(x, widths=((0, 0), *pads, (0, 0)), value=fill)
     windows = sliding_windows(padded, axes=(1, 2), sizes=sizes, strides=strides, dilations=dilations)
     parts = zip(np.split(windows, groups, 3), np.split(filters, groups), strict=True)
-    product = np.concatenate([np.tensordot(a, b, ((4, 5, 3), (1, 2, 3))) for a, b in parts], -1)
+    contract = functools.partial(np.tensordot, axes=((4, 5, 3), (1, 2, 3)))
+    product = np.concatenate([exactly(contract, a, b) for a, b in parts], -1)
     return product if bias is None else product + bias
 
 

@@ -1,5 +1,6 @@
 """Matmul and convolution as models write them. Floats accumulate in f32."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -70,10 +71,20 @@ register(
 
 
 def _conv_type(
-    x: TensorType, w: TensorType, *, strides: Shape, dilations: Shape, pads: Widths, groups: int
+    x: TensorType,
+    w: TensorType,
+    *,
+    strides: Shape,
+    dilations: Shape,
+    pads: Widths,
+    groups: int,
+    dtype: DType | None = None,
 ) -> TensorType:
-    """[N, C, ...] by [O, C / groups, ...], with any number of spatial axes. A bias is a separate add."""
-    dtype = common_dtype([x, w], FLOATS)
+    """[N, C, ...] by [O, C / groups, ...], with any number of spatial axes. A bias is a separate add.
+
+    With a `dtype` of i32 the operands are i8.
+    """
+    operands = common_dtype([x, w], (DType.I8,) if dtype is DType.I32 else FLOATS)
     if x.rank < 3 or not w.rank - 2 == x.rank - 2 == len(strides) == len(dilations) == len(pads):
         raise AscforgeError(
             f"input {x} and weight {w} do not suit; pass [N, C, ...] and [O, C / groups, ...], "
@@ -88,17 +99,28 @@ def _conv_type(
         raise AscforgeError(f"padding {list(pads)} is negative; slice the input instead")
     extents = [n + low + high for n, (low, high) in zip(x.shape[2:], pads, strict=True)]
     return TensorType(
-        dtype, (x.shape[0], w.shape[0], *map(window_count, extents, w.shape[2:], strides, dilations))
+        dtype or operands,
+        (x.shape[0], w.shape[0], *map(window_count, extents, w.shape[2:], strides, dilations)),
     )
 
 
-def _conv(x: Array, w: Array, *, strides: Shape, dilations: Shape, pads: Widths, groups: int) -> Array:
+def _conv(
+    x: Array,
+    w: Array,
+    *,
+    strides: Shape,
+    dilations: Shape,
+    pads: Widths,
+    groups: int,
+    dtype: DType | None = None,
+) -> Array:
     padded = pad_array(x, widths=((0, 0), (0, 0), *pads), value=0)
     axes = tuple(range(2, x.ndim))
     windows = sliding_windows(padded, axes=axes, sizes=w.shape[2:], strides=strides, dilations=dilations)
     summed = ((1, *range(x.ndim, windows.ndim)), tuple(range(1, w.ndim)))
     parts = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
-    return np.moveaxis(np.concatenate([np.tensordot(a, b, summed) for a, b in parts], -1), -1, 1)
+    contract = functools.partial(np.tensordot, axes=summed)
+    return np.moveaxis(np.concatenate([exactly(contract, a, b) for a, b in parts], -1), -1, 1)
 
 
 def _conv_input_gradient(

@@ -22,7 +22,7 @@ CUBE_SLOTS = 2
 
 @dataclass(frozen=True)
 class FilterAxis:
-    """How a filter moves along one axis of an image, with `before` and `after` zeros around it."""
+    """How a filter moves along one axis of an image, with `before` and `after` pixels of padding."""
 
     extent: int
     size: int = 1
@@ -128,6 +128,8 @@ class Image:
     pitch: int
     down: FilterAxis
     across: FilterAxis
+    fill: int = 0
+    """What it is padded with."""
 
     @property
     def taps(self) -> int:

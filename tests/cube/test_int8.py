@@ -4,9 +4,11 @@ import numpy as np
 import onnxruntime
 import pytest
 from host_tools import TARGETS, needs_compiler
-from onnx_tools import assert_outputs, one_node
+from onnx import numpy_helper
+from onnx_tools import assert_outputs, one_node, parse
 
 import ascforge as af
+from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
 
 I8, U8 = np.int8, np.uint8
@@ -30,7 +32,9 @@ def on_cube(model, target):
 
 
 def from_onnxruntime(model, feed):
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
 
 
 MATMULS = {
@@ -76,3 +80,68 @@ def test_a_zero_point_may_not_vary_along_the_sum():
     model, _ = one_node("MatMulInteger", codes(U8, 4, 8), codes(U8, 8, 4), codes(U8, 4, 8))
     with pytest.raises(AscforgeError, match=r"zero point of shape \[4, 8\] varies along an axis"):
         af.compile(model)
+
+
+CONVS = {
+    "padded with the zero point": ((2, 40, 9, 11), (20, 40, 3, 3), {"pads": [1, 2, 1, 0]}, (1, 2, 3)),
+    "a run-time zero point": ((1, 3, 8, 8), (5, 3, 3, 2), {"pads": [1] * 4, "strides": [2, 1]}, (1, 3)),
+    "groups": ((1, 12, 7, 7), (6, 4, 3, 3), {"pads": [2] * 4, "dilations": [2, 2], "group": 3}, (2, 3)),
+    "depthwise": ((1, 6, 7, 7), (12, 1, 3, 3), {"pads": [1] * 4, "group": 6}, (1, 2, 3)),
+    "wider padding than the filter": ((1, 33, 4, 4), (16, 33, 1, 1), {"pads": [2] * 4}, (1, 2, 3)),
+    "three axes": ((1, 2, 4, 5, 5), (4, 2, 3, 3, 3), {"pads": [1] * 6}, (1, 2, 3)),
+}
+
+
+@pytest.mark.parametrize(("case", "target"), list(zip(CONVS, TARGETS * 3, strict=True)))
+def test_conv_integer_is_exact(case, target):
+    x, w, attrs, fixed = CONVS[case]
+    model, feed = one_node("ConvInteger", codes(U8, *x), codes(U8, *w), U8(77), U8(140), fixed=fixed, **attrs)
+    program = af.compile(model, target) if case == "depthwise" else on_cube(model, target)
+    assert_outputs(list(program.run(feed).values()), from_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_requantised_convolution(target, backend):
+    w, bias = codes(I8, 24, 35, 3, 3, low=-63, high=64), codes(np.int32, 24, low=-9999, high=9999)
+    operands = (codes(U8, 1, 35, 10, 10), scales(), U8(30), w, scales(24), np.zeros(24, I8))
+    model, feed = one_node(
+        "QLinearConv", *operands, np.float32(0.25), U8(99), bias, fixed=range(1, 9), pads=[1] * 4
+    )
+    program = on_cube(model, target)
+    assert "params.padValue = -98;" in "".join(kernel.source for kernel in program.kernels)
+    assert_outputs(list(program.run(feed, backend).values()), from_onnxruntime(model, feed))
+
+
+@pytest.mark.parametrize(
+    ("product", "x", "w", "axis", "on_codes"),
+    [
+        ("MatMul", (2, 9, 64), (64, 48), 1, True),
+        ("Gemm<transB = 1>", (9, 64), (48, 64), 0, True),
+        ("Conv<pads = [1, 1, 1, 1]>", (1, 32, 6, 6), (16, 32, 3, 3), 0, True),
+        ("MatMul", (9, 64), (64, 48), 0, False),
+    ],
+)
+def test_qdq_multiplies_codes_unless_a_scale_varies_along_the_sum(product, x, w, axis, on_codes):
+    model = parse(
+        f"""qdq (uint8{list(x)} x) => (float y) <float xs = {{0.02}}, uint8 xz = {{100}}> {{
+            a = DequantizeLinear(x, xs, xz)
+            b = DequantizeLinear<axis = {axis}>(w, ws, wz)
+            y = {product}(a, b)
+        }}"""
+    )
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    weights = {"w": codes(I8, *w), "ws": scales(w[axis]), "wz": codes(I8, w[axis], low=-3, high=3)}
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    program, feed = on_cube(model, "a2"), {"x": codes(U8, *x)}
+    stored = {x.type.dtype for x in program._lowered.tensors.values() if x.type.size == weights["w"].size}
+    assert stored == {DType.I8 if on_codes else DType.F32}
+    assert_outputs(list(program.run(feed).values()), from_onnxruntime(model, feed), rtol=1e-5, atol=1e-4)
+
+
+def test_the_python_api_multiplies_bytes_on_the_cube():
+    a, b = codes(U8, 20, 70), codes(U8, 30, 70)
+    program = af.compile(af.jit(lambda a, b: af.matmul(a, b, b_trans=True)), example_inputs=[a, b])
+    assert any(kernel.unit != "vector" for kernel in program.kernels)
+    (result,) = program.run({"a": a, "b": b}).values()
+    np.testing.assert_array_equal(result, a.astype(np.int64) @ b.T)

@@ -13,6 +13,7 @@ from ascforge.compiler.frontend.onnx.tensors import read_tensor
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph import Node
 from ascforge.ir.value import Value
 
 Tensor = Value | Array
@@ -68,6 +69,8 @@ class Call:
     inputs: Sequence[Item | None]
     model_path: Path | None
     run: RunSubgraph
+    dequantized: dict[Node, tuple[Value, Value, Value | None]]
+    """The codes, scale and zero point behind each result of DequantizeLinear so far."""
 
     def item(self, index: int) -> Item:
         item = self.inputs[index] if index < len(self.inputs) else None

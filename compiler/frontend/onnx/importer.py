@@ -31,7 +31,7 @@ from ascforge.ir.builder import Builder
 from ascforge.ir.constants import Constant, Deferred
 from ascforge.ir.dtypes import DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.graph import Graph, Origin
+from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.limits import check_node_count, check_unrolling
 from ascforge.ir.value import Value
 
@@ -93,6 +93,7 @@ class _Importer:
         self.trained = trained
         self.parameters: dict[str, Constant] = {}
         self.builder = Builder(model.name)
+        self.dequantized: dict[Node, tuple[Value, Value, Value | None]] = {}
         self.functions = functions.local_functions(model.proto)
         self.tensors = TensorReader(model.path)
         self.converted = 0
@@ -210,7 +211,16 @@ class _Importer:
             return self._inline(function, node, inputs, inner)
         opset = standard_opset(scope.opsets)
         run = partial(self._run_subgraph, inner)
-        call = Call(self.builder, node, checked_schema(node, opset), opset, inputs, self.model.path, run)
+        call = Call(
+            self.builder,
+            node,
+            checked_schema(node, opset),
+            opset,
+            inputs,
+            self.model.path,
+            run,
+            self.dequantized,
+        )
         if folding.needs_folding(call):
             return folding.fold(call)
         if qualified_name(node) not in CONVERTERS:

@@ -163,6 +163,7 @@ class ImageBlock:
         route, slides = self.route, (self.down, self.across)
         channels = held // self.image.taps
         stride = chunks(self.rows, FRACTAL_ROWS) if route.arch is Arch.A950 else None
+        block = (0, self.rows, k.start, k.count)
         route.writer.emit(
-            Load3D(route.l0, route.l1, *slides, channels, 0, self.rows, k.start, k.count, dst_stride=stride)
+            Load3D(route.l0, route.l1, *slides, channels, *block, dst_stride=stride, fill=self.image.fill)
         )

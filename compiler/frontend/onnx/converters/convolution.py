@@ -1,7 +1,10 @@
 """Convolution and its transpose."""
 
+from typing import Any
+
 from ascforge.compiler.frontend.arrange import align
 from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.qdq import conv_of_codes
 from ascforge.compiler.frontend.onnx.windows import SlidingWindow, read_window
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import AscforgeError
@@ -11,11 +14,17 @@ from ascforge.ir.value import Value
 
 @converts("Conv", "ConvTranspose")
 def conv(call: Call) -> Value:
-    return with_bias(convolve(call, call.operand(0), call.operand(1)), call.optional(2))
+    x, weight = call.operand(0), call.operand(1)
+    attrs = geometry(call, x, weight)
+    if call.node.op_type == "ConvTranspose":
+        result = x.op("conv_transpose", weight, **attrs)
+    else:
+        result = conv_of_codes(call, attrs) or x.op("conv", weight, **attrs)
+    return with_bias(result, call.optional(2))
 
 
-def convolve(call: Call, x: Value, weight: Value) -> Value:
-    """With the node's attributes."""
+def geometry(call: Call, x: Value, weight: Value) -> dict[str, Any]:
+    """The node's attributes, as the graph's convolutions take them."""
     taps = weight.shape[2:]
     if call.ints("kernel_shape", taps) != taps:
         raise AscforgeError(
@@ -23,13 +32,14 @@ def convolve(call: Call, x: Value, weight: Value) -> Value:
             "make them agree"
         )
     window = read_window(call, x, taps)
-    if call.node.op_type == "ConvTranspose":
-        name, pads = "conv_transpose", _cropping(call, window, x.shape[2:])
-    else:
-        name, pads = "conv", window.padding(x.shape[2:])
-    return x.op(
-        name, weight, strides=window.strides, dilations=window.dilations, pads=pads, groups=call.attr("group")
-    )
+    transposed = call.node.op_type == "ConvTranspose"
+    pads = _cropping(call, window, x.shape[2:]) if transposed else window.padding(x.shape[2:])
+    return {
+        "strides": window.strides,
+        "dilations": window.dilations,
+        "pads": pads,
+        "groups": call.attr("group"),
+    }
 
 
 def with_bias(result: Value, bias: Value | None) -> Value:

@@ -6,6 +6,7 @@ from collections import Counter
 
 from ascforge.compiler.frontend.compositions import matmul
 from ascforge.compiler.frontend.onnx.call import Call, converts
+from ascforge.compiler.frontend.onnx.qdq import matmul_of_codes
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
@@ -15,7 +16,7 @@ _BROADCAST_LABELS = "0123456789!#$%&*"
 
 @converts("MatMul")
 def matmul_(call: Call) -> Value:
-    return matmul(*call.operands())
+    return matmul_of_codes(call) or matmul(*call.operands())
 
 
 @converts("Gemm")
@@ -24,7 +25,8 @@ def gemm(call: Call) -> Value:
         x.move_axis(x.rank - 1, x.rank - 2) if call.attr(flag) and x.rank > 1 else x
         for x, flag in ((call.operand(0), "transA"), (call.operand(1), "transB"))
     )
-    result = scaled(matmul(a, b), call.attr("alpha"))
+    product = matmul_of_codes(call, (call.attr("transA"), call.attr("transB"))) or matmul(a, b)
+    result = scaled(product, call.attr("alpha"))
     if not call.has(2) or call.attr("beta") == 0:
         return result
     total = result + scaled(call.operand(2), call.attr("beta"))

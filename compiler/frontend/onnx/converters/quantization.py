@@ -1,22 +1,16 @@
 """Linear quantisation to and from integers, and exact products of bytes."""
 
-import functools
-import math
-
 from ascforge.compiler.frontend.arrange import align, repeat
 from ascforge.compiler.frontend.compositions import dequantize, quantize
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.contrib import microsoft
-from ascforge.compiler.frontend.onnx.converters.convolution import convolve, with_bias
+from ascforge.compiler.frontend.onnx.converters.convolution import geometry
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
-from ascforge.compiler.integer_products import BYTES, Codes, integer_matmul
-from ascforge.ir.dtypes import DType, format_shape
+from ascforge.compiler.integer_products import BYTES, Codes, integer_conv, integer_matmul
+from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.value import Value
-
-_EXACT_TERMS = 256
-"""This many products of two differences of bytes add up to less than 2**24, so f32 holds the sum exactly."""
 
 
 def _spread(call: Call, parameter: Value, x: Value) -> Value:
@@ -66,8 +60,10 @@ def quantize_(call: Call) -> Value:
 def dequantize_(call: Call) -> Value:
     x, scale = codes(call, 0), call.operand(1)
     zero = _spread(call, codes(call, 2), x) if call.has(2) else None
-    result = dequantize(x, _spread(call, scale, x), zero)
-    return result.cast(_dtype_attribute(call, "output_dtype", scale.dtype))
+    parts = (x, _spread(call, scale, x), zero)
+    result = dequantize(*parts).cast(_dtype_attribute(call, "output_dtype", scale.dtype))
+    call.dequantized[result.node] = parts
+    return result
 
 
 def dynamic_quantize(x: Value) -> list[Value]:
@@ -83,13 +79,6 @@ def dynamic_quantize(x: Value) -> list[Value]:
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize_(call: Call) -> list[Value]:
     return dynamic_quantize(call.operand())
-
-
-def centred(call: Call, index: int, zero: int, axis: int) -> Value:
-    """An operand of bytes less its zero point, in f32."""
-    common_dtype([call.operand(index).type], BYTES)
-    x = call.as_f32(index)
-    return x - along(call.as_f32(zero), axis, x.rank) if call.has(zero) else x
 
 
 def byte_codes(call: Call, index: int, zero: int, axis: int) -> Codes:
@@ -124,26 +113,10 @@ def matmul_integer(call: Call) -> Value:
 
 @converts("ConvInteger", "QLinearConv")
 def conv_integer(call: Call) -> Value:
-    if call.node.op_type == "ConvInteger":
-        return _exact_conv(call, centred(call, 0, 2, 0), centred(call, 1, 3, 0))
-    total = with_bias(_exact_conv(call, centred(call, 0, 2, 0), centred(call, 3, 5, 0)), call.optional(8))
+    plain = call.node.op_type == "ConvInteger"
+    weight, weight_zero = (1, 3) if plain else (3, 5)
+    x, w = byte_codes(call, 0, 2, 0), byte_codes(call, weight, weight_zero, 0)
+    total = integer_conv(x, w, call.optional(8), **geometry(call, x.values, w.values))
+    if plain:
+        return total
     return _requantised(call, total, call.as_f32(1) * along(call.as_f32(4), 1, total.rank))
-
-
-def _exact_conv(call: Call, x: Value, weight: Value) -> Value:
-    """The weights are taken a digit at a time, in a base so small that f32 holds every sum exactly."""
-    terms = max(math.prod(weight.shape[1:]), 1)
-    base = min(256 * _EXACT_TERMS // terms, 256)
-    if base < 2:
-        raise AscforgeError(
-            f"weight {format_shape(weight.shape)} sums {terms:,} products, which may overflow int32; "
-            "dequantise the operands and use Conv"
-        )
-    parts: list[Value] = []
-    unit = 1
-    while unit < 256:
-        rest = (weight / base).op("trunc")
-        digit = convolve(call, x, weight - rest * base if unit * base < 256 else weight).cast(DType.I32)
-        parts.append(digit * unit if parts else digit)
-        weight, unit = rest, unit * base
-    return functools.reduce(Value.__add__, parts)
