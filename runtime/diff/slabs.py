@@ -114,6 +114,8 @@ def _operand_axes(node: Node, axis: int | None) -> list[int | None] | None:
     if kind is Kind.COMPOSITE:
         parts = expansion(node)
         found = _carry_back(parts, [(parts.outputs["result"], axis)])
+        if any(_operand_axes(x, cut) is None for x, cuts in found.items() for cut in cuts):
+            return None
         cuts = [found[x] for x in parts.inputs.values()]
         return [cut.pop() for cut in cuts] if all(len(cut) == 1 for cut in cuts) else None
     if kind in (Kind.ELEMENTWISE, Kind.REDUCE):
