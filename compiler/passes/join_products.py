@@ -55,14 +55,14 @@ def _is_joinable(graph: Graph, node: Node) -> bool:
 def _column_axis(node: Node) -> int:
     """Of the weights."""
     rank = node.inputs[1].type.rank
-    return rank - 1 if node.op == "cube_matmul" else rank - 2 if rank == PACKED_RANK else 0
+    if node.op == "cube_conv" and rank != PACKED_RANK:
+        return 0
+    return rank - 1 if node.op == "cube_matmul" else rank - 2
 
 
 def _gains(graph: Graph, group: list[Node]) -> bool:
     """Two wide products that each have work to fuse are better off apart, as a gate and its partner are."""
-    if sum(node.shape[-1] for node in group) <= _ONE_TILE or (
-        len(group) > 2 and group[0].op == "cube_matmul"
-    ):
+    if sum(node.shape[-1] for node in group) <= _ONE_TILE or (len(group) > 2 and group[0].op != "cube_conv"):
         return True
     return all(ops.lookup(reader.op).on_cube for node in group for reader in _readers(graph, node))
 

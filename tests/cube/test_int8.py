@@ -10,6 +10,7 @@ from onnx_tools import assert_outputs, one_node, parse
 import ascforge as af
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.program import Role
 
 I8, U8 = np.int8, np.uint8
 BACKENDS = ("sim", pytest.param("host", marks=needs_compiler))
@@ -134,8 +135,8 @@ def test_qdq_multiplies_codes_unless_a_scale_varies_along_the_sum(product, x, w,
     weights = {"w": codes(I8, *w), "ws": scales(w[axis]), "wz": codes(I8, w[axis], low=-3, high=3)}
     model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
     program, feed = on_cube(model, "a2"), {"x": codes(U8, *x)}
-    stored = {x.type.dtype for x in program._lowered.tensors.values() if x.type.size == weights["w"].size}
-    assert stored == {DType.I8 if on_codes else DType.F32}
+    stored = [x.type for x in program._lowered.tensors.values() if x.role is Role.WEIGHT]
+    assert max(stored, key=lambda type: type.size).dtype is (DType.I8 if on_codes else DType.F32)
     assert_outputs(list(program.run(feed).values()), from_onnxruntime(model, feed), rtol=1e-5, atol=1e-4)
 
 
