@@ -39,7 +39,9 @@ def fuse(schedule: Schedule, target: Target, *, across_ops: bool = True) -> Sche
     def same_op(value: Node, reader: Node) -> bool:
         return value.origin is reader.origin
 
-    fuser.merge_producers(lambda *edge: same_op(*edge) and fuser.both_vector(*edge))
+    fuser.merge_producers(  # a scalar meets the tensors that read it late, or it draws them onto its one core
+        lambda a, b: same_op(a, b) and fuser.both_vector(a, b) and not a.shape == () != b.shape
+    )
     if across_ops:
         fuser.merge_producers(lambda *edge: fuser.read_once(*edge) and fuser.both_vector(*edge))
         fuser.merge_producers(lambda *edge: fuser.read_once(*edge) and fuser.one_product(*edge))
@@ -87,7 +89,7 @@ class _Fuser:
         """Whether the reader takes the value element by element, so that nothing is computed twice."""
         plan = self.singles[reader]
         stage, *others = plan.program.stages
-        if others or not isinstance(stage, Map) or stage.nest.reductions:
+        if others or not isinstance(stage, Map) or stage.nest.reductions or value.shape == () != reader.shape:
             return False
         loads = [load for load in stage.nest.loads if load.node is value]
         windowed = any(node.op == "window" for node in plan.nodes)
