@@ -1,5 +1,7 @@
 """Products of bytes on the cube, against NumPy and onnxruntime."""
 
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -146,3 +148,33 @@ def test_the_python_api_multiplies_bytes_on_the_cube():
     assert any(kernel.unit != "vector" for kernel in program.kernels)
     (result,) = program.run({"a": a, "b": b}).values()
     np.testing.assert_array_equal(result, a.astype(np.int64) @ b.T)
+
+
+def modelled_us(text, target, **weights):
+    model = parse(text, opset=21)
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    return sum(kernel.estimated_us for kernel in af.compile(model, target).kernels)
+
+
+def scaled_matmul_us(m, k, n, target, *, biased=False):
+    """With a scale for each column, and a bias or else a scale for each row."""
+    middle = "q = Add(p, b) f = Cast<to = 1>(q)" if biased else "q = Cast<to = 1>(p) f = Mul(q, r)"
+    text = f"""scaled (int8[{m}, {k}] x, float[{m}, 1] r) => (bfloat16[{m}, {n}] y) {{
+        p = MatMulInteger(x, w) {middle} g = Mul(f, s) y = Cast<to = 16>(g)
+    }}"""
+    return modelled_us(text, target, w=np.resize(codes(I8, 4099), (k, n)), s=scales(n), b=codes(np.int32, n))
+
+
+def test_the_librarys_shapes_are_modelled_near_its_times(shared):
+    lines = (shared / "target/device-times.jsonl").read_text().splitlines()
+    rows = [row for row in map(json.loads, lines) if row["op"] == "quant_matmul"]
+    assert rows
+    for row in rows:
+        (_, (m, k)), (_, (_, n)), _, (last, _) = row["inputs"]
+        assert scaled_matmul_us(m, k, n, row["part"], biased=last == "i32") <= 1.15 * row["us"], row
+
+
+def test_one_token_is_modelled_faster_in_bytes():
+    text = "half (float16[1, 4096] x) => (float16[1, 4096] y) { y = MatMul(x, w) }"
+    in_f16 = modelled_us(text, "a2", w=np.resize(scales(4099).astype(np.float16), (4096, 4096)))
+    assert scaled_matmul_us(1, 4096, 4096, "a2") <= 0.75 * in_f16
