@@ -43,8 +43,10 @@ def _weights_stay(product: Product, columns: int, chunk: int) -> bool:
 
 def candidates(product: Product, target: Target) -> Iterator[Blocking]:
     """Every one fits. Larger tiles come first, and so win a tie."""
-    widths = {_even_split(product.columns, most, FRACTAL_ROWS) for most in _COLUMNS}
-    for columns in sorted(widths.union(_divisors(product.columns, _COLUMNS[0], FRACTAL_ROWS)), reverse=True):
+    widths = {_even_split(product.columns, most, _column_unit(product)) for most in _COLUMNS}
+    for columns in sorted(
+        widths.union(_divisors(product.columns, _COLUMNS[0], _column_unit(product))), reverse=True
+    ):
         fullest = target.capacity(Memory.L0C) // sum_bytes(FRACTAL_ROWS, columns) * FRACTAL_ROWS
         others = product.groups * ceil_div(product.columns, columns) * product.images
         share = ceil_div(product.height * product.width, max(target.cube_cores // others, 1))
@@ -110,7 +112,7 @@ def piece_of(product: Product, dot: Dot, target: Target, sharing: int) -> Blocki
     part = replace(product, height=dot.down.size, width=dot.across.size)
     half = target.capacity(Memory.L0C) // CUBE_SLOTS
     for most in _COLUMNS[product.height * product.width > 64 :]:
-        columns = _even_split(product.columns, most, FRACTAL_ROWS)
+        columns = _even_split(product.columns, most, _column_unit(product))
         fullest = half // sum_bytes(FRACTAL_ROWS, columns) * FRACTAL_ROWS
         for pixels in (size for size in _PIXELS if size <= fullest):
             if blocking := fill_tile(
@@ -147,6 +149,11 @@ def _last_rows(product: Product, height: int, width: int) -> int:
 def _step_unit(product: Product) -> int:
     """The terms in a fractal, whether it is transposed or not."""
     return max(FRACTAL_ROWS, block_elements(product.dtype))
+
+
+def _column_unit(product: Product) -> int:
+    """A right operand that is transposed on its way to L0B comes in squares."""
+    return FRACTAL_ROWS if product.b.k_contiguous else _step_unit(product)
 
 
 def _chunk_unit(product: Product) -> int:

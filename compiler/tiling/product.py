@@ -119,6 +119,12 @@ def _right_matrix(operand: Node) -> Matrix | None:
     return _matrix(resolve(operand), -2)
 
 
+def _right_bytes(operand: Node) -> Matrix | None:
+    """Bytes are transposed in whole squares."""
+    matrix, whole = _matrix(resolve(operand), -1), operand.shape[-2] % block_elements(operand.dtype) == 0
+    return matrix if matrix and (matrix.k_contiguous or whole) else None
+
+
 def _filters(operand: Node) -> Matrix | None:
     view = resolve(operand)
     if operand.type.rank == PACKED_RANK:
@@ -136,7 +142,7 @@ def _along_k(operand: Node) -> Matrix | None:
 
 _READERS = {
     "cube_matmul": (_left_matrix, _right_matrix),
-    "cube_matmul_i8": (_along_k, _along_k),
+    "cube_matmul_i8": (_along_k, _right_bytes),
     "cube_conv": (_along_k, _filters),
 }
 

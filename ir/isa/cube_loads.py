@@ -77,11 +77,6 @@ class _ToL0(Transfer):
         )
 
 
-def _check_transpose(dtype: DType, transposes: bool) -> None:
-    """A2's 3-D load cannot, and 950's rules for bytes are not modelled."""
-    require(not transposes or dtype.size > 1, "dtype", f"this load does not transpose {dtype}")
-
-
 @dataclass(frozen=True)
 class Load2D(_ToL0):
     """A run of fractals, as they are."""
@@ -117,7 +112,6 @@ class Load2DV2(_ToL0):
     def check(self, arch: Arch) -> None:
         super().check(arch)
         require(arch is Arch.A950, "call", "LoadData2DParamsV2 is for 950 only")
-        _check_transpose(self.src.dtype, self.transpose)
 
     def execute(self, core: Core) -> None:
         rows = core.field("mStep", self.row_fractals, _U8) * FRACTAL_ROWS
@@ -132,8 +126,32 @@ class Load2DV2(_ToL0):
             require(
                 strips * width % FRACTAL_ROWS == 0, "field", f"kStep is {strips}; f32 transposes in pairs"
             )
+            require(rows % width == 0, "field", f"mStep is {rows // FRACTAL_ROWS}; bytes transpose in pairs")
             block = block.map(lambda x: to_strips(from_strips(x).swapaxes(1, 2), width))
         core.write(self.dst, block, (dst_stride, width, 1))
+
+
+@dataclass(frozen=True)
+class LoadSquares(_ToL0):
+    """Squares of 32 x 32 bytes, two fractals each, which are transposed and laid end to end."""
+
+    squares: Expr
+    src_stride: Expr
+    """In squares."""
+
+    def spell(self) -> CppCall:
+        params = call("LoadData2dTransposeParams", 0, self.squares, self.src_stride, 1, 0)
+        return call("LoadDataWithTranspose", self.dst, self.src, params)
+
+    def check(self, arch: Arch) -> None:
+        self.check_path(arch, (Memory.L1, Memory.L0B))
+        require(self.src.dtype is DType.I8, "dtype", f"this load takes i8, not {self.src.dtype}")
+
+    def execute(self, core: Core) -> None:
+        side, stride = block_elements(DType.I8), core.field("srcStride", self.src_stride, _U16)
+        if squares := core.field("repeatTimes", self.squares, _U8):
+            read = core.read(self.src, (squares, side, side), (stride * side * side, side, 1))
+            core.write(self.dst, read.map(lambda x: x.swapaxes(2, 3)))
 
 
 @dataclass(frozen=True)
@@ -206,7 +224,8 @@ class Load3D(_ToL0):
 
     def check(self, arch: Arch) -> None:
         super().check(arch)
-        _check_transpose(self.src.dtype, self.transpose or self.dst.memory is Memory.L0B)
+        transposes = self.transpose or self.dst.memory is Memory.L0B
+        require(self.src.dtype.size > 1 or not transposes, "dtype", "this 3-D load does not transpose bytes")
         strided = self.dst_stride is not None
         require(
             strided == (arch is Arch.A950), "call", "the 3-D load takes a dstStride on 950, and only there"

@@ -42,7 +42,7 @@ def _matmul_type(a: TensorType, b: TensorType, bias: TensorType | None = None, *
 
 
 def _i8_matmul_type(a: TensorType, b: TensorType, bias: TensorType | None = None) -> TensorType:
-    """[..., M, K] by [..., N, K], since the loads that we use transpose no bytes."""
+    """[..., M, K] by [..., N, K]: constant weights then need no transposing load."""
     common_dtype([a, b], (DType.I8,))
     return _product_type(a, TensorType(b.dtype, b.shape[:-2] + b.shape[:-3:-1]), bias, DType.I32)
 

@@ -12,7 +12,7 @@ from ascforge.ir.isa.base import Instruction, Window
 from ascforge.ir.isa.cache import SetL2CacheHint
 from ascforge.ir.isa.copies import DataCopy, Transfer
 from ascforge.ir.isa.cube import FRACTAL_BYTES, FRACTAL_ROWS, Fixpipe, FixpipeToUb, Mmad, block_elements
-from ascforge.ir.isa.cube_loads import Load2D, Load2DV2, Load3D, Nd2Nz
+from ascforge.ir.isa.cube_loads import Load2D, Load2DV2, Load3D, LoadSquares, Nd2Nz
 from ascforge.ir.isa.operands import Repeats
 from ascforge.ir.isa.scalar import ReadScalar, ScalarLoop
 from ascforge.ir.isa.vector import Cast, Compare, Elementwise, HighLevel, Select, VectorInstruction
@@ -103,6 +103,8 @@ class CostTable:
                 nbytes = copy.fractals * FRACTAL_BYTES
             case Load2DV2():
                 nbytes = copy.row_fractals * copy.strips * FRACTAL_BYTES
+            case LoadSquares():
+                nbytes = copy.squares * 2 * FRACTAL_BYTES
             case Load3D():
                 nbytes = (copy.rows + (FRACTAL_ROWS - 1)) // FRACTAL_ROWS * copy.columns * FRACTAL_ROWS * size
             case DataCopy():

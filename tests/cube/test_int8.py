@@ -79,6 +79,16 @@ def test_a_requantised_matmul_is_one_kernel(target, backend):
     assert_outputs(list(program.run(feed, backend).values()), from_onnxruntime(model, feed))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("target", TARGETS)
+def test_run_time_weights_are_transposed_by_the_load(target, backend):
+    a, b = codes(I8, 2, 21, 1301), codes(I8, 2, 1301, 96)
+    model, feed = one_node("MatMulInteger", a, b)
+    program = af.compile(model, target, cores=2)
+    assert [kernel.unit for kernel in program.kernels] == ["cube"]
+    np.testing.assert_array_equal(program.run(feed, backend)["y0"], a.astype(np.int64) @ b)
+
+
 def test_a_zero_point_may_not_vary_along_the_sum():
     model, _ = one_node("MatMulInteger", codes(U8, 4, 8), codes(U8, 8, 4), codes(U8, 4, 8))
     with pytest.raises(AscforgeError, match=r"zero point of shape \[4, 8\] varies along an axis"):

@@ -7,7 +7,7 @@ from ascforge.ir.expr import Expr, Var, chunks, maximum, minimum
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import DataCopy
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
-from ascforge.ir.isa.cube_loads import MAX_PITCH, Load2D, Load2DV2, Load3D, Nd2Nz, Slide
+from ascforge.ir.isa.cube_loads import MAX_PITCH, Load2D, Load2DV2, Load3D, LoadSquares, Nd2Nz, Slide
 from ascforge.ir.isa.scalar import ReadScalar
 from ascforge.ir.target import Arch, Memory
 from ascforge.ir.tile.dot import Image, Matrix
@@ -29,6 +29,11 @@ class Route:
     @property
     def block(self) -> int:
         return block_elements(self.gm.dtype)
+
+    @property
+    def side(self) -> int:
+        """Of the squares that a transposing load works in."""
+        return max(self.block, FRACTAL_ROWS)
 
     def copy_rows(self, dst: Window, src: Window, rows: Expr, columns: Expr, pitch: int, strip: Expr) -> None:
         if pitch <= MAX_PITCH:
@@ -54,7 +59,7 @@ class MatrixBlock:
     def to_l1(self, k: Range) -> None:
         route, pitch = self.route, self.matrix.pitch
         outer, inner = (self.lines, k) if self.matrix.k_contiguous else (k, self.lines)
-        strip = self.padded_lines if self.matrix.k_contiguous else padded(k.count)
+        strip = self.padded_lines if self.matrix.k_contiguous else padded(k.count, route.side)
         source, pages, writer = route.gm[self.matrix.offset + inner.start], self.matrix.pages, route.writer
         if pages is None:
             route.copy_rows(route.l1, source[outer.start * pitch], outer.count, inner.count, pitch, strip)
@@ -74,8 +79,12 @@ class MatrixBlock:
 
     def to_l0(self, held: Expr, k: Range) -> None:
         """`k` counts from the start of the `held` terms that are in L1."""
-        load = self._straight(k) if self.matrix.k_contiguous else self._transposed(held, k)
-        self.route.writer.emit(load)
+        if self.matrix.k_contiguous:
+            self.route.writer.emit(self._straight(k))
+        elif self.route.gm.dtype.size == 1 and self.route.arch is not Arch.A950:
+            self._transpose_bytes(held, k)
+        else:
+            self.route.writer.emit(self._transposed(held, k))
 
     def _straight(self, k: Range) -> Load2D | Load2DV2 | Load3D:
         route, lines = self.route, self.padded_lines
@@ -95,11 +104,21 @@ class MatrixBlock:
     def _transposed(self, held: Expr, k: Range) -> Load2DV2 | Load3D:
         route, lines = self.route, self.padded_lines
         if route.arch is Arch.A950:
-            sizes = (chunks(k.count, FRACTAL_ROWS), lines // route.block)
-            strides = (chunks(held, FRACTAL_ROWS), lines // FRACTAL_ROWS)
+            fractals = route.side // FRACTAL_ROWS
+            sizes = (chunks(k.count, route.side) * fractals, lines // route.block)
+            strides = (chunks(held, route.side) * fractals, lines // FRACTAL_ROWS)
             return Load2DV2(route.l0, route.l1[k.start * route.block], *sizes, *strides, transpose=True)
         image = (Slide(1), Slide(padded(held)), lines)
         return Load3D(route.l0, route.l1, *image, k.start, padded(k.count), 0, lines, transpose=True)
+
+    def _transpose_bytes(self, held: Expr, k: Range) -> None:
+        """A2's 3-D load cannot, so each strip of L0B takes a call of its own."""
+        route, lines, side = self.route, self.padded_lines, self.route.side
+        with route.writer.loop("strip", chunks(k.count, side)) as strip:
+            source = route.l1[(k.start + strip * side) * side]
+            route.writer.emit(
+                LoadSquares(route.l0[strip * side * lines], source, lines // side, chunks(held, side))
+            )
 
 
 @dataclass(frozen=True)
