@@ -6,6 +6,7 @@ import click
 from calibration import load_rows
 from calibration.compiled import compare_compiled
 from calibration.fit import FREE, fit
+from calibration.library import load_library
 from calibration.report import compare, format_rows, format_summary
 from suite.table import rewrite_section
 
@@ -16,8 +17,20 @@ PAGE = Path(__file__).parents[1] / "docs/timing.md"
 @click.option("--rows", "each", is_flag=True, help="Print every row instead.")
 @click.option("--fit", "refit", is_flag=True, help="Print the constants that suit the odd rows best instead.")
 @click.option("--update-docs", is_flag=True, help="Rewrite the tables of docs/timing.md.")
-def main(each: bool, refit: bool, update_docs: bool) -> None:
-    rows = load_rows()
+@click.option(
+    "--cann-bench",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A checkout of cann-bench 1.0.0, whose rows are then added.",
+)
+def main(each: bool, refit: bool, update_docs: bool, cann_bench: Path | None) -> None:
+    if not cann_bench:
+        if update_docs:
+            raise click.UsageError("the manual's tables include cann-bench's rows; add --cann-bench DIR")
+        click.echo("Without --cann-bench DIR its rows are left out, so the figures are partial.", err=True)
+    try:
+        rows = load_rows(cann_bench)
+    except (OSError, KeyError, ValueError) as error:
+        raise click.UsageError(f"{cann_bench} is not a checkout of cann-bench 1.0.0: {error}") from error
     if refit:
         chips = fit(rows)
         for name, parts in FREE:
@@ -28,7 +41,8 @@ def main(each: bool, refit: bool, update_docs: bool) -> None:
     elif each:
         click.echo(format_rows(compare(rows)).markdown())
     else:
-        for name, table in (("error", format_summary(compare(rows))), ("compiled", compare_compiled())):
+        compiled = compare_compiled(load_library(cann_bench))
+        for name, table in (("error", format_summary(compare(rows))), ("compiled", compiled)):
             click.echo(f"{table.markdown()}\n")
             if update_docs:
                 rewrite_section(PAGE, name, table.markdown())

@@ -3,22 +3,23 @@
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 
 from onnx import ModelProto, helper
 from suite.table import Table
 
 import ascforge as af
 
-from .library import LibraryRow, load_library
+from .library import LibraryRow
 from .report import BANDS, band_of
 from .streams import DTYPES
 
 _NODES = {"add": "Add", "mul": "Mul", "maximum": "Max", "sigmoid": "Sigmoid"}
 
 
-def compare_compiled() -> Table:
+def compare_compiled(library: Sequence[LibraryRow]) -> Table:
     ratios = defaultdict[str, list[float]](list)
-    for row in load_library():
+    for row in library:
         if row.use == "check":
             kernels = af.compile(_model(row), row.part, cores=row.blocks).kernels
             kind = "Matmul" if row.op == "matmul" else "Broadcast, or i64 on A2"
@@ -34,6 +35,7 @@ def compare_compiled() -> Table:
             *(f"{pick(ratios[kind]):.2f}" for pick in (min, statistics.median, max)),
         ]
         for kind in kinds
+        if ratios[kind]
     ]
     title = "Our kernels' modelled time over the library's measured one"
     return Table(title, ["Rows", "Held out", "Least", "Median", "Most"], rows)

@@ -76,4 +76,6 @@ def _in(results: Sequence[Result], band: str) -> list[Result]:
 
 
 def _cells(results: Sequence[Result]) -> list[str]:
+    if not results:
+        return ["0", "", ""]
     return [str(len(results)), *(f"{error:.1%}" for error in median_and_worst(results))]

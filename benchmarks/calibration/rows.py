@@ -59,8 +59,8 @@ _SUPPLYING = (
 """Even rows that a constant or a rule was read off. They cannot vouch for the model."""
 
 
-def load_rows() -> list[Row]:
-    return [*_published(), *(_as_stream(row) for row in load_library() if row.is_plain)]
+def load_rows(cann_bench: Path | None = None) -> list[Row]:
+    return [*_published(), *(_as_stream(row) for row in load_library(cann_bench) if row.is_plain)]
 
 
 def _as_stream(row: LibraryRow) -> Row:

@@ -1,11 +1,13 @@
 import json
 import math
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from graph_tools import normal
 
 from ascforge.ir.kernel_verify import verify_kernel
@@ -17,11 +19,13 @@ from ascforge.runtime.sim import run_sim
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
 
+import calibration_table  # noqa: E402
 from calibration import copies, cube, fit, load_rows, rebuild, streams, vector  # noqa: E402
 from calibration.library import load_library  # noqa: E402
 from calibration.report import BANDS, compare, format_summary, median_and_worst  # noqa: E402
 
 A2, A950 = find_target("a2"), find_target("950pr")
+CANN_BENCH = Path(os.environ["CANN_BENCH"]) if os.environ.get("CANN_BENCH") else None
 
 
 def examples():
@@ -30,12 +34,14 @@ def examples():
 
 @pytest.fixture(scope="module")
 def results():
-    return compare(load_rows())
+    return compare(load_rows(CANN_BENCH))
 
 
 @pytest.mark.parametrize("band", BANDS)
 def test_the_median_error_on_held_out_elementwise_work(results, band):
     held_out = [r for r in results if (r.row.builder, r.row.use, r.band) == ("stream", "check", band)]
+    if not CANN_BENCH and len(held_out) < 8:
+        pytest.skip("too few rows in this band; set CANN_BENCH to a checkout of cann-bench")
     assert len(held_out) >= 8
     assert median_and_worst(held_out)[0] <= 0.12
 
@@ -46,7 +52,38 @@ def test_the_error_on_the_examples_that_were_not_fitted(results):
 
 
 def test_the_manual_has_the_current_table(results):
-    assert format_summary(results).markdown() in (ROOT / "docs" / "timing.md").read_text(encoding="utf-8")
+    lines = format_summary(results).markdown().splitlines()
+    whole = {line for line in lines if CANN_BENCH or not line.startswith("| Elementwise")}
+    assert whole <= set(calibration_table.PAGE.read_text(encoding="utf-8").splitlines())
+
+
+def test_the_manual_is_not_rewritten_from_part_of_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(calibration_table, "PAGE", tmp_path / "timing.md")
+    for words, message in (([], "add --cann-bench DIR"), (["--cann-bench", str(tmp_path)], "not a checkout")):
+        result = CliRunner().invoke(calibration_table.main, ["--update-docs", *words])
+        assert result.exit_code == 2 and message in result.output
+
+
+def test_only_measured_cases_are_read_from_a_checkout(tmp_path):
+    times = {"910b2": [4.0, 10.0, 30.0, 7.0], "950pr": [4.0, 5.0, 30.0, 6.0]}
+    (tmp_path / "tasks/metadata").mkdir(parents=True)
+    for chip, column in times.items():
+        cases = enumerate(zip(column, (0.5, 0.5, 3, 3), strict=True), start=1)
+        entries = {number: {"baseline_perf_us": us, "t_hw_us": bound} for number, (us, bound) in cases}
+        baselines = {"level1": {"sigmoid": entries}, "level2": {"maximum": {}}}
+        (tmp_path / f"tasks/metadata/{chip}.json").write_text(json.dumps(baselines))
+    for task, count in (("level1/sigmoid", 4), ("level2/maximum", 0)):
+        (folder := tmp_path / "tasks" / task).mkdir(parents=True)
+        lines = (f'{number + 1},"[[3, 5]]","[""bfloat16""]"\n' for number in range(count))
+        (folder / "cases.csv").write_text("case_id,input_shape,dtype\n" + "".join(lines))
+    rows = load_library(tmp_path)[len(load_library()) :]
+    assert [(row.id, row.use, row.time_us) for row in rows] == [
+        ("sigmoid-910b2-1", "fit", 4.0),
+        ("sigmoid-910b2-4", "check", 7.0),
+        ("sigmoid-950pr-2", "check", 5.0),
+        ("sigmoid-950pr-4", "check", 6.0),
+    ]
+    assert rows[0].inputs == [("bf16", [3, 5])]
 
 
 def test_the_fit_sees_only_the_odd_rows():
@@ -80,8 +117,7 @@ def test_the_rows_from_networks_are_the_published_ones_in_their_places(shared):
         for place, row in enumerate(sorted(map(json.loads, lines), key=order), start=1)
         if row["op"] in ("add", "mul", "cast", "matmul")
     }
-    ours = (row for row in load_library() if row.source == "msopmodeling")
-    assert {row.id: (row.part, row.inputs, row.blocks, row.time_us) for row in ours} == published
+    assert {row.id: (row.part, row.inputs, row.blocks, row.time_us) for row in load_library()} == published
 
 
 def test_every_rebuilt_kernel_is_legal():
