@@ -46,6 +46,8 @@ def format_summary(results: Sequence[Result]) -> Table:
     plain = [result for result in results if result.row.builder == "stream"]
     examples = [result for result in results if result.row.builder != "stream"]
     groups = {f"Elementwise, {band}": _in(plain, band) for band in BANDS}
+    from_networks = [result for result in plain if result.row.source == "msopmodeling"]
+    groups |= {f"msopmodeling, {band}": _in(from_networks, band) for band in BANDS}
     for source, part in dict.fromkeys((result.row.source, result.row.target) for result in plain):
         found = [result for result in plain if (result.row.source, result.row.target) == (source, part)]
         groups[f"{source} on {part}"] = found
