@@ -1,6 +1,8 @@
 """The limit holds for the kernels whose arithmetic is not one plain product of floats."""
 
+import numpy as np
 import pytest
+from product_cases import conv
 from program_tools import compiled
 
 from ascforge.compiler.frontend.compositions import attention
@@ -12,7 +14,13 @@ def typed(dtype, **shapes):
     return {name: TensorType(dtype, shape) for name, shape in shapes.items()}
 
 
+def strided_chain(x):
+    wide, narrow = (x.builder.const(np.ones((128, 128, size, size), np.float32)) for size in (3, 1))
+    return conv(conv(x, wide, pads=1).op("relu"), narrow, strides=2)
+
+
 WORK = {
+    "a chain that skips rows": (strided_chain, typed(DType.F32, x=(2, 128, 64, 64))),
     "causal attention": (
         lambda q, k, v: attention(q, k, v, causal=True),
         typed(DType.F32, **dict.fromkeys("qkv", (1, 8, 512, 128))),
