@@ -213,3 +213,20 @@ def test_an_explicit_option_beats_the_decorators_even_at_its_default():
     assert af.compile(layer)._options.recorded() == decorated
     for name, value in defaults.items():
         assert af.compile(layer, **{name: value})._options.recorded() == decorated | {name: value}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "given", "taken"),
+    [
+        (af.DT_FP16, np.array([0, -1e9]), [0, -np.inf]),
+        (af.DT_FP32, np.array([0, np.finfo(float).min]), [0, -np.inf]),
+        (af.DT_FP16, [1, 2049], [1, 2048]),
+        (af.DT_BOOL, [0, 2], [False, True]),
+    ],
+)
+def test_an_argument_without_a_type_of_its_own_is_rounded_as_a_literal_is(dtype, given, taken):
+    @af.jit
+    def widened(x: af.Tensor([2], dtype)):
+        return x.cast(af.DT_FP32)
+
+    assert widened(given).tolist() == taken

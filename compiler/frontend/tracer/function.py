@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.declaration import Declaration, bind_free_axes
-from ascforge.compiler.frontend.tracer.dtypes import as_array, default_dtype, is_torch
+from ascforge.compiler.frontend.tracer.dtypes import as_array, converted, default_dtype, is_torch
 from ascforge.compiler.frontend.tracer.state import current, tracing, user_call, user_frame
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.tracing import (
@@ -26,7 +26,6 @@ from ascforge.compiler.frontend.tracer.tracing import (
 )
 from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.ir.builder import Builder
-from ascforge.ir.conversion import convert
 from ascforge.ir.dtypes import Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Node
@@ -68,7 +67,8 @@ class CallArguments:
         type = TensorType(wanted if wanted and adopts else default_dtype(array), array.shape)
         declaration = replace(declaration, dtype=None) if declaration.implied else declaration
         declaration.check(name, type, self._dims)
-        self.given[name], self.arrays[name] = value, convert(name, array, type.dtype.numpy, [])
+        self.given[name] = value
+        self.arrays[name] = array if array.dtype == type.dtype.numpy else converted(array, type.dtype)
         return Placeholder(name, type, declaration)
 
     @property
