@@ -99,7 +99,7 @@ def check_outputs(
         pieces = (x for slab in slabs(model, inputs) for x in _pieces(slab, results, expected, criteria))
     tallies = {name: _Tally(name, model.outputs[name], results[name]) for name in model.outputs}
     for piece in pieces:
-        tallies[piece.name].add(piece)
+        tallies[piece.name].add(piece, criteria)
     failures = {name: tally.failure(criteria) for name, tally in tallies.items()}
     checks = tuple(tally.check(failures[name] is None) for name, tally in tallies.items())
     failure = next(filter(None, failures.values()), None)
@@ -204,10 +204,10 @@ class _Tally:
     def __init__(self, name: str, node: Node, result: Result) -> None:
         self.name, self.node, self.result = name, node, result
         self.wrong = WrongElements(result.array)
-        self.compared = self.loose = 0
+        self.compared = self.loose = self.forgiven = 0
         self.largest = self.error = self.allowed = 0.0
 
-    def add(self, piece: _OutputPiece) -> None:
+    def add(self, piece: _OutputPiece, criteria: Criteria) -> None:
         expected, error, allowed = map(np.asarray, (piece.expected, piece.error, piece.allowed))
         if (wrong := error > allowed).any():
             centre = expected.astype(np.float64)
@@ -216,6 +216,8 @@ class _Tally:
         compared = np.isfinite(expected) & np.isfinite(allowed)
         self.compared += int(compared.sum())
         self.loose += int((compared & (allowed > size) & (error > 0)).sum())
+        beyond = error > _own_tolerance(self.node, expected, criteria)
+        self.forgiven += int((compared & beyond & ~wrong).sum())
         self.largest = max(self.largest, float(size.max(initial=0)))
         measured = np.where(compared & np.isfinite(error), error, 0)
         if measured.size and measured.max() >= self.error:
@@ -228,7 +230,9 @@ class _Tally:
     def check(self, passed: bool) -> OutputCheck:
         scale, size = self.largest or 1.0, self.node.type.size
         error, tolerance = self.error / scale, self.allowed / scale
-        return OutputCheck(self.name, passed, error, tolerance, scale, size, self.compared, self.loose)
+        return OutputCheck(
+            self.name, passed, error, tolerance, scale, size, self.compared, self.loose, self.forgiven
+        )
 
     def failure(self, criteria: Criteria) -> Failure | None:
         if mismatch := self.wrong.mismatch(self.name, self.node.origin, self.result.locate):

@@ -86,6 +86,10 @@ class OutputCheck:
     """Elements with a finite expected value and a finite tolerance."""
     loose: int
     """Those of them that differ, within a tolerance that exceeds their value."""
+    forgiven: int
+    """Those of them beyond the element bound, by no more than the model's own rounding explains."""
+    sensitive: bool = False
+    """Never true, since no verdict is left open. Programs that read the JSON report may ask for it."""
 
 
 @dataclass(frozen=True)

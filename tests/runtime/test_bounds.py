@@ -77,3 +77,12 @@ def test_intervals_stay_narrow_through_a_composition(name):
     bound = bound_graph(graph_of(lambda x: x.op(name, axes=(1,), **attrs), **inputs), inputs)["y"]
     floor = 1 if name == "layer_norm" else 0
     assert (bound.high - bound.low < 1e-3 * np.maximum(np.abs(bound.value), floor)).all()
+
+
+@pytest.mark.parametrize("name", ["bitwise_and", "bitwise_or"])
+def test_bits_of_an_integer_in_doubt_may_be_anything_and_the_others_stay_exact(name):
+    inputs = {"x": np.float32([10, 5]), "mask": np.int32([6, 6])}
+    graph = graph_of(lambda x, mask: (x * 0.3).cast(DType.I32).op("add", 1).op(name, mask), **inputs)
+    bound = bound_graph(graph, inputs)["y"]
+    assert (bound.low[0], bound.high[0]) == DType.I32.extremes
+    assert bound.low[1] == bound.high[1] == getattr(np, name)(2, 6)

@@ -143,3 +143,30 @@ def test_a_wrong_element_of_a_late_slab_is_named(monkeypatch):
     y[1, 3, 2] = y[0, 37, 5] = 9
     mismatch = verdict(lambda x: -x, y, x=x).failure.mismatch
     assert (mismatch.index, mismatch.wrong, mismatch.expected) == ((0, 37, 5), 2, -x[0, 37, 5])
+
+
+def test_the_json_report_counts_the_elements_that_rounding_explains():
+    x = F32([1e-6, 1, 2])
+    y = np.expm1(x.astype(float)).astype(F32)
+    (output,) = verdict(lambda x: x.op("exp") - 1, y, x=x).to_json()["outputs"]
+    assert (output["passed"], output["forgiven"], output["sensitive"]) == (True, 1, False)
+
+
+def passes_when_off(name, x, by, bare=False):
+    inputs = {"x": F32([x])}
+    graph = graph_of(lambda x: x.op(name), **inputs)
+    results = {"y": Result(run_graph(graph, inputs)["y"] + F32(by))}
+    return check_outputs(graph, inputs, results, None, Criteria.for_inputs(inputs, None, bare=bare)).passed
+
+
+def test_a_sine_is_allowed_the_error_of_its_range_reduction_only_at_large_angles():
+    far, near = 312689, 355  # both lie next to a multiple of pi
+    assert passes_when_off("sin", far, 2e-7)
+    assert not passes_when_off("sin", far, 1e-5)
+    assert not passes_when_off("sin", near, 2e-7)
+
+
+def test_tanh_may_cancel_near_zero_only_where_the_call_is_bare():
+    assert passes_when_off("tanh", 1e-5, 3e-8, bare=True)
+    assert not passes_when_off("tanh", 1e-5, 1e-6, bare=True)
+    assert not passes_when_off("tanh", 1e-5, 3e-8)
