@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from ascforge.ir import ops
 from ascforge.ir.dtypes import Array, DType, format_shape, widen
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
@@ -24,6 +25,8 @@ _FATAL_ONLY = 4
 _EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _MAX_TRACED_BYTES = 2**30
 _CLEARLY_NEARER = 4
+_TERM_ROUNDING = 2.0**-23
+"""Of a product of two factors, each of which was rounded to f32."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +79,11 @@ class OnnxWitness:
             ) from error
         return dict(zip(names, map(np.asarray, results), strict=True))
 
-    def run_in_float64(self, name: str, inputs: Mapping[str, Array]) -> Array | None:
-        """One value by ONNX's own reference code, from onnxruntime's operands, if those are finite."""
+    def run_in_float64(self, name: str, inputs: Mapping[str, Array], *, sizes: bool = False) -> Array | None:
+        """One value by ONNX's own reference code, from onnxruntime's operands, if those are finite.
+
+        With `sizes` it is given their magnitudes.
+        """
         from onnx.reference import ReferenceEvaluator
 
         node = next(node for node in self.proto.graph.node if name in node.output)
@@ -87,6 +93,8 @@ class OnnxWitness:
             if not all(np.isfinite(x).all() for x in operands.values()):
                 return None
             precise = {key: x.astype(np.float64) if x.dtype.kind == "f" else x for key, x in operands.items()}
+            if sizes:
+                precise = {key: np.abs(x) for key, x in precise.items()}
             opsets = {opset.domain: opset.version for opset in self.proto.opset_import}
             (value,) = ReferenceEvaluator(node, opsets).run([name], precise)
             return np.asarray(value)
@@ -137,9 +145,7 @@ def _trace(witness: OnnxWitness, run: CheckedRun) -> tuple[Failure | None, list[
 
     def excuse(departure: Departure) -> bool:
         origin = departure.node.origin
-        if not departures and _ours_is_nearer(
-            departure, witness.run_in_float64(names[departure.node], run.inputs)
-        ):
+        if not departures and _ours_is_nearer(departure, witness, names[departure.node], run):
             notes.append(f"{origin.where}: {origin.op}: onnxruntime is further from float64 here than we are")
         else:
             departures.append(departure)
@@ -153,11 +159,23 @@ def _trace(witness: OnnxWitness, run: CheckedRun) -> tuple[Failure | None, list[
     return _disagreement(run, names[departures[0].node], departures[0], known), []
 
 
-def _ours_is_nearer(departure: Departure, true: Array | None) -> bool:
+def _ours_is_nearer(departure: Departure, witness: OnnxWitness, name: str, run: CheckedRun) -> bool:
+    true = witness.run_in_float64(name, run.inputs)
     if true is None or true.shape != departure.ours.shape:
         return False
     ours, theirs = (compare.distance(x, true)[departure.wrong] for x in (departure.ours, departure.theirs))
-    return bool(((ours * _CLEARLY_NEARER < theirs) | (ours <= departure.allowed[departure.wrong])).all())
+    allowed = departure.allowed
+    # We add up the codes exactly, whereas even `true` starts from dequantised operands, which are rounded.
+    if _sums_codes(run.model, departure.node):
+        terms = witness.run_in_float64(name, run.inputs, sizes=True)
+        allowed = allowed if terms is None else allowed + np.abs(terms) * _TERM_ROUNDING
+    return bool(((ours * _CLEARLY_NEARER < theirs) | (ours <= allowed[departure.wrong])).all())
+
+
+def _sums_codes(graph: Graph, result: Node) -> bool:
+    """Whether the model's op that gives this float was imported as a sum of integers."""
+    parts = (node for node in graph.nodes if node.origin is result.origin and node.inputs)
+    return result.dtype.is_float and any(x.dtype.is_integer and ops.lookup(x.op).sums for x in parts)
 
 
 def _disagreement(run: CheckedRun, name: str, departure: Departure, known: Mapping[Node, Array]) -> Failure:
