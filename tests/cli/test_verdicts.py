@@ -137,6 +137,20 @@ def test_onnxruntime_may_be_further_from_float64_but_our_import_may_not(monkeypa
     assert "disagree" in cli(*words, status=1).stdout
 
 
+def test_codes_that_cancel_exactly_pass_against_onnxruntimes_sum_of_floats(monkeypatch):
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-40, 40, (2, 8, 16), np.int8), rng.integers(-40, 40, (16, 8), np.int8)
+    text = """(int8[8,32] x) => (y) {
+        a = DequantizeLinear(x, s)  b = DequantizeLinear(w, t)  y = MatMul(a, b) }"""
+    product = model(text, w=np.vstack([w, -3 * w]), s=np.float32(0.013), t=np.float32(0.007))
+    inputs = {"x": np.hstack([3 * x[0], x[0]])}
+    assert_matches(product, inputs, against="onnxruntime")
+    wrong = replace(REGISTRY["mul"], numpy=lambda a, b: a * b * np.float32(1.001))
+    monkeypatch.setitem(REGISTRY, "mul", wrong)
+    with pytest.raises(AssertionError, match="disagree"):
+        assert_matches(product, {"x": np.hstack(list(x))}, against="onnxruntime", backend="reference")
+
+
 def quantised_layers():
     """Its convolutions sum whole numbers and halve them, so that many elements are ties."""
     body, weights = "", {"step": np.float32(0.1), "zero": np.int8(0)}
