@@ -1,1 +1,5 @@
-"""Front ends, each of which builds a graph."""
+"""Front ends, each of which builds a graph: `onnx` and `torch` import a model, and `tracer` runs a function.
+
+A *converter* builds the graph ops for one op of a model's format. What several front ends build alike, such
+as attention, a scatter or a resize, is in the modules beside them.
+"""

@@ -17,7 +17,7 @@ from ascforge.ir import ops
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize("page", ["python.md", "pypto.md", "gradients.md"])
+@pytest.mark.parametrize("page", ["python.md", "pypto.md", "gradients.md", "attention.md"])
 def test_the_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
