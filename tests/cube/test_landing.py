@@ -48,7 +48,7 @@ CASES = {
     "only a slice": (lambda x: x.op("matmul", weight(x, 40, 10)), normal(1300, 40)),
     "softmax": (lambda x: x.op("matmul", weight(x, 32, 50)).op("softmax", axes=(1,)), normal(700, 32) / 8),
     "edge transposes": (lambda x: conv(x, 10), normal(5, 3, 13, 24)),
-    "grouped residual": (residual, normal(3, 9, 11, 64)),
+    "grouped residual": (residual, normal(2, 9, 11, 64)),
 }
 
 

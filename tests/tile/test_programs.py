@@ -213,7 +213,7 @@ LOOP, LAST = GOOD.body[-2:]
         (in_loop(1, tile=replace(TILE, height=256)), "over 255"),
         (in_loop(1, tile=replace(TILE, lanes=4)), "start on a block"),
         (in_loop(1, tile=replace(TILE, rows=7)), "an axis that its nest lacks"),
-        (in_loop(0, columns=Range.whole(40)), "no multiple of 16"),
+        (in_loop(0, blocking=Blocking(1, HEIGHT, 24, 32, 16)), "no multiple of 16"),
         (in_loop(0, blocking=Blocking(2, 16, 16, 32, 16)), "must take them whole"),
         (
             with_statement(GOOD, -1, lambda x: replace(x, nest=nest((M + 1, N), {Y: load(TOTAL)}))),
