@@ -1,8 +1,10 @@
 """Turns an outline into the steps that one core takes. A long loop becomes a few trips and a count."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from ascforge.ir.expr import CORE, Binary, Expr, Var, evaluate, variables
@@ -12,7 +14,10 @@ from ascforge.ir.timing.outline import ControlFlow, Part, VaryingStep
 from ascforge.ir.timing.timeline import PipeStep, Repeat, Steps
 
 _CYCLE_TRIPS = 6
-"""How many trips stand for a loop whose tails come round."""
+"""The trips in a window of a loop whose tails come round."""
+_WEIGHED_WINDOWS = 24
+_GOLDEN = (math.sqrt(5) - 1) / 2
+"""Samples that are this share of a loop apart fall in step with no cycle."""
 _FEWEST_COUPLED_TRIPS = 8
 _RING_TRIPS = 12
 """After this many trips a ring of 2, 3 or 4 slots is back at the same slot."""
@@ -73,9 +78,15 @@ class Unroller:
         if times < 2:
             return self._trips(flow, loop, range(count))
         head = self._trips(flow, loop, range(1 + spare))
-        centre = 1 + spare + times // 2 * window  # where trips that grow steadily are at their mean
-        middle = self._trips(flow, loop, range(centre, centre + window))
-        return [*head, Repeat(middle, times), *self._trips(flow, loop, [count - 1])]
+        if not flow.cyclic:
+            picks: Iterable[int] = [times // 2]  # where trips that grow steadily are at their mean
+        elif times <= _WEIGHED_WINDOWS:
+            picks = range(times)
+        else:
+            picks = (int(n * _GOLDEN % 1 * times) for n in range(1, _WEIGHED_WINDOWS + 1))
+        starts = (1 + spare + pick * window for pick in picks)
+        windows = [self._trips(flow, loop, range(start, start + window)) for start in starts]
+        return [*head, *_repeat_like(windows, times), *self._trips(flow, loop, [count - 1])]
 
     def _coupled(self, flow: ControlFlow, loop: Loop) -> Steps:
         count, dropped = evaluate(loop.count, self.env), self.dropped.get(flow, 0)
@@ -88,6 +99,22 @@ class Unroller:
             self.env[loop.var.name] = trip
             steps += self.unroll(flow.body)
         return steps
+
+
+def _repeat_like(windows: Sequence[Steps], times: int) -> list[Repeat]:
+    """`times` windows with as much work as the average one, mixed from the two that are nearest to it."""
+    if len(windows) == 1:
+        return [Repeat(windows[0], times)]
+    by_work = [(_work(window), window) for window in windows]
+    mean, nearest = statistics.mean(work for work, _ in by_work), itemgetter(0)
+    less, light = max((x for x in by_work if x[0] <= mean), key=nearest)
+    more, heavy = min((x for x in by_work if x[0] >= mean), key=nearest)
+    heavies = math.ceil(times * (mean - less) / (more - less)) if more > less else 0
+    return [x for x in (Repeat(light, times - heavies), Repeat(heavy, heavies)) if x.times > 0]
+
+
+def _work(steps: Steps) -> float:
+    return sum(step.times * _work(step.body) if isinstance(step, Repeat) else step.cycles for step in steps)
 
 
 def find_cuts(sections: Sequence[tuple[int, list[Part]]]) -> list[Cut]:

@@ -9,7 +9,7 @@ import pytest
 from program_tools import compiled
 
 from ascforge.ir.dtypes import DType, TensorType
-from ascforge.ir.timing import time_program
+from ascforge.ir.timing import time_program, unroll
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
 
@@ -93,3 +93,15 @@ def test_the_transposes_of_a_channels_first_convolution_stay_within_the_margin(i
     assert (
         modelled_us(lambda x: conv(x, row.setup["filters"]), row.target, inputs) <= MARGINS[id] * row.time_us
     )
+
+
+@pytest.mark.parametrize("height", [7, 13, 15, 19])
+def test_short_tiles_that_come_round_are_timed_at_their_share(height, monkeypatch):
+    def function(x):
+        return conv(x.move_axis(3, 1), 7680).move_axis(1, 3)
+
+    program = compiled(function, "a3", x=f16(4, height, 128, 640)).program
+    (quick,) = time_program(program)
+    monkeypatch.setattr(unroll, "_CYCLE_TRIPS", 6000)  # a window longer than the loop, so all is played
+    assert quick.estimated_us == pytest.approx(time_program(program)[0].estimated_us, rel=0.01)
+    assert quick.limit_us <= quick.estimated_us
