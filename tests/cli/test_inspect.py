@@ -49,7 +49,7 @@ def test_each_stage_prints(stage, words):
 def test_an_edge_that_did_not_fuse_has_its_reason():
     nodes = [
         make_node("MatMul", ["x", "w"], ["a"], "first"),
-        make_node("MatMul", ["a", "w"], ["y"], "second"),
+        make_node("MatMul", ["w", "a"], ["y"], "second"),
     ]
     save_model("two.onnx", nodes, {"x": [32, 32]}, ["y"], {"w": np.eye(32, dtype=np.float32)})
     (edge,) = cli_json("inspect", "two.onnx")["refusals"]
