@@ -25,7 +25,7 @@ MARGINS = {
     "pto-conv2d-a3-c640": 1.25,
 }
 BEHIND = {
-    "add-a2-case6": "0.08% behind, by the length of each core's last tile",
+    "add-a2-case6": "0.6% behind; the published tile needs the UB that we leave reserved",
 }
 
 
