@@ -225,8 +225,24 @@ class _Fuser:
                 self._blame(
                     plan, f"one kernel is modelled at {whole.us:.1f} us, and apart they take {total:.1f} us"
                 )
-                return apart
+                return self._rejoin(apart)
+        self.members[whole.plan] = self.members[plan]
         return [whole]
+
+    def _rejoin(self, apart: list[Trial]) -> list[Trial]:
+        """Vector plans that were cut from one kernel in turn can still share a launch with each other."""
+        *before, first, second = apart
+        units = {*first.plan.program.units, *second.plan.program.units}
+        if not before or units != {Unit.VECTOR} or not set(first.plan.writes).isdisjoint(second.plan.reads):
+            return apart
+        members = [*self.members[first.plan], *self.members[second.plan]]
+        try:
+            plan = self.merger.plan(dict.fromkeys(members))
+            joined = self.tuner.tune(plan, self.merger.read_only_by(members, plan))
+        except PlanError:
+            return apart
+        self.members[joined.plan] = members
+        return [*before, joined] if joined.us < first.us + second.us + _WORTH_US else apart
 
     def _halves(self, plan: Plan) -> tuple[Plan, Plan]:
         first, second = self.parts[plan]
