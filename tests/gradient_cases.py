@@ -30,6 +30,11 @@ def _gather_computed(x, at):
     return x.op("gather", (at.op("tanh") * 4).cast(DType.I64), axis=1)
 
 
+def _cached_attention(q, k, v):
+    lengths = q.builder.const(np.int32([6, 4]))
+    return q.op("cached_attention", k, v, lengths, paged=False, causal=True, scale=0.4)
+
+
 UNARY = "neg abs exp log sqrt rsqrt reciprocal erf tanh sin cos relu sigmoid copy"
 CURVES = "exp2 expm1 log1p log2 log10 erfc tan cosh sinh asinh acosh atanh softplus mish"
 BINARY = "add sub mul div maximum minimum pow prelu fmod remainder"
@@ -73,6 +78,16 @@ CASES = [
         "mean_pool", (2, 3, 4, 6), (2, 2), sizes=(2, 3), strides=(2, 3), dilations=(1, 1), pads=((0, 0),) * 2
     ),
     *(_op("reduce_norm", (3, 4, 5), axes=(0, 2), order=order) for order in (1, 2, 3)),
+    _op(
+        "flash_attention",
+        *((2, 5, 4), (2, 6, 4), (2, 6, 3)),
+        products=DType.F32,
+        steps=(),
+        blind="nan",
+        dtype=DType.F32,
+        band=(-2, 1),
+    ),
+    ("cached_attention", _cached_attention, [(2, 4, 3, 5), (2, 2, 7, 5), (2, 2, 7, 3)]),
 ]
 IDS = [name for name, _, _ in CASES]
 

@@ -68,7 +68,22 @@ def _over_rows(function):
     return apply
 
 
+def _banded_attention(q, k, v, *, band, steps, **_):
+    assert not steps
+    seen = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).triu(band[0]).tril(band[1])
+    return F.scaled_dot_product_attention(q, k, v, seen, scale=1)
+
+
+def _cached_attention(q, k, v, lengths, *, paged, causal, scale):
+    assert causal and not paged
+    last = lengths.reshape(-1, 1, 1, 1) + torch.arange(-q.shape[-2], 0).reshape(-1, 1)
+    seen = torch.arange(k.shape[-2]) <= last
+    return F.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
+
+
 TWINS = {
+    "flash_attention": _banded_attention,
+    "cached_attention": _cached_attention,
     "div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "equal": torch.eq,
     "prelu": _prelu,

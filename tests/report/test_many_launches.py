@@ -11,7 +11,7 @@ from ascforge.codegen.terminal import show_summary
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs the playwright package").expect
 
-LAYERS = 16
+LAYERS = 20
 
 
 @pytest.fixture(scope="module")
