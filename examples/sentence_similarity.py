@@ -1,15 +1,14 @@
 """Embeds two sentences with MiniLM through generated kernels, and prints their cosine similarity.
 
-    pip install huggingface_hub 'tokenizers>=1'
+    pip install transformers
     python examples/sentence_similarity.py "A man is playing a guitar." "Someone makes music."
 
 The first run downloads 90 MB from Hugging Face.
 """
 
 import click
-import numpy as np
 from huggingface_hub import hf_hub_download
-from tokenizers import Padding, Tokenizer
+from transformers import PreTrainedTokenizerFast
 
 import ascforge as af
 
@@ -18,14 +17,9 @@ REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 
 def tokenise(sentences):
     """The model's inputs, padded to the longest sentence."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding = Padding()
-    encodings = tokenizer.compile().encode_batch(sentences)
-    return {
-        "input_ids": np.array([each.ids for each in encodings], np.int64),
-        "attention_mask": np.array([each.attention_mask for each in encodings], np.int64),
-        "token_type_ids": np.array([each.type_ids for each in encodings], np.int64),
-    }
+    path = hf_hub_download(REPOSITORY, "tokenizer.json")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=path, pad_token="[PAD]")
+    return dict(tokenizer(list(sentences), padding=True, return_token_type_ids=True, return_tensors="np"))
 
 
 @af.jit

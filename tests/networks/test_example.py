@@ -7,7 +7,7 @@ from suite.models import ROOT
 
 
 def test_the_similarity_of_two_sentences_is_onnxruntimes(minilm):
-    pytest.importorskip("tokenizers", minversion="1")
+    pytest.importorskip("transformers")
     onnxruntime = pytest.importorskip("onnxruntime")
     example = runpy.run_path(ROOT / "examples/sentence_similarity.py")
     sentences = ["A dog runs.", "A puppy is running through the park."]
