@@ -15,6 +15,7 @@ from ascforge.driver.program import Program, lower
 from ascforge.driver.saved_build import SavedBuild, read_build
 from ascforge.driver.saved_program import SavedProgram, saved_program
 from ascforge.driver.state import with_state
+from ascforge.driver.stateless import without_state
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError, VerifyError
 from ascforge.ir.program import LoweredProgram
@@ -78,6 +79,7 @@ def prepare(
     options = saved.merge(options) if saved else options
     options.chip()
     loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, declared, dump))
+    loaded = without_state(loaded, saved) if saved else loaded
     loaded = replace(loaded, graph=with_dumps(loaded.graph, dump)) if dump else loaded
     if backend == "reference" and options.amp:
         raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")
