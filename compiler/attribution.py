@@ -13,7 +13,7 @@ import networkx as nx
 
 from ascforge.ir import ops
 from ascforge.ir.graph import Graph, Node, Origin
-from ascforge.ir.kernel import Block, Comment, If, Kernel, Loop, Statement
+from ascforge.ir.kernel import Block, Comment, Kernel, map_statements
 from ascforge.ir.names import identifier
 from ascforge.ir.program import LoweredProgram, Refusal
 
@@ -57,7 +57,19 @@ def attribute_ops(program: LoweredProgram) -> LoweredProgram:
     flow = _op_graph(program.model)
     refusals = [_reattribute(refusal, listed, homes, flow) for refusal in program.refusals]
     kernels = tuple(map(_relabel, program.kernels, listed))
-    return replace(program, kernels=kernels, refusals=tuple(dict.fromkeys(refusals)))
+    return _with_notes(replace(program, kernels=kernels, refusals=tuple(dict.fromkeys(refusals))))
+
+
+def _with_notes(program: LoweredProgram) -> LoweredProgram:
+    """Each note of an op goes to the first kernel that does some of that op."""
+    told: set[str] = set()
+    kernels = []
+    for kernel in program.kernels:
+        found = (op.note for node in kernel.reference.nodes if node.inputs for op in node.origin.parts)
+        notes = [note for note in dict.fromkeys(found) if note and note not in told]
+        told.update(notes)
+        kernels.append(replace(kernel, notes=(*kernel.notes, *notes)) if notes else kernel)
+    return replace(program, kernels=tuple(kernels))
 
 
 def _work_in(graph: Graph) -> Iterator[tuple[Origin, _WorkKind]]:
@@ -138,9 +150,4 @@ def _name_words(kernel: Kernel, listed: _Listed) -> list[str]:
 
 
 def _reworded(block: Block, comments: Mapping[Comment, Comment]) -> Block:
-    def reword(statement: Statement) -> Statement:
-        if isinstance(statement, Loop | If):
-            return replace(statement, body=_reworded(statement.body, comments))
-        return comments.get(statement, statement) if isinstance(statement, Comment) else statement
-
-    return tuple(map(reword, block))
+    return map_statements(block, lambda x: comments.get(x, x) if isinstance(x, Comment) else x)

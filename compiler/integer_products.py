@@ -50,7 +50,7 @@ class Codes:
         source, *others = x.operands
         if x.node.op == "cast":
             return Codes.of(source) if source.dtype in BYTES else None
-        is_view = ops.lookup(x.node.op).kind is ops.Kind.VIEW
+        is_view = ops.is_view(x.node)
         found = Codes.behind(source) if is_view or (x.node.op == "sub" and source.shape == x.shape) else None
         if found and is_view and found.zero.type.size == 1:
             return Codes(x.builder.replay(x.node, [found.values]), found.zero.reshape((1,) * x.rank))

@@ -20,7 +20,7 @@ from ascforge.compiler.passes.indexed import lower_indexed
 from ascforge.compiler.passes.join_products import join_products
 from ascforge.compiler.passes.keep_quantised import keep_quantised
 from ascforge.compiler.passes.layout import choose_layouts
-from ascforge.compiler.passes.loops import prepare_loops, with_notes
+from ascforge.compiler.passes.loops import prepare_loops
 from ascforge.compiler.passes.outputs import separate_outputs
 from ascforge.compiler.passes.pack_strips import pack_strips
 from ascforge.compiler.passes.shapes import infer_shapes
@@ -133,7 +133,7 @@ def _lower(
         fused = share_launches(fused, target)
     verify_schedule(fused)
 
-    program = with_notes(attribute_ops(assemble(model, fused, target)))
+    program = attribute_ops(assemble(model, fused, target))
     program = replace(program, dims=model.dims)
     largest = program.at(program.upper_ends)
     for kernel in largest.kernels:

@@ -143,6 +143,10 @@ class Graph:
                 (node.type, node.attrs) if node.is_constant else bind((node.type, node.attrs), sizes)
             )
             new[node] = node if node.is_constant else Node(node.op, inputs, type, node.origin, attrs)
+        return self.replaced(new)
+
+    def replaced(self, new: Mapping[Node, Node]) -> "Graph":
+        """With each node's counterpart in its place."""
         return Graph(
             self.name,
             new.values(),

@@ -1,6 +1,6 @@
 """The kernel IR: buffers with addresses, rolled loops, and instructions over windows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -136,6 +136,14 @@ def walk(block: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         if isinstance(statement, Loop | If):
             yield from walk(statement.body)
+
+
+def map_statements(block: Block, change: Callable[[Statement], Statement]) -> Block:
+    """`change` gets each statement that is no loop or branch, however deep it lies."""
+    return tuple(
+        replace(x, body=map_statements(x.body, change)) if isinstance(x, Loop | If) else change(x)
+        for x in block
+    )
 
 
 def instructions(block: Sequence[Statement]) -> Iterator[Instruction]:

@@ -15,16 +15,14 @@ The body's inputs are blocks of the op's operands, and each `carryN` and `finalN
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Generic, NamedTuple, TypeVar
 
-import networkx as nx
-
 from ascforge.ir.dtypes import Array, DType, Shape, TensorType, format_shape
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.graph import Graph, Node, Origin
+from ascforge.ir.graph import Graph, Node, Origin, upstream
 from ascforge.ir.graph_text import format_node, number_nodes
 from ascforge.ir.sizes import bind, dims_of, upper
 
@@ -263,7 +261,7 @@ class NestRunner(Generic[T]):
 
     def _positions(self, outputs: Sequence[str]) -> list[int]:
         if (key := tuple(outputs)) not in self._needed:
-            needed = needed_for(self.nest.body, outputs)
+            needed = set(upstream(self.nest.body.outputs[name] for name in outputs))
             self._needed[key] = [n for n, node in enumerate(self.nest.body.nodes) if node in needed]
         return self._needed[key]
 
@@ -280,11 +278,6 @@ class NestRunner(Generic[T]):
         parts = tuple(Node("input", (), TensorType(dtype, own), self.origin) for _, own, _ in pieces)
         joined = Node("concat", parts, TensorType(dtype, shape), self.origin, {"axis": axis})
         return self.rule(joined, [value for _, _, value in pieces])
-
-
-def needed_for(graph: Graph, outputs: Iterable[str]) -> set[Node]:
-    roots = {graph.outputs[name] for name in outputs}
-    return roots.union(*(nx.ancestors(graph.dag, root) for root in roots))
 
 
 def points(extents: Mapping[str, int]) -> Iterator[dict[str, int]]:

@@ -8,6 +8,7 @@ ever baked in unnoticed. `==` compares formulas: a size that is 1 at times is no
 
 import math
 import operator
+from binascii import crc_hqx
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import Enum
@@ -37,11 +38,11 @@ class Dim:
 
     @property
     def identifier(self) -> str:
-        """Its name in C. The code points keep apart the names that differ only in what C cannot spell."""
+        """Its name in C. A checksum keeps apart the names that differ only in what C cannot spell."""
         stem = identifier(self.name)
         if self.name.isascii() and self.name.isupper() and self.name.lower() == stem:
             return f"dim_{self.name}"
-        return f"dim_{stem}" if stem == self.name else f"dim_{stem}_{_checksum(self.name):04x}"
+        return f"dim_{stem}" if stem == self.name else f"dim_{stem}_{crc_hqx(self.name.encode(), 0):04x}"
 
     @property
     def dims(self) -> dict[str, "Dim"]:
@@ -49,10 +50,6 @@ class Dim:
 
     def __str__(self) -> str:
         return self.name
-
-
-def _checksum(text: str) -> int:
-    return reduce(lambda total, letter: (total * 31 + ord(letter)) % 2**16, text, 0)
 
 
 @dataclass(frozen=True)

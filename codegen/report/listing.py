@@ -131,9 +131,7 @@ def _gathered_tensors(kernel: Kernel) -> dict[str, int]:
     graph, places, gathered = kernel.reference, _op_places(kernel), {}
     names: dict[Node, str] = {node: name for name, node in graph.inputs.items()} | graph.names
     for gather in (node for node in graph.nodes if node.op == "gather" and str(node.origin) in places):
-        for operand in gather.inputs:
-            while operand.inputs and ops.lookup(operand.op).kind is ops.Kind.VIEW:
-                operand = operand.inputs[0]
+        for operand, *_ in map(ops.view_chain, gather.inputs):
             if operand in names:
                 gathered[names[operand]] = places[str(gather.origin)]
     return gathered

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 from ascforge.compiler.frontend.size_arithmetic import is_less
-from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import DType, Shape, TensorType
@@ -16,6 +15,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Node, upstream
 from ascforge.ir.limits import MAX_TRIPS
 from ascforge.ir.loop_nest import LOOKUP_RANGE, TRIP, BlockPlace, Carry, LoopNest
+from ascforge.ir.ops import view_chain
 from ascforge.ir.ops.reductions import identity
 from ascforge.ir.sizes import bind, dim, dims_of, larger, lower, smaller, upper
 from ascforge.ir.value import Value

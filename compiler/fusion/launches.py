@@ -58,17 +58,13 @@ def share_launches(schedule: Schedule, target: Target) -> Schedule:
 
 def _dependences(schedule: Schedule) -> "nx.DiGraph[Plan]":
     """An edge is `in_place` if either end writes over a value, which takes a launch between them."""
-
-    def memory(node: Node) -> Node:
-        return memory(schedule.overwrites[node]) if node in schedule.overwrites else node
-
     order: nx.DiGraph[Plan] = nx.DiGraph()
-    reused = set(map(memory, schedule.overwrites))
+    reused = set(map(schedule.owner, schedule.overwrites))
     writer: dict[Node, Plan] = {}
     readers: dict[Node, list[Plan]] = {}
     for plan in schedule.plans:
         order.add_node(plan)
-        reads, writes = ({memory(node) for node in nodes} for nodes in (plan.reads, plan.writes))
+        reads, writes = (set(map(schedule.owner, nodes)) for nodes in (plan.reads, plan.writes))
         for node in sorted(reads | writes, key=reused.__contains__):
             earlier = [writer.get(node), *(readers.pop(node, ()) if node in writes else ())]
             order.add_edges_from(((x, plan) for x in earlier if x), in_place=node in reused)

@@ -10,10 +10,10 @@ from ascforge.compiler.tiling.chain import NEEDED_ELSEWHERE
 from ascforge.compiler.tiling.partition import Planner
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
 from ascforge.compiler.tiling.right_operand import ONLY_LEFT
-from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir import ops
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.sync import CROSS_CORE_IDS
+from ascforge.ir.ops import view_chain
 from ascforge.ir.sizes import FixedSizeNeeded, typical
 from ascforge.ir.target import Target
 from ascforge.ir.tile.map import Map

@@ -38,21 +38,17 @@ def _declare_tensors(model: Graph, schedule: Schedule) -> tuple[dict[Node, Globa
     }
     listed = list(tensors.values())
 
-    def first(node: Node) -> Node:
-        """The value that had this one's memory before all others."""
-        return first(schedule.overwrites[node]) if node in schedule.overwrites else node
-
     for label, node in graph.outputs.items():
-        within = tensors[first(node)].name if node.inputs and first(node).is_input else None
+        within = tensors[schedule.owner(node)].name if node.inputs and schedule.owner(node).is_input else None
         type = model.outputs[label].type
         listed.append(GlobalTensor(names.fresh(label), label, type, Role.OUTPUT, within=within))
         if node.inputs:
-            tensors.setdefault(first(node), listed[-1])
+            tensors.setdefault(schedule.owner(node), listed[-1])
     for plan in schedule.plans:
         for node in (*plan.reads, *plan.writes):
             check_stored(node)
             if node in schedule.overwrites:
-                tensors[node] = tensors[first(node)]
+                tensors[node] = tensors[schedule.owner(node)]
             if node not in tensors:
                 role, data = (Role.WEIGHT, node.data) if node.is_constant else (Role.WORKSPACE, None)
                 label = graph.names.get(node, f"{node.origin.op} {'out' if data is None else 'weight'}")

@@ -20,7 +20,7 @@ from ascforge.compiler.lowering.pipelining import Pipeline, pipeline_stages
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.affine import Affine
-from ascforge.ir.dtypes import DType, TensorType
+from ascforge.ir.dtypes import TensorType
 from ascforge.ir.expr import Expr, ceil_div, less, round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.isa.sync import CROSS_CORE_IDS, CrossCoreSetFlag, CrossCoreWaitFlag
@@ -28,7 +28,7 @@ from ascforge.ir.program import GM_ALIGNMENT
 from ascforge.ir.sizes import upper
 from ascforge.ir.target import REPEAT_BYTES, Pipe, Unit
 from ascforge.ir.tile.map import Map
-from ascforge.ir.tile.program import Stage, TileProgram
+from ascforge.ir.tile.program import Stage, TileProgram, stays_in_ub
 
 _RING_SLOTS = 2
 
@@ -135,17 +135,14 @@ def ring_types(program: TileProgram, landing_slots: int = 0) -> dict[Node, Tenso
 
 
 def _cut_alike(program: TileProgram, block: Node) -> Pieces:
-    if not (block.dtype.is_float or block.dtype is DType.I32):
+    if not stays_in_ub(block.dtype):
         raise PlanError(f"a block of {block.dtype} cannot stay in UB")
     cuts = set()
     for stage in program.users(block):
         assert isinstance(stage, Map)
         if any(load.guards or load.operands for load in stage.nest.loads if load.node is block):
             raise PlanError("a block in UB cannot be padded or indexed")
-        accesses = [(x.node, x.address) for x in stage.nest.loads] + [
-            (x.node, x.address) for x in stage.nest.stores
-        ]
-        cuts |= {_cut(stage, address) for node, address in accesses if node is block}
+        cuts |= {_cut(stage, x.address) for x in stage.nest.accesses if x.node is block}
     if cuts and all(isinstance(stage, Map) and stage.in_runs for stage in program.users(block)):
         rows, *row = program.blocks[block]
         return Pieces(math.prod(row), rows // program.team(Unit.VECTOR), in_rows=True)

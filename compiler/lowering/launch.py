@@ -14,7 +14,15 @@ from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.cache import SetL2CacheHint
-from ascforge.ir.kernel import Block, Comment, If, Kernel, Loop, Section, Statement, instructions
+from ascforge.ir.kernel import (
+    Block,
+    Comment,
+    Kernel,
+    Section,
+    Statement,
+    instructions,
+    map_statements,
+)
 from ascforge.ir.program import GlobalTensor
 from ascforge.ir.sizes import Dim, dims_of, is_fixed
 from ascforge.ir.target import Memory, Target
@@ -82,8 +90,6 @@ def _moved(block: Block, comments: Mapping[str, str], tensors: Mapping[str, str]
     def move(statement: Statement) -> Statement:
         if isinstance(statement, Comment):
             return Comment(comments.get(statement.text, statement.text))
-        if isinstance(statement, Loop | If):
-            return replace(statement, body=tuple(map(move, statement.body)))
         windows: dict[str, Any] = {
             field: replace(x, name=tensors[x.name])
             for field, x in vars(statement).items()
@@ -91,7 +97,7 @@ def _moved(block: Block, comments: Mapping[str, str], tensors: Mapping[str, str]
         }
         return replace(cast(Any, statement), **windows) if windows else statement
 
-    return tuple(map(move, block))
+    return map_statements(block, move)
 
 
 def rings(plan: Plan) -> dict[Node, TensorType]:

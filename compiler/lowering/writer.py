@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import CORE, Expr, Var, round_up
+from ascforge.ir.expr import Expr, Var, round_up
 from ascforge.ir.isa.base import Window
 from ascforge.ir.kernel import Buffer, If, Let, Loop, Section, Statement, instructions
 from ascforge.ir.names import Names
 from ascforge.ir.sizes import Size, upper
 from ascforge.ir.target import Memory, Unit
-from ascforge.ir.tile.program import Grid
 
 
 @dataclass
@@ -101,10 +100,6 @@ class SectionWriter:
             self.emit(*([If(condition, tuple(body))] if body else []))
         elif condition:
             self.emit(*body)
-
-    def share(self, points: int) -> Expr:
-        """How many of a grid's points this core gets."""
-        return Grid(points, self.cores).share(CORE)
 
     def finish(self) -> Section:
         return Section(self.unit, self.cores, dict(self.buffers), tuple(self.block))

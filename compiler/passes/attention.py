@@ -8,12 +8,13 @@ from typing import Any
 import networkx as nx
 
 from ascforge.compiler.passes.hidden_keys import find_limit, find_masks, intersect
-from ascforge.compiler.tiling.strided import resolve, view_chain
+from ascforge.compiler.tiling.strided import resolve
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, expanded, rewrite
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.expr import ceil_div
 from ascforge.ir.graph import Graph, Node, Origin
+from ascforge.ir.ops import view_chain
 from ascforge.ir.ops.attention import STATISTICS, Band, Blind, ScoreStep, normalise, part_length
 from ascforge.ir.sizes import is_fixed, typical, upper
 from ascforge.ir.target import KIB, Target

@@ -76,7 +76,7 @@ def _sums_products(node: Node) -> bool:
     """Exporters write an outer product as a matmul, but it has nothing to sum."""
     if node.op == "matmul":
         return node.inputs[0].shape[-1] > 1
-    return bool(node.inputs) and ops.lookup(node.op).kind is Kind.CUBE
+    return ops.schema_of(node).kind is Kind.CUBE
 
 
 def _counts(node: Node) -> bool:

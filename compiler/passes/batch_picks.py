@@ -2,11 +2,12 @@
 
 import math
 
-from ascforge.compiler.tiling.strided import resolve, view_chain
+from ascforge.compiler.tiling.strided import resolve
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import dense_strides
 from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops import view_chain
 from ascforge.ir.sizes import is_fixed, upper
 from ascforge.ir.value import Value
 
@@ -52,7 +53,7 @@ def _columns_of_one(node: Node) -> int:
     if node.op != "matmul" or not is_fixed(node.inputs[1].shape[-2:]):
         return 0
     source, (terms, width) = view_chain(node.inputs[1])[0], node.inputs[1].shape[-2:]
-    while source.inputs and ops.lookup(source.op).kind is ops.Kind.ELEMENTWISE:
+    while ops.schema_of(source).kind is ops.Kind.ELEMENTWISE:
         source = view_chain(max(source.inputs, key=lambda operand: upper(operand.type.size)))[0]
     if source.op != "gather" or source.attrs["axis"] or not is_fixed(source.inputs[0].shape):
         return 0

@@ -60,8 +60,8 @@ def _is_compound(node: Node) -> bool:
     if node.op == "matmul":  # the cube takes no u8
         a, b = (operand.type for operand in node.inputs)
         return a.dtype is DType.U8 and multiplies_on_cube(a, b, node.dtype)
-    schema = ops.lookup(node.op) if node.inputs else None
-    return schema is not None and schema.expand is not None and not schema.tiled_whole
+    schema = ops.schema_of(node)
+    return schema.expand is not None and not schema.tiled_whole
 
 
 def _expand(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
@@ -162,7 +162,5 @@ def _find_bias(graph: Graph, product: Node, builder: Builder) -> tuple[Node, Val
 
 def _name_product(result: Value, name: str | None) -> None:
     """The model's name goes to the tensor that is stored, not only to the views of it."""
-    while result.operands and ops.lookup(result.node.op).kind is ops.Kind.VIEW:
-        result = result.operands[0]
     if name is not None:
-        result.builder.label(result, name)
+        result.builder.label(Value(result.builder, ops.view_chain(result.node)[0]), name)

@@ -181,7 +181,7 @@ def _traced(node: Node, index: Index, extents: Mapping[int, int]) -> Affine | No
     if node.op == "reshape":
         found = unreshape(index, node.shape, node.inputs[0].shape, extents)
         return None if isinstance(found, Misfit) else _as_affine(node.inputs[0], found, extents)
-    if node.inputs and (source_index := ops.lookup(node.op).source_index):
+    if source_index := ops.schema_of(node).source_index:
         return _as_affine(node.inputs[0], source_index(index, node.inputs[0].shape, **node.attrs), extents)
     if node.op not in _SIGNS:
         return None

@@ -46,7 +46,7 @@ def write_in_place(graph: Graph, state: Mapping[str, str]) -> tuple[Graph, dict[
         nodes.append(made[node])
         if ops.overwrites(node):
             overwrites[made[node]] = ops.base_of(made[node])
-        if node in late and _is_view(node):  # what it shows may be overwritten before the end
+        if node in late and ops.is_view(node):  # what it shows may be overwritten before the end
             stored[node] = copy(made[node], late[node])
     outputs = {name: made[node] for name, node in graph.outputs.items()}
     for name, node in graph.outputs.items():
@@ -73,8 +73,8 @@ class _Owners:
         if base.is_input:
             free = any(old is base and scatter in self._lineage(new) for new, old in self.state.items())
         else:
-            free = bool(base.inputs) and not _is_view(base) and not self.graph.is_output(base)
-        apart = all(_stored(operand) is not base for operand in scatter.inputs[1:])
+            free = bool(base.inputs) and not ops.is_view(base) and not self.graph.is_output(base)
+        apart = all(ops.view_chain(operand)[0] is not base for operand in scatter.inputs[1:])
         return free and apart and base not in self.heirs and self._take(base, scatter)
 
     def take_state(self, new: Node) -> bool:
@@ -85,7 +85,7 @@ class _Owners:
         if old is new:
             return True
         self.replaced[new] = old
-        direct = not _is_view(new) and not ops.overwrites(new) and _reads_in_step(new, old)
+        direct = not ops.is_view(new) and not ops.overwrites(new) and _reads_in_step(new, old)
         return direct and self._take(old, new)
 
     def _lineage(self, node: Node) -> Iterator[Node]:
@@ -107,19 +107,11 @@ class _Owners:
     def _readers(self, node: Node) -> Iterator[Node]:
         for user in self.graph.users(node):
             yield user
-            if _is_view(user):
+            if ops.is_view(user):
                 yield from self._readers(user)
 
 
 def _reads_in_step(node: Node, old: Node) -> bool:
     """Whether each element of the result needs no element of `old` but the one that it replaces."""
     elementwise = ops.lookup(node.op).kind is ops.Kind.ELEMENTWISE
-    return all(elementwise and x is old for x in node.inputs if _stored(x) is old)
-
-
-def _stored(node: Node) -> Node:
-    return _stored(node.inputs[0]) if _is_view(node) else node
-
-
-def _is_view(node: Node) -> bool:
-    return bool(node.inputs) and ops.lookup(node.op).kind is ops.Kind.VIEW
+    return all(elementwise and x is old for x in node.inputs if ops.view_chain(x)[0] is old)

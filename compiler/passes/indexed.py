@@ -45,7 +45,7 @@ def lower_indexed(graph: Graph, target: Target) -> Graph:
         (x,), axes = operands, node.attrs["axes"]
         return reduce(_lower_scan, axes, x.widen() if len(axes) > 1 else x).cast(x.dtype)
 
-    if any(node.inputs and _is_indexed(ops.lookup(node.op)) for node in graph.nodes):
+    if any(_is_indexed(ops.schema_of(node)) for node in graph.nodes):
         graph = reduce(rewrite, (scatters, sorts, scans_and_gathers), graph)
     return graph
 

@@ -29,7 +29,7 @@ def join_products(graph: Graph) -> Graph:
     """
     siblings: dict[Hashable, list[Node]] = {}
     for node in graph.nodes:
-        if node.inputs and ops.lookup(node.op).kind is ops.Kind.CUBE and _is_joinable(graph, node):
+        if ops.schema_of(node).kind is ops.Kind.CUBE and _is_joinable(graph, node):
             axis, shape = _column_axis(node), node.inputs[1].shape
             key = (node.op, node.inputs[0], repr(node.attrs), shape[:axis], shape[axis + 1 :])
             quantised = find_quantised(node.inputs[1].data)
@@ -99,7 +99,7 @@ def _gains(graph: Graph, group: list[Node]) -> bool:
 
 def _readers(graph: Graph, node: Node) -> Iterator[Node]:
     for user in graph.users(node):
-        yield from _readers(graph, user) if ops.lookup(user.op).kind is ops.Kind.VIEW else [user]
+        yield from _readers(graph, user) if ops.is_view(user) else [user]
 
 
 def _joined(parts: list[Value], axis: int, strip: int) -> Value:

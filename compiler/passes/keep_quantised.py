@@ -13,12 +13,12 @@ from ascforge.compiler.passes.quantised import (
     is_declared_int4,
 )
 from ascforge.compiler.tiling.product import can_read
-from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.expr import ceil_div
 from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops import view_chain
 from ascforge.ir.ops.moves import pad_axis, unpad
 from ascforge.ir.sizes import upper
 from ascforge.ir.value import Value
@@ -131,7 +131,7 @@ def _is_matmul(node: Node) -> bool:
 
 def _multiplies_int4(node: Node) -> bool:
     """An exact product of bytes. Weights of i8 that happen to be small stay as they are, which is faster."""
-    on_cube = bool(node.inputs) and ops.lookup(node.op).kind is ops.Kind.CUBE
+    on_cube = ops.schema_of(node).kind is ops.Kind.CUBE
     return on_cube and node.inputs[1].is_constant and is_declared_int4(node.inputs[1].data)
 
 

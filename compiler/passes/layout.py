@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from ascforge.compiler.tiling.product import can_read
-from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir import ops
 from ascforge.ir.affine import reshape_groups
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops import view_chain
 from ascforge.ir.sizes import upper
 from ascforge.ir.value import Value
 
@@ -34,7 +34,7 @@ def choose_layouts(graph: Graph) -> Graph:
 
 
 def _is_cube(node: Node) -> bool:
-    return bool(node.inputs) and ops.lookup(node.op).on_cube
+    return ops.schema_of(node).on_cube
 
 
 def _copy_for_cube(builder: Builder, node: Node, operands: list[Value]) -> Value | None:

@@ -18,7 +18,6 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.loop_nest import LoopNest
 from ascforge.ir.ops.loops import is_loop, nest_of, run_of
-from ascforge.ir.program import LoweredProgram
 from ascforge.ir.target import Target
 from ascforge.ir.value import Value
 
@@ -131,7 +130,7 @@ def _hoist_casts(nest: LoopNest, given: Sequence[Value]) -> tuple[LoopNest, list
         if node.op != "matmul":
             return None
         chain = [node.inputs[1]]
-        while chain[0].inputs and (chain[0].op == "cast" or ops.lookup(chain[0].op).kind is ops.Kind.VIEW):
+        while chain[0].op == "cast" or ops.is_view(chain[0]):
             chain.insert(0, chain[0].inputs[0])
         block, casts = chain[0], [step for step in chain if step.op == "cast"]
         if not casts or not block.is_input or not (place := nest.reads.get(block.attrs["name"])):
@@ -145,15 +144,3 @@ def _hoist_casts(nest: LoopNest, given: Sequence[Value]) -> tuple[LoopNest, list
 
     body = rewrite(nest.body, hoist)
     return replace(nest, body=body, reads=reads), operands
-
-
-def with_notes(program: LoweredProgram) -> LoweredProgram:
-    """Each note of an op goes to the first kernel that does some of that op."""
-    told: set[str] = set()
-    kernels = []
-    for kernel in program.kernels:
-        found = (op.note for node in kernel.reference.nodes if node.inputs for op in node.origin.parts)
-        notes = [note for note in dict.fromkeys(found) if note and note not in told]
-        told.update(notes)
-        kernels.append(replace(kernel, notes=(*kernel.notes, *notes)) if notes else kernel)
-    return replace(program, kernels=tuple(kernels))

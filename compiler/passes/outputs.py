@@ -3,7 +3,7 @@
 import numpy as np
 
 from ascforge.ir.dtypes import TensorType
-from ascforge.ir.graph import Graph, Node, Origin
+from ascforge.ir.graph import Graph, Node, Origin, upstream
 
 
 def separate_outputs(graph: Graph) -> Graph:
@@ -26,8 +26,5 @@ def separate_outputs(graph: Graph) -> Graph:
             nodes.append(node)
         taken.add(node)
         outputs[name], names[node] = node, name
-    live = {*outputs.values(), *graph.inputs.values()}
-    for node in reversed(nodes):
-        if node in live:
-            live.update(node.inputs)
+    live = {*upstream(outputs.values()), *graph.inputs.values()}
     return Graph(graph.name, (node for node in nodes if node in live), graph.inputs, outputs, names)

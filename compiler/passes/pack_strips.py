@@ -46,7 +46,7 @@ def pack_strips(graph: Graph, target: Target, *, one_layout: bool = False) -> Gr
 
 def _is_made_for_it(operand: Node) -> bool:
     """Picked or unpacked, which the product's own kernel can do."""
-    while operand.inputs and ops.lookup(operand.op).kind is ops.Kind.ELEMENTWISE:
+    while ops.schema_of(operand).kind is ops.Kind.ELEMENTWISE:
         operand = operand.inputs[0]
     return operand.op in ("gather", "unpack_int4")
 

@@ -38,7 +38,7 @@ def pad_to_bounds(graph: Graph, lengths: Collection[str]) -> Graph:
     padder = _Padder(Builder(graph.name), lengths)
 
     def hides_lengths(node: Node) -> bool:
-        composite = bool(node.inputs) and ops.lookup(node.op).kind is ops.Kind.COMPOSITE
+        composite = ops.schema_of(node).kind is ops.Kind.COMPOSITE
         return composite and not ops.indices_of(node) and padder.touches(node)
 
     while any(map(hides_lengths, graph.nodes)):

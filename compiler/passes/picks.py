@@ -66,7 +66,7 @@ def find_pick(node: Node, constants: dict[Node, Constant]) -> Pick | None:
 
 
 def _is_copying(node: Node) -> bool:
-    return bool(node.inputs) and ops.lookup(node.op).kind in _COPYING
+    return ops.schema_of(node).kind in _COPYING
 
 
 def _gathered(gather: Node, constants: dict[Node, Constant]) -> Pick | None:

@@ -8,7 +8,7 @@ from ascforge.ir.graph import Node
 
 
 def is_product(node: Node) -> bool:
-    return bool(node.inputs) and ops.lookup(node.op).channel_axis is not None
+    return ops.schema_of(node).channel_axis is not None
 
 
 def channel_axis(product: Node) -> int:

@@ -29,7 +29,7 @@ def split_reductions(graph: Graph, target: Target) -> Graph:
     cores = target.vector_cores
 
     def split(builder: Builder, node: Node, operands: list[Value]) -> Value | None:
-        if not node.inputs or (schema := ops.lookup(node.op)).kind is not ops.Kind.REDUCE:
+        if (schema := ops.schema_of(node)).kind is not ops.Kind.REDUCE:
             return None
         x, axes = operands[0], node.attrs["axes"]
         shape, results = typical((x.shape, node.type.size))

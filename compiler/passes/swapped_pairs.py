@@ -40,7 +40,7 @@ def _joins_pairs(node: Node) -> bool:
 def _spread(part: Value, at: int, shape: Shape) -> Value | None:
     """A value of `shape` whose every second element from `at` on is the part's, if it is read that way."""
     node = part.node
-    if node.inputs and ops.lookup(node.op).kind is ops.Kind.ELEMENTWISE:
+    if ops.schema_of(node).kind is ops.Kind.ELEMENTWISE:
         first, *scalars = part.operands
         source = None if any(x.rank for x in scalars) else _spread(first, at, shape)
         return source and source.op(node.op, *scalars, **node.attrs)

@@ -1,7 +1,7 @@
 """Turns a group of nodes into one loop nest, by carrying each result's index back to the loads.
 
-This is the one fusion rule. An op can share a kernel with its consumer whenever the index at
-which the consumer needs it is affine, whatever the two ops are.
+A vector op can share a map with its consumer whenever the index at which the consumer needs it is affine,
+whatever the two ops are.
 """
 
 from collections.abc import Collection, Iterator, Sequence

@@ -254,8 +254,8 @@ class RolledLoop(Work):
         held = sum(rows * min(x.pitch, width or x.pitch) * x.node.dtype.size * n for x, n in kept.items())
         pieces = [0]
         for nest, tile in zip(self.nests.values(), tiling.tiles, strict=True):
-            accesses = [(x.node, x.address) for x in nest.loads] + [(x.node, x.address) for x in nest.stores]
-            slots = [(x in nodes, 2 * x.dtype.size) for x, at in accesses if tile.columns in at.axes]
+            tiled = (x.node for x in nest.accesses if tile.columns in x.address.axes)
+            slots = [(x in nodes, 2 * x.dtype.size) for x in tiled]
             each = sum(size for stays, size in slots if not stays)
             if not tiling.landing_slots:  # the chip that has those also computes in registers
                 each += bytes_per_element(nest, tile.rows, tile.columns) - sum(size for _, size in slots)

@@ -6,16 +6,16 @@ leaves it in a block for later ones.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
 from ascforge.compiler.tiling.loop_terms import BlockLayout, BodyProduct, BodyTerms, CarriedBlock, When
 from ascforge.compiler.tiling.plan import PlanError
-from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Node
 from ascforge.ir.sizes import is_fixed
-from ascforge.ir.tile.nest import Choose, Load, Nest, Reduce, Splat, Store, Term
+from ascforge.ir.tile.nest import Choose, Load, Nest, Reduce, Splat, Store, Term, operands_first
+from ascforge.ir.tile.program import stays_in_ub
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class StageCutter:
         """Those that a trip replaces under a condition, and otherwise does not look at."""
         roots = [x for carry in self.terms.carried.values() for x in (carry.first, carry.next)]
         roots += [*(x.term for x, _ in self.terms.writes), *(x.left for x in self.terms.products.values())]
-        uses = Counter([*roots, *(operand for term in _reachable(roots) for operand in term.operands)])
+        uses = Counter([*roots, *(operand for term in operands_first(roots) for operand in term.operands)])
         return [
             carry
             for carry in self.terms.carried.values()
@@ -132,9 +132,9 @@ class StageCutter:
 
     def _make_foreign_sums(self, root: Term, column: int | None) -> None:
         """Reductions along other columns come first, in maps of their own."""
-        for term in _reachable([root]):
+        for term in operands_first([root]):
             if isinstance(term, Reduce) and term.over != {column} and term not in self._home:
-                if not _stays_in_ub(term.dtype):
+                if not stays_in_ub(term.dtype):
                     raise PlanError(f"a block of {term.dtype} cannot stay in UB")
                 self._fetch(term, self._open(term, min(term.over)))
 
@@ -144,7 +144,7 @@ class StageCutter:
                 step.own[term] = self._hand_on(term)
             else:
                 step.own[term] = replace(term, operands=tuple(self._fetch(x, step) for x in term.operands))
-                if term.operands and _stays_in_ub(term.dtype) and not step.only_if:
+                if term.operands and stays_in_ub(term.dtype) and not step.only_if:
                     self._home[term] = step
         return step.own[term]
 
@@ -163,21 +163,3 @@ class StageCutter:
             *(x.axes for x in used.maps()), *(x.axes for x in used.terms)
         )
         return Nest({axis: n for axis, n in self.terms.pool.extents.items() if axis in axes}, stores, {})
-
-
-def _stays_in_ub(dtype: DType) -> bool:
-    return dtype.is_float or dtype is DType.I32
-
-
-def _reachable(roots: Iterable[Term]) -> Iterator[Term]:
-    """Operands first."""
-    seen: set[Term] = set()
-
-    def visit(term: Term) -> Iterator[Term]:
-        if term not in seen:
-            seen.add(term)
-            for operand in term.operands:
-                yield from visit(operand)
-            yield term
-
-    return (term for root in roots for term in visit(root))

@@ -17,9 +17,9 @@ from ascforge.ir import ops
 from ascforge.ir.affine import Affine, Index, Misfit, broadcast_index, unreshape
 from ascforge.ir.dtypes import DType, Shape, TensorType, dense_strides, format_shape
 from ascforge.ir.expr import round_up
-from ascforge.ir.graph import Graph, Node
+from ascforge.ir.graph import Graph, Node, upstream
 from ascforge.ir.isa.cube import FRACTAL_ROWS
-from ascforge.ir.loop_nest import Carry, LoopNest, needed_for
+from ascforge.ir.loop_nest import Carry, LoopNest
 from ascforge.ir.ops.loops import known_by_indices
 from ascforge.ir.sizes import dims_of, is_fixed, lower, map_sizes, upper
 from ascforge.ir.tile.nest import Choose, Guard, Guards, Load, Position, Reduce, Store, Term
@@ -108,7 +108,7 @@ class BodyTerms(Inliner):
 
     def _leading(self, writes: Collection[str]) -> Shape:
         body = self.loop.body
-        needed = needed_for(body, [*writes, *(carry.next for carry in self.loop.carried)])
+        needed = upstream(body.outputs[x] for x in (*writes, *(carry.next for carry in self.loop.carried)))
         kept = [body.outputs[name] for name in writes]
         kept += [body.inputs[carry.current] for carry in self.loop.carried]
         kept += [node for node in body.nodes if node.op == "matmul" and node in needed]
@@ -177,9 +177,9 @@ class BodyTerms(Inliner):
         if node.op == "select" and (condition := known_by_indices(self.given[node.inputs[0]])) is not None:
             choices = tuple(self.term(x, broadcast_index(index, x.shape), guards) for x in node.inputs[1:])
             return self._make(Choose, node, choices, (Guard(self._position(condition, 2) + -1, 1),))
-        if node.inputs and ops.lookup(node.op).immediate and self.loop.owns(value := node.attrs["value"]):
+        if ops.schema_of(node).immediate and self.loop.owns(value := node.attrs["value"]):
             return self._make(Position, node, (), value, min(self._position(value).axes))
-        if node.inputs and ops.lookup(node.op).kind is ops.Kind.MOVE:
+        if ops.schema_of(node).kind is ops.Kind.MOVE:
             self._check_move(self.given[node])
         elif node.inputs and ops.lookup(node.op).kind not in (ops.Kind.ELEMENTWISE, ops.Kind.REDUCE):
             raise PlanError(f"its body has a {node.origin.op}, which needs kernels of its own")
@@ -193,7 +193,7 @@ class BodyTerms(Inliner):
             raise PlanError(f"its {node.origin.op} works along an axis whose valid length varies")
 
     def _beneath_views(self, node: Node, index: Index) -> tuple[Node, Index]:
-        while node.inputs and (schema := ops.lookup(node.op)).kind is ops.Kind.VIEW:
+        while (schema := ops.schema_of(node)).kind is ops.Kind.VIEW:
             (source,), given = node.inputs, self.given[node]
             if schema.source_index:
                 found: Index | Misfit = schema.source_index(index, source.shape, **node.attrs)
@@ -293,5 +293,4 @@ def _at_full_size(nest: LoopNest) -> tuple[Graph, dict[Node, Node]]:
         attrs = node.attrs if keeps else map_sizes(node.attrs, lambda size: size.bounds[1])
         type = TensorType(node.dtype, tuple(map(upper, node.shape)))
         new[node] = Node(node.op, tuple(new[x] for x in node.inputs), type, node.origin, attrs)
-    ends = ({name: new[node] for name, node in x.items()} for x in (nest.body.inputs, nest.body.outputs))
-    return Graph("body", new.values(), next(ends), next(ends), {}), {full: own for own, full in new.items()}
+    return nest.body.replaced(new), {full: own for own, full in new.items()}

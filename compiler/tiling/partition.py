@@ -11,11 +11,11 @@ from ascforge.compiler.tiling.loop import RolledLoop
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule, Tiling, Work, outline_of
 from ascforge.compiler.tiling.right_operand import with_right_operand
 from ascforge.compiler.tiling.search import Chain
-from ascforge.compiler.tiling.strided import view_chain
 from ascforge.ir import ops
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
+from ascforge.ir.ops import view_chain
 from ascforge.ir.target import Target
 from ascforge.ir.tile.program import TileProgram
 
@@ -123,8 +123,7 @@ def too_large(node: Node, error: PlanError) -> AscforgeError:
 
 def _is_free(node: Node) -> bool:
     """Whether it takes no instruction to repeat it for each reader."""
-    schema = ops.lookup(node.op) if node.inputs else None
-    return schema is not None and (schema.kind is ops.Kind.VIEW or schema.immediate)
+    return ops.is_view(node) or ops.schema_of(node).immediate
 
 
 def _with_views(node: Node, stored: set[Node]) -> set[Node]:

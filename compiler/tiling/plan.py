@@ -181,6 +181,10 @@ class Schedule:
     shared: frozenset[Plan] = frozenset()
     """The plans that run in the launch of the one before them."""
 
+    def owner(self, node: Node) -> Node:
+        """The value that had this one's memory before all others."""
+        return self.owner(self.overwrites[node]) if node in self.overwrites else node
+
     @cached_property
     def launches(self) -> list[list[Plan]]:
         launches: list[list[Plan]] = []

@@ -12,12 +12,13 @@ from ascforge.compiler.tiling.plan import PlanError, Tiling, Work
 from ascforge.compiler.tiling.product import Product
 from ascforge.compiler.tiling.regions import Region, narrow
 from ascforge.compiler.tiling.search import Chain, Ranked, fit_tiles, for_mixing
-from ascforge.compiler.tiling.strided import Strided, resolve, view_chain
+from ascforge.compiler.tiling.strided import Strided, resolve
 from ascforge.ir import ops
 from ascforge.ir.dtypes import Shape, dense_strides
 from ascforge.ir.expr import Var, less
 from ascforge.ir.graph import Node
 from ascforge.ir.kernel import Let
+from ascforge.ir.ops import view_chain
 from ascforge.ir.sizes import is_fixed, typical
 from ascforge.ir.target import Target
 from ascforge.ir.tile.dot import Dot, Matrix
@@ -36,7 +37,7 @@ def with_right_operand(nodes: Sequence[Node], chain: Chain) -> Work:
     product, *others = chain.products
     if others or not isinstance(product.a, Matrix):
         raise PlanError(ONLY_LEFT)
-    if [node.op for node in nodes if ops.lookup(node.op).kind is not ops.Kind.VIEW] == ["gather"]:
+    if [node.op for node in nodes if not ops.is_view(node)] == ["gather"]:
         return Picking.of(nodes, chain)
     nest = inline(set(nodes), [product.b.base])
     if not any(

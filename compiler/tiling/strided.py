@@ -31,17 +31,9 @@ class Strided:
         return replace(self, shape=shape, strides=tuple(strides))
 
 
-def view_chain(node: Node) -> list[Node]:
-    """The stored tensor beneath `node`, then each view up to `node` itself."""
-    chain = [node]
-    while chain[-1].inputs and ops.lookup(chain[-1].op).kind is ops.Kind.VIEW:
-        chain.append(chain[-1].inputs[0])
-    return chain[::-1]
-
-
 def resolve(node: Node) -> Strided | None:
     """None if no strides describe the views. Each axis is carried back through them to the base."""
-    base, *views = view_chain(node)
+    base, *views = ops.view_chain(node)
     extents = dict(enumerate(node.shape))
     index: Index = tuple(Affine.axis(axis) if extent != 1 else Affine() for axis, extent in extents.items())
     for view in reversed(views):

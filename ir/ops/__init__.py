@@ -37,8 +37,11 @@ from ascforge.ir.ops.schema import (
     base_of,
     indices_of,
     is_indexed,
+    is_view,
     lookup,
     overwrites,
+    schema_of,
+    view_chain,
 )
 
 __all__ = [
@@ -57,6 +60,7 @@ __all__ = [
     "elementwise",
     "indices_of",
     "is_indexed",
+    "is_view",
     "linear",
     "lookup",
     "loops",
@@ -70,7 +74,9 @@ __all__ = [
     "remainders",
     "rounding",
     "scatter",
+    "schema_of",
     "sizes",
     "sorting",
+    "view_chain",
     "views",
 ]

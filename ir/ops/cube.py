@@ -15,7 +15,7 @@ from ascforge.ir.graph import Node
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.linear import exactly
 from ascforge.ir.ops.moves import Widths, pad_array
-from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, lookup, register
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, common_dtype, register, schema_of
 from ascforge.ir.ops.views import sliding_windows, window_count
 
 COLUMN_MULTIPLE = 16
@@ -140,11 +140,11 @@ register(OpSchema("cube_conv", Kind.CUBE, _conv_type, _conv, Amp.KEEP_INPUT, ter
 
 def terms_of(node: Node) -> int:
     """The products that each element sums, or 0 for anything but a cube primitive."""
-    terms = lookup(node.op).terms if node.inputs else None
+    terms = schema_of(node).terms
     return terms(*(operand.type for operand in node.inputs), **node.attrs) if terms else 0
 
 
 def multiplies_of(node: Node) -> int:
     """All the products that the cube has to work out for a node."""
-    count = lookup(node.op).multiplies if node.inputs else None
+    count = schema_of(node).multiplies
     return count(*(x.type for x in node.inputs), **node.attrs) if count else node.type.size * terms_of(node)

@@ -13,7 +13,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Node, Origin
 from ascforge.ir.limits import check_unrolling
 from ascforge.ir.loop_nest import LoopNest, NestRunner, Rule
-from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, lookup, register
+from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, lookup, register, schema_of
 from ascforge.ir.sizes import bind, upper
 from ascforge.ir.value import Value
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def is_loop(node: Node) -> bool:
-    return bool(node.inputs) and lookup(node.op).kind is Kind.LOOP
+    return schema_of(node).kind is Kind.LOOP
 
 
 def run_of(node: Node) -> Hashable:
@@ -43,7 +43,7 @@ def known_by_indices(condition: Node) -> int | None:
     """The 0 or 1 behind a condition that no tensor decides."""
     while condition.op in ("cast", "broadcast", "reshape"):
         condition = condition.inputs[0]
-    if not condition.inputs or not lookup(condition.op).immediate:
+    if not schema_of(condition).immediate:
         return None
     value: int = condition.attrs["value"]
     return value if upper(value) == 1 and upper(-value) == 0 else None

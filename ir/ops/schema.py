@@ -18,6 +18,8 @@ from ascforge.ir.value import Value
 class Kind(enum.Enum):
     """The family of an op, which decides how it is tiled."""
 
+    LEAF = "leaf"
+    """An input or a constant, which no op computes."""
     ELEMENTWISE = "elementwise"
     REDUCE = "reduce"
     VIEW = "view"
@@ -138,6 +140,7 @@ class OpSchema:
 
 
 REGISTRY: dict[str, OpSchema] = {}
+_LEAF = OpSchema("leaf", Kind.LEAF, lambda type: type, np.asarray, Amp.PROMOTE)
 
 
 def register(schema: OpSchema) -> OpSchema:
@@ -151,18 +154,35 @@ def lookup(name: str) -> OpSchema:
     return REGISTRY[name]
 
 
+def schema_of(node: Node) -> OpSchema:
+    """An input or a constant gets one with no field set, so that a pass can ask any node."""
+    return REGISTRY[node.op] if node.inputs else _LEAF
+
+
 def indices_of(node: Node) -> Node | None:
     """The operand that holds positions, if the node's op has one."""
-    position = lookup(node.op).indices if node.inputs else None
+    position = schema_of(node).indices
     return None if position is None else node.inputs[position]
 
 
+def is_view(node: Node) -> bool:
+    return schema_of(node).kind is Kind.VIEW
+
+
+def view_chain(node: Node) -> list[Node]:
+    """The stored tensor beneath `node`, then each view up to `node` itself."""
+    chain = [node]
+    while is_view(chain[-1]):
+        chain.append(chain[-1].inputs[0])
+    return chain[::-1]
+
+
 def is_indexed(node: Node) -> bool:
-    return bool(node.inputs) and lookup(node.op).kind is Kind.INDEXED
+    return schema_of(node).kind is Kind.INDEXED
 
 
 def overwrites(node: Node) -> bool:
-    return bool(node.inputs) and lookup(node.op).overwrites
+    return schema_of(node).overwrites
 
 
 def base_of(node: Node) -> Node:

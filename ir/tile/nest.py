@@ -3,7 +3,7 @@
 Views have gone by now. They live on only in the affine address of each load and store.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -105,6 +105,21 @@ class Reduce(Term):
         return super()._axes() - self.over
 
 
+def operands_first(roots: Iterable[Term]) -> tuple[Term, ...]:
+    """These terms and all that they are computed from."""
+    seen: dict[Term, None] = {}
+
+    def visit(term: Term) -> None:
+        if term not in seen:
+            for operand in term.operands:
+                visit(operand)
+            seen[term] = None
+
+    for root in roots:
+        visit(root)
+    return tuple(seen)
+
+
 @dataclass(frozen=True)
 class Store:
     node: Node
@@ -130,22 +145,15 @@ class Nest:
 
     @cached_property
     def terms(self) -> tuple[Term, ...]:
-        """Operands first."""
-        seen: dict[Term, None] = {}
-
-        def visit(term: Term) -> None:
-            if term not in seen:
-                for operand in term.operands:
-                    visit(operand)
-                seen[term] = None
-
-        for store in self.stores:
-            visit(store.term)
-        return tuple(seen)
+        return operands_first(store.term for store in self.stores)
 
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         return tuple(term for term in self.terms if isinstance(term, Load))
+
+    @property
+    def accesses(self) -> tuple[Load | Store, ...]:
+        return (*self.loads, *self.stores)
 
     @cached_property
     def reductions(self) -> tuple[Reduce, ...]:
@@ -180,7 +188,6 @@ class Nest:
         )
 
     def maps(self) -> Iterator[Affine]:
-        yield from (load.address for load in self.loads)
-        yield from (store.address for store in self.stores)
+        yield from (access.address for access in self.accesses)
         yield from (guard.position for guard in self.guards)
         yield from self.coordinates

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
 
-from ascforge.ir.dtypes import Shape
+from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.expr import Expr, Var, ceil_div, chunks, variables
 from ascforge.ir.graph import Node
 from ascforge.ir.kernel import Let
@@ -19,6 +19,11 @@ POINT = Var("tile")
 """The number of the grid's point."""
 
 Stage: TypeAlias = Map | Dot | IndexedStage
+
+
+def stays_in_ub(dtype: DType) -> bool:
+    """Whether one map can hand another a block of this type."""
+    return dtype.is_float or dtype is DType.I32
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def check_gathers(graph: Graph, inputs: Mapping[str, Array]) -> None:
 def _hides_gathers(node: Node) -> bool:
     if is_loop(node):
         return any(ops.indices_of(x) or _hides_gathers(x) for x in node.attrs["nest"].body.nodes)
-    return bool(node.inputs) and ops.lookup(node.op).gathers
+    return ops.schema_of(node).gathers
 
 
 def _in_users_terms(graph: Graph, gather: Node, inputs: Mapping[str, Array]) -> str | None:

@@ -158,7 +158,7 @@ def _from_stored(
     }
     new: dict[Node, Node] = {}
     for node in graph.nodes:
-        cut = node.inputs and ops.lookup(node.op).kind in (ops.Kind.INDEXED, ops.Kind.VIEW)
+        cut = ops.schema_of(node).kind in (ops.Kind.INDEXED, ops.Kind.VIEW)
         new[node] = replace(node, inputs=tuple((cut and stored.get(x)) or new[x] for x in node.inputs))
     sources = {name: new[node] for name, node in graph.inputs.items()}
     sources |= {node.attrs["name"]: node for node in stored.values()}

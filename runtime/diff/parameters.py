@@ -13,7 +13,7 @@ def neutral_parameter_notes(graph: Graph) -> list[str]:
     found = [
         f"{_name(graph, operand, node)} is all {number}"
         for node in graph.nodes
-        if node.op in _ARITHMETIC or (node.inputs and ops.lookup(node.op).sums)
+        if node.op in _ARITHMETIC or (ops.schema_of(node).sums)
         for operand in node.inputs
         if (number := _uniform_value(operand)) is not None
     ]

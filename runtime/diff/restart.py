@@ -84,7 +84,7 @@ class StoredValues:
 
     def add(self, launch: Launch) -> None:
         for name, node in launch.kernel.reference.outputs.items():
-            while node.inputs and (node.op == "copy" or ops.lookup(node.op).kind is ops.Kind.VIEW):
+            while node.op == "copy" or ops.is_view(node):
                 node = node.inputs[0]
             if node.inputs:
                 self._by_op[node.origin.parts[-1]].append(launch.outputs[name])

@@ -158,7 +158,7 @@ class _Trials:
             return sample
         if limit is not None:
             sample = _unknown_where(sample, ~(np.abs(widen(sample.value)) <= limit))
-        keeps = node.inputs and ops.lookup(node.op).amp is Amp.KEEP_INPUT
+        keeps = ops.schema_of(node).amp is Amp.KEEP_INPUT
         if narrow is None or narrow is node.dtype or keeps:
             return sample
         value, narrowed = widen(sample.value), sample.value.astype(narrow.numpy)

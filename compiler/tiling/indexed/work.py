@@ -8,11 +8,12 @@ from typing import ClassVar
 
 from ascforge.compiler.tiling.inline import NotAffineError
 from ascforge.compiler.tiling.plan import PlanError, Tiling, Work
-from ascforge.compiler.tiling.strided import resolve, view_chain
+from ascforge.compiler.tiling.strided import resolve
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.expr import Expr, Var, ceil_div, round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.kernel import Let
+from ascforge.ir.ops import view_chain
 from ascforge.ir.sizes import is_fixed, typical, upper
 from ascforge.ir.target import BLOCK_BYTES, Target, Unit
 from ascforge.ir.tile.indexed import AxisRanges, IndexedStage, RowSource
