@@ -12,12 +12,12 @@ from functools import lru_cache
 from ascforge.compiler.lowering.registers.estimate import register_cycles
 from ascforge.compiler.lowering.vector.transfers import is_transposed
 from ascforge.ir import ops
-from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import DType, TensorType
+from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
-from ascforge.ir.graph import Node
+from ascforge.ir.graph import Graph, Node
 from ascforge.ir.isa.cube import FRACTAL_ROWS
 from ascforge.ir.isa.transpose import SIDE
+from ascforge.ir.ops.schema import Round, trace_steps
 from ascforge.ir.sizes import is_fixed, typical
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Arch, Target, Unit
 from ascforge.ir.tile.dot import Dot, Fractals, Image, JoinedRows, Matrix
@@ -203,6 +203,9 @@ def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
         halvings, last = math.log2(max(repeats / lines, 1)), chip.vector["WholeReduce"]
         folds = halvings * chip.simple_call.fixed + 2 * repeats * chip.simple_call.slope
         return folds + last.fixed + lines * last.slope
+    elif rounds := ops.lookup(term.node.op).rounds:
+        operands = tuple(x.dtype for x in term.operands)
+        calls = list(_calls_of_rounds(tuple(rounds(**term.node.attrs)), operands))
     else:
         calls = list(
             _calls(term.node.op, tuple(x.value if isinstance(x, Splat) else None for x in term.operands))
@@ -220,14 +223,23 @@ def _calls(op: str, operands: tuple[float | None, ...]) -> tuple[str, ...]:
     schema = ops.lookup(op)
     if schema.refine is None:
         return ("Mul", "Compare", "Select") if schema.call == "Prelu" else (schema.call or op.title(),)
-    builder = Builder()
-    values = (
-        builder.input(str(n), TensorType(DType.F32, ())) if x is None else builder.const(x, DType.F32)
-        for n, x in enumerate(operands)
+    return _calls_in(
+        trace_steps(schema.refine, [DType.F32 if x is None else (x, DType.F32) for x in operands])
     )
-    result = schema.refine(*values)
-    steps = (node.op for node in builder.finish({"result": result}).nodes if node.inputs)
-    return tuple(ops.lookup(step).call or step.title() for step in steps)
+
+
+@lru_cache(maxsize=16)
+def _calls_of_rounds(rounds: tuple[Round, ...], operands: tuple[DType, ...]) -> tuple[str, ...]:
+    calls: tuple[str, ...] = ()
+    for compose, times in rounds:
+        steps = trace_steps(compose, operands)
+        calls += _calls_in(steps) * (1 if times is None else times)
+        operands = tuple(node.dtype for node in steps.outputs.values())
+    return calls
+
+
+def _calls_in(steps: Graph) -> tuple[str, ...]:
+    return tuple(ops.lookup(node.op).call or node.op.title() for node in steps.nodes if node.inputs)
 
 
 def _at_typical_sizes(dot: Dot) -> Dot:

@@ -1,4 +1,4 @@
-"""Remainders and floor division. On floats they are exact, where x - floor(x / y) * y would round."""
+"""Remainders, floor division and gcd. On floats they are exact, where x - floor(x / y) * y would round."""
 
 import math
 from collections.abc import Callable
@@ -9,11 +9,13 @@ import numpy as np
 from ascforge.ir.dtypes import INTEGERS, Array, DType
 from ascforge.ir.ops.elementwise import declare
 from ascforge.ir.ops.refinements import leading_bits, nearest_multiple
-from ascforge.ir.ops.schema import Amp, Saves
+from ascforge.ir.ops.schema import Amp, Round, Saves
 from ascforge.ir.value import Value
 
 _QUOTIENT_BITS = 11
 """A quotient this short times half of an f32 significand is exact."""
+_EXACT_IN_F32 = 2**23
+"""Whole numbers up to this leave room for the product within a remainder."""
 
 
 def _fmod(x: Value, y: Value) -> Value:
@@ -110,17 +112,57 @@ _declare("floor_div", np.floor_divide, _floor_div)
 
 
 def _gcd(x: Value, y: Value) -> Value:
-    """Euclid's steps with the least absolute remainder, each of which divides by 1 + sqrt(2) at worst.
-
-    Any whole quotient keeps the divisors, so one that is estimated in f32 will do. A2 then needs no scalar
-    loop. Once a remainder is 0, the steps only swap the pair.
-    """
     wide = DType.I64 if x.dtype in (DType.I64, DType.U32) else DType.I32
-    a, b = x.cast(wide), y.cast(wide)
-    for _ in range(math.ceil(8 * x.dtype.size / math.log2(1 + math.sqrt(2))) + 1):
-        quotient = nearest_multiple(a.cast(DType.F32) / (b.cast(DType.F32) + 2.0**-30), 1)
-        a, b = b, a - quotient.cast(wide) * b
-    return (a + b).op("abs").cast(x.dtype)
+    low, high = x.dtype.extremes
+    return x.cast(wide).op("euclid", y.cast(wide), limit=int(max(-low, high))).cast(x.dtype)
+
+
+def _euclid_rounds(*, limit: int) -> list[Round]:
+    """Euclid's steps with the least absolute remainder, two to a trip, for operands up to `limit` in size.
+
+    Until one of a pair is 0, k steps leave it within `limit` over the kth Pell number. So the pair soon fits
+    f32, where steps are cheaper, and at last the second is 1 or -1.
+    """
+    pell = [0, 1]
+    while pell[-1] <= limit // 2:
+        pell.append(2 * pell[-1] + pell[-2])
+    on_integers = next(k for k in range(0, len(pell), 2) if limit <= max(pell[k], 1) * _EXACT_IN_F32) // 2
+    return [
+        Round(_integer_steps, on_integers),
+        Round(_to_floats),
+        Round(_float_steps, (len(pell) - 1) // 2 - on_integers),
+        Round(_divisor),
+    ]
+
+
+def _integer_steps(a: Value, b: Value) -> list[Value]:
+    """Any whole quotient keeps the divisors, so one that is estimated in f32 will do, as will any by 0.
+
+    One that is too long for f32 wastes two steps, but gains the twenty bits of fifteen.
+    """
+    near_b = b.cast(DType.F32)
+    a = a - nearest_multiple(a.cast(DType.F32) / near_b, 1).cast(a.dtype) * b
+    return [a, b - nearest_multiple(near_b / a.cast(DType.F32), 1).cast(a.dtype) * a]
+
+
+def _to_floats(a: Value, b: Value) -> list[Value]:
+    """A pair that has ended may be too large for f32, so its sum is kept, and a product that tells."""
+    x, y = a.cast(DType.F32), b.cast(DType.F32)
+    return [x, y, x * y, a + b]
+
+
+def _float_steps(x: Value, y: Value, *kept: Value) -> list[Value]:
+    """The fraction changes no whole number but 0, by which it keeps a quotient finite."""
+    x = x - nearest_multiple(x / (y + 2.0**-30), 1) * y
+    return [x, y - nearest_multiple(y / (x + 2.0**-30), 1) * x, *kept]
+
+
+def _divisor(x: Value, y: Value, product: Value, early: Value) -> list[Value]:
+    late = (x * y).op("equal", 0).select(x + y, 1)
+    return [product.op("equal", 0).select(early, late.cast(early.dtype)).op("abs")]
 
 
 declare("gcd", np.gcd, Amp.KEEP_INPUT, INTEGERS, expand=_gcd)
+declare(
+    "euclid", lambda x, y, limit: np.gcd(x, y), Amp.KEEP_INPUT, (DType.I32, DType.I64), rounds=_euclid_rounds
+)

@@ -4,14 +4,14 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ascforge.ir.affine import Index
 from ascforge.ir.dtypes import Array, DType, TensorType, widen
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.graph import Node
+from ascforge.ir.graph import Graph, Node
 from ascforge.ir.value import Value
 
 
@@ -50,6 +50,16 @@ class Saves(enum.Enum):
     BOTH = "inputs and output"
 
 
+class Round(NamedTuple):
+    """Steps from some values to the next ones. With `times`, they repeat, and keep the values' types.
+
+    A value that they only hand on keeps its position.
+    """
+
+    compose: Callable[..., Sequence[Value]]
+    times: int | None = None
+
+
 @dataclass(frozen=True)
 class OpSchema:
     """An op's one declaration. Each rule takes the operands, then the attributes as keywords."""
@@ -74,6 +84,8 @@ class OpSchema:
     """Elementwise: its AscendC call, compare mode or round mode. Reduce: the op that it folds with."""
     refine: Callable[..., Value] | None = None
     """Elementwise: the steps that a kernel takes around a `call` that is too crude by itself."""
+    rounds: Callable[..., Sequence[Round]] | None = None
+    """Elementwise, in place of a `call`: given the attributes, what leads from the operands to the result."""
     error: Callable[..., Array] | None = None
     """Given the true result before the operands, in float64: how far a kernel may be off, beyond rounding."""
     bare_error: Callable[..., Array] | None = None
@@ -218,6 +230,24 @@ def composite(
         return expand
 
     return declare
+
+
+def trace_steps(
+    compose: Callable[..., Value | Sequence[Value]], operands: Sequence[DType | tuple[float, DType]]
+) -> Graph:
+    """A refinement or a round, on scalars: unknown ones of a type, or numbers with theirs.
+
+    Its inputs and outputs are named by their positions.
+    """
+    from ascforge.ir.builder import Builder
+
+    builder = Builder()
+    given = (
+        builder.input(str(n), TensorType(x, ())) if isinstance(x, DType) else builder.const(*x)
+        for n, x in enumerate(operands)
+    )
+    made = compose(*given)
+    return builder.finish({str(n): x for n, x in enumerate([made] if isinstance(made, Value) else made)})
 
 
 def common_dtype(types: Sequence[TensorType], allowed: Sequence[DType]) -> DType:

@@ -30,7 +30,7 @@ from ascforge.ir.value import Value
 
 _CHAINED = ("add", "sub", "mul")
 _INTERNAL = (
-    *("copy", "round_away", "round_decimals", "select"),
+    *("copy", "euclid", "round_away", "round_decimals", "select"),
     *("equal", "not_equal", "less", "less_equal", "greater_equal"),
 )
 """Ops that users reach under another name, or not at all."""

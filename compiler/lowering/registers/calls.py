@@ -8,8 +8,7 @@ import numpy as np
 
 from ascforge.compiler.lowering.registers.writer import FunctionWriter, Held, Interleaved, dtype_of
 from ascforge.ir import ops
-from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import DType, TensorType
+from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph
 from ascforge.ir.isa import formulas
 from ascforge.ir.isa.base import Scalar
@@ -24,6 +23,7 @@ from ascforge.ir.isa.registers import (
     RegTruncate,
 )
 from ascforge.ir.isa.vector_function import register_calls
+from ascforge.ir.ops.schema import trace_steps
 from ascforge.ir.sizes import Size
 from ascforge.ir.tile.nest import Apply, Splat, Term
 from ascforge.ir.timing.register_rates import slots_of
@@ -88,24 +88,21 @@ def select_op(writer: FunctionWriter, op: str, dtype: DType, operands: Sequence[
 
 
 def _compose(writer: FunctionWriter, compose: Callable[..., Value], operands: Sequence[Held]) -> Interleaved:
-    graph = _steps(compose, tuple(x if isinstance(x, Scalar) else x[0].dtype for x in operands))
-    values = {node: operands[int(name)] for name, node in graph.inputs.items()}
-    for node in graph.nodes:
+    given = tuple((x.value, x.dtype) if isinstance(x, Scalar) else x[0].dtype for x in operands)
+    return select_steps(writer, _traced(compose, given), operands)[0]
+
+
+_traced = lru_cache(maxsize=256)(trace_steps)
+
+
+def select_steps(writer: FunctionWriter, steps: Graph, operands: Sequence[Held]) -> list[Interleaved]:
+    values = {node: operands[int(name)] for name, node in steps.inputs.items()}
+    for node in steps.nodes:
         if node.constant is not None:
             values[node] = Scalar(node.constant.item(), node.dtype)
         elif node.inputs:
             values[node] = _bare(writer, node.op, node.dtype, [values[operand] for operand in node.inputs])
-    return writer.in_register(values[graph.outputs["result"]])
-
-
-@lru_cache(maxsize=256)
-def _steps(compose: Callable[..., Value], operands: tuple[Scalar | DType, ...]) -> Graph:
-    builder = Builder()
-    given = [
-        builder.input(str(n), TensorType(x, ())) if isinstance(x, DType) else builder.const(x.value, x.dtype)
-        for n, x in enumerate(operands)
-    ]
-    return builder.finish({"result": compose(*given)})
+    return [writer.in_register(values[node]) for node in steps.outputs.values()]
 
 
 def _bare(writer: FunctionWriter, op: str, dtype: DType, operands: Sequence[Held]) -> Interleaved:

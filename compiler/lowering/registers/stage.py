@@ -13,6 +13,7 @@ from ascforge.compiler.lowering.registers.regions import (
     find_regions,
     reduces_rows,
 )
+from ascforge.compiler.lowering.registers.rounds import steps_in_registers
 from ascforge.compiler.lowering.vector.arrange import expand, fill_window
 from ascforge.compiler.lowering.vector.builder import Layout, LoopBody, Operand, UbValue
 from ascforge.compiler.lowering.vector.convert import cast
@@ -48,6 +49,8 @@ class _Total(Term):
 
 
 class RegisterSelector(MapSelector):
+    _select_steps = staticmethod(steps_in_registers)
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.planned: set[tuple[LoopBody, Term]] = set()

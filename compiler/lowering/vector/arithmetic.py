@@ -1,6 +1,6 @@
 """Elementwise ops: the schema's own call where the chip has it, and an exact substitute where not."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ascforge.compiler.lowering.vector.arrange import call_broadcasting, expand
 from ascforge.compiler.lowering.vector.builder import (
@@ -14,15 +14,14 @@ from ascforge.compiler.lowering.vector.builder import (
 from ascforge.compiler.lowering.vector.convert import cast, convert, to_f32, wrap
 from ascforge.compiler.lowering.vector.logic import combine_bits, compare, select, to_bits
 from ascforge.ir import ops
-from ascforge.ir.builder import Builder
-from ascforge.ir.dtypes import DType, TensorType
-from ascforge.ir.graph import Node
+from ascforge.ir.dtypes import DType
+from ascforge.ir.graph import Graph, Node
 from ascforge.ir.isa.base import Scalar
 from ascforge.ir.isa.calls import CALLS, scalar_form
 from ascforge.ir.isa.scalar import ScalarLoop
 from ascforge.ir.isa.vector import Elementwise, HighLevel
+from ascforge.ir.ops.schema import trace_steps
 from ascforge.ir.target import REPEAT_BYTES, Arch
-from ascforge.ir.value import Value
 
 _SIGN_BIT = -(2**31)
 
@@ -35,7 +34,8 @@ def apply(
         operands = [_in_buffer(builder, operands[0]), *operands[1:]]
     schema = ops.lookup(node.op)
     if schema.refine:
-        return _apply_steps(builder, schema.refine, operands)
+        given = [(x.value, x.dtype) if isinstance(x, Scalar) else x.dtype for x in operands]
+        return apply_steps(builder, trace_steps(schema.refine, given), operands)[0]
     single = node.dtype is DType.F32 and schema.call in CALLS and schema.call != "Prelu"
     builder.spent = list(spent) if single else []
     result = _apply_call(builder, node, operands)
@@ -43,25 +43,21 @@ def apply(
     return result
 
 
-def _apply_steps(builder: VectorBuilder, compose: Callable[..., Value], operands: list[Operand]) -> UbValue:
-    """Selects a composition of ops that each have a call."""
-    steps = Builder()
-    given = [
-        steps.const(x.value, x.dtype)
-        if isinstance(x, Scalar)
-        else steps.input(str(i), TensorType(x.dtype, ()))
-        for i, x in enumerate(operands)
-    ]
-    result = compose(*given)
-    values = {value.node: operand for value, operand in zip(given, operands, strict=True)}
-    for node in steps.finish({"result": result}).nodes:
+def apply_steps(
+    builder: VectorBuilder, steps: Graph, operands: Sequence[Operand], in_place: bool = False
+) -> list[UbValue]:
+    """Selects ops that each have a call. `in_place`, a result replaces the operand of its position."""
+    values = {node: operands[int(name)] for name, node in steps.inputs.items()}
+    replaced = {node: operands[int(name)] for name, node in steps.outputs.items() if in_place}
+    for node in steps.nodes:
         if node.constant is not None:
             values[node] = Scalar(node.constant.item(), node.dtype)
         elif node.inputs:
+            builder.spent = [place] if isinstance(place := replaced.get(node), UbValue) else []
             values[node] = _apply_call(builder, node, [values[operand] for operand in node.inputs])
-    found = values[result.node]
-    assert isinstance(found, UbValue)
-    return found
+    builder.spent = []
+    assert all(values[node] == place for node, place in replaced.items())
+    return [value for node in steps.outputs.values() if isinstance(value := values[node], UbValue)]
 
 
 def _apply_call(builder: VectorBuilder, node: Node, operands: list[Operand]) -> UbValue:
@@ -174,7 +170,7 @@ def _binary(
 def _one_by_one(builder: VectorBuilder, op: str, *operands: Operand) -> UbValue:
     layout = joint_layout(*operands)
     sources = tuple(x if isinstance(x, Scalar) else expand(builder, x, layout).window for x in operands)
-    result = builder.new(operands[0].dtype, layout)
+    result = builder.result(operands[0].dtype, layout)
     builder.emit(ScalarLoop(op, result.window, sources, builder.count(layout)))
     return result
 

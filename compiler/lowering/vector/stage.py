@@ -4,11 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
 from ascforge.compiler.lowering.vector import transfers
-from ascforge.compiler.lowering.vector.arithmetic import apply
+from ascforge.compiler.lowering.vector.arithmetic import apply, apply_steps
 from ascforge.compiler.lowering.vector.arrange import copy, copy_window, expand, fill_window, in_blocks
 from ascforge.compiler.lowering.vector.builder import (
     Bounds,
@@ -30,6 +31,7 @@ from ascforge.compiler.lowering.vector.folds import (
 )
 from ascforge.compiler.lowering.vector.guards import Box, clear_tail, guarded_box, keep_band, keep_box
 from ascforge.compiler.lowering.vector.logic import to_bits
+from ascforge.compiler.lowering.vector.rounds import SelectSteps, apply_rounds
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
@@ -62,6 +64,8 @@ def _casts_to_float(term: Term) -> bool:
 
 class MapSelector:
     """What stands still throughout the kernel is left in `builder.root`, for the caller to put first."""
+
+    _select_steps: ClassVar[SelectSteps] = staticmethod(apply_steps)
 
     def __init__(
         self,
@@ -280,6 +284,8 @@ class MapSelector:
             return value if term in self.stay_floats else cast(builder, value, held_as(term.dtype))
         self._announce(term.node)
         spent = self._spent(term, operands)
+        if rounds := ops.lookup(term.node.op).rounds:
+            return apply_rounds(builder, rounds(**term.node.attrs), operands, type(self)._select_steps)
         if not isinstance(term, Choose):
             return apply(builder, term.node, operands, spent)
         if any(builder.layout(guard.position.axes) is Layout.FULL for guard in term.guards):
