@@ -8,7 +8,7 @@ import numpy as np
 
 from ascforge.ir.dtypes import INTEGERS, Array, DType
 from ascforge.ir.ops.elementwise import declare
-from ascforge.ir.ops.refinements import leading_bits, nearest_multiple
+from ascforge.ir.ops.refinements import leading_bits
 from ascforge.ir.ops.schema import Amp, Round, Saves
 from ascforge.ir.value import Value
 
@@ -141,8 +141,8 @@ def _integer_steps(a: Value, b: Value) -> list[Value]:
     One that is too long for f32 wastes two steps, but gains the twenty bits of fifteen.
     """
     near_b = b.cast(DType.F32)
-    a = a - nearest_multiple(a.cast(DType.F32) / near_b, 1).cast(a.dtype) * b
-    return [a, b - nearest_multiple(near_b / a.cast(DType.F32), 1).cast(a.dtype) * a]
+    a = a - (a.cast(DType.F32) / near_b).op("round").cast(a.dtype) * b
+    return [a, b - (near_b / a.cast(DType.F32)).op("round").cast(a.dtype) * a]
 
 
 def _to_floats(a: Value, b: Value) -> list[Value]:
@@ -153,8 +153,8 @@ def _to_floats(a: Value, b: Value) -> list[Value]:
 
 def _float_steps(x: Value, y: Value, *kept: Value) -> list[Value]:
     """The fraction changes no whole number but 0, by which it keeps a quotient finite."""
-    x = x - nearest_multiple(x / (y + 2.0**-30), 1) * y
-    return [x, y - nearest_multiple(y / (x + 2.0**-30), 1) * x, *kept]
+    x = x - (x / (y + 2.0**-30)).op("round") * y
+    return [x, y - (y / (x + 2.0**-30)).op("round") * x, *kept]
 
 
 def _divisor(x: Value, y: Value, product: Value, early: Value) -> list[Value]:

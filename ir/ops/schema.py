@@ -237,7 +237,7 @@ def trace_steps(
 ) -> Graph:
     """A refinement or a round, on scalars: unknown ones of a type, or numbers with theirs.
 
-    Its inputs and outputs are named by their positions.
+    Its inputs and outputs are named by their positions. A rounding in it may lose the sign of a zero.
     """
     from ascforge.ir.builder import Builder
 

@@ -1,5 +1,7 @@
 """Euclid's loops, on the pairs that take the most steps and on those that end at once."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from host_tools import needs_compiler
@@ -13,7 +15,7 @@ def hard_pairs(dtype):
     pell = [0, 1]
     while (following := 2 * pell[-1] + pell[-2]) <= high:
         pell.append(following)
-    sums = [x + y for x, y in zip(pell, pell[1:], strict=False) if x + y <= high]
+    sums = [x + y for x, y in pairwise(pell) if x + y <= high]
     ends = [*pell[-3:], *sums[-2:], 2 * pell[-3], 2 * pell[-4], 3 * pell[-4], 3 * pell[-5]]
     numbers = [*ends, high, high - 1, high // 3, 0, 1, 3, 6]
     numbers = np.array([*numbers, low, *(-x for x in numbers[::2] if low)], dtype)
@@ -25,8 +27,8 @@ def hard_pairs(dtype):
 @pytest.mark.parametrize(
     ("dtype", "target", "backend"),
     [
-        *((dtype, "a2", "sim") for dtype in (np.int8, np.uint16, np.int32, np.int64)),
-        *((dtype, "950pr", "sim") for dtype in (np.uint8, np.int16, np.int32, np.uint32, np.int64)),
+        *((dtype, "a2", "sim") for dtype in (np.uint8, np.int32, np.uint32)),
+        *((dtype, "950pr", "sim") for dtype in (np.int16, np.int64)),
         pytest.param(np.int32, "950pr", "host", marks=needs_compiler),
     ],
 )

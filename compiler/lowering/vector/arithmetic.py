@@ -52,6 +52,12 @@ def apply_steps(
     for node in steps.nodes:
         if node.constant is not None:
             values[node] = Scalar(node.constant.item(), node.dtype)
+        elif node.inputs and (mode := ops.lookup(node.op).call or "").startswith("CAST_"):
+            wanted = {user.dtype if user.op == "cast" else node.dtype for user in steps.users(node)}
+            dtype = wanted.pop() if wanted in ({DType.I32}, {DType.I64}) else node.dtype
+            fraction = values[node.inputs[0]]
+            assert isinstance(fraction, UbValue)
+            values[node] = cast(builder, fraction, dtype, mode)
         elif node.inputs:
             builder.spent = [place] if isinstance(place := replaced.get(node), UbValue) else []
             values[node] = _apply_call(builder, node, [values[operand] for operand in node.inputs])

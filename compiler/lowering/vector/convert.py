@@ -42,7 +42,7 @@ def convert(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
 
     i16, u16 and u32 meet only i32 here.
     """
-    if dtype is value.dtype is DType.F16:  # a byte that was loaded
+    if dtype is value.dtype:  # a byte that was loaded as f16, or what a rounding has converted
         return value
     if dtype is DType.BOOL:
         tested = to_f32(builder, value) if value.dtype is DType.BF16 else value

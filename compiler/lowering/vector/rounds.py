@@ -21,7 +21,7 @@ def apply_rounds(
             state = select(builder, steps, state, False)
         elif times:
             body = LoopBody(builder.scope)
-            with builder.writer.loop("round", times):
+            with builder.writer.loop("repeat", times):
                 with builder.at(body):
                     select(builder, steps, [UbValue(x.window, x.dtype, x.layout, body) for x in state], True)
                 builder.emit(*body.body)
