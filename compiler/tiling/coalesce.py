@@ -1,10 +1,18 @@
 """Merges axes that every access walks as one, so that tiles get long rows."""
 
+import math
 from dataclasses import replace
 from itertools import permutations
 
 from ascforge.ir.affine import Affine
-from ascforge.ir.tile.nest import Choose, Guard, Guards, Load, Nest, Reduce, Term
+from ascforge.ir.sizes import is_fixed, typical
+from ascforge.ir.tile.nest import Choose, GroupReduce, Guard, Guards, Load, Nest, Reduce, Term
+
+_LONGEST_GROUP = 8
+"""Each term of a sum takes a `Gather` over the tile."""
+_LONGEST_MERGED = 256
+_FEW_MATRICES = 64
+"""The cores take this many at once, one to a tile."""
 
 
 def coalesce(nest: Nest) -> Nest:
@@ -24,6 +32,44 @@ def coalesce(nest: Nest) -> Nest:
             extents[inner] *= extents.pop(outer)
             absorbed.add(outer)
     return coalesce(_without(nest, extents)) if absorbed else nest
+
+
+def merge_short_axes(nest: Nest) -> Nest:
+    """Reductions along several short axes would leave a tile one small matrix. This makes each matrix a row.
+
+    t1 = reduce_sum(t0) over i1      ->      t1 = reduce_sum(t0) over i2 / 4 % 4
+
+    Each result is then repeated along the axis that it sums, so the rest of the work is elementwise.
+    """
+    reduced = frozenset[int]().union(*(term.over for term in nest.reductions))
+    if len({term.over for term in nest.reductions}) < 2 or nest.requested:
+        return nest
+    strides = dict(nest.stores[0].address.terms)
+    if not reduced <= strides.keys() or not is_fixed([(strides[x], nest.extents[x]) for x in reduced]):
+        return nest
+    length = max(strides[axis] * nest.extents[axis] for axis in reduced)
+    short = [axis for axis, stride in strides.items() if is_fixed(stride) and stride < length]
+    inner = min(short, key=strides.__getitem__)
+    if (
+        length > _LONGEST_MERGED
+        or typical(nest.stores[0].node.type.size) <= _FEW_MATRICES * length
+        or math.prod(nest.extents[axis] for axis in short) != length
+        or any(nest.extents[axis] > _LONGEST_GROUP for axis in reduced)
+        or not all(term.dtype.is_float and term.over <= term.operands[0].axes for term in nest.reductions)
+        or any(store.address.stride(inner) != 1 for store in nest.stores)
+        or any(load.int4 or (load.operands and load.axes & {*short}) for load in nest.loads)
+        or any(at.stride(axis) != at.stride(inner) * strides[axis] for at in nest.maps() for axis in short)
+    ):
+        return nest
+
+    def grouped(term: Term) -> Term:
+        if not isinstance(term, Reduce):
+            return term
+        over = tuple((strides[axis], nest.extents[axis]) for axis in sorted(term.over))
+        return GroupReduce(term.node, term.operands, inner, over)
+
+    others = {axis: extent for axis, extent in nest.extents.items() if axis not in short}
+    return _without(nest.map_terms(grouped), {**others, inner: length})
 
 
 def _without(nest: Nest, extents: dict[int, int]) -> Nest:

@@ -22,7 +22,7 @@ from ascforge.ir.sizes import is_fixed, typical
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Arch, Target, Unit
 from ascforge.ir.tile.dot import Dot, Fractals, Image, JoinedRows, Matrix
 from ascforge.ir.tile.map import Map, Tile
-from ascforge.ir.tile.nest import Axes, Choose, Load, Reduce, Splat, Store, Term
+from ascforge.ir.tile.nest import Axes, Choose, GroupReduce, Load, Reduce, Splat, Store, Term
 from ascforge.ir.tile.program import Stage, TileProgram
 from ascforge.ir.timing import core_load_rate, launch_us
 from ascforge.ir.timing.constants import L0_LOAD_FIXED, L0A_RATE, MMAD_FIXED, Chip, chip_of
@@ -195,6 +195,9 @@ def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
     if source.dtype is DType.I64 or (term.node.op == "div" and term.dtype.is_integer):
         return elements * chip.scalar_element
     repeats = elements * max(source.dtype.size, term.dtype.size, 2) / REPEAT_BYTES
+    if isinstance(term, GroupReduce):
+        add = chip.simple_call.fixed + repeats * chip.simple_call.slope
+        return sum(length * _gather_cycles(elements, chip) + (length - 1) * add for _, length in term.over)
     if isinstance(term, Choose):
         by_lanes = any(tile.columns in guard.position.axes for guard in term.guards)
         calls = ["Compare", "Compare", "And", "Select"] if by_lanes else ["Duplicate"]

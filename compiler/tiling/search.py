@@ -12,7 +12,7 @@ import numpy as np
 from ascforge.compiler.lowering.landing import find_landing
 from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours, panels, piece_of
 from ascforge.compiler.tiling.chain import chain_program, row_steps
-from ascforge.compiler.tiling.coalesce import coalesce
+from ascforge.compiler.tiling.coalesce import coalesce, merge_short_axes
 from ascforge.compiler.tiling.estimate import estimate_us, map_cycles
 from ascforge.compiler.tiling.inline import inline
 from ascforge.compiler.tiling.plan import PlanError, Tiling, Work
@@ -81,7 +81,7 @@ class Chain(Work):
             else:
                 vector_ops[-1] = group
         if not products:
-            return Chain((coalesce(inline(set(vector_ops[0]), writes)),))
+            return Chain((merge_short_axes(coalesce(inline(set(vector_ops[0]), writes))),))
         # A product counts among the nodes that follow it, so that a reshape splits their axes along its own.
         sources = [(), *((product.node,) for product in products)]
         early = [node for node in writes if node in vector_ops[0]]

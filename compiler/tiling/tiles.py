@@ -61,6 +61,9 @@ def propose_tiles(nest: Nest, cores: int, ub_bytes: int, *, thorough: bool) -> l
     whole = [x for x in tiles if all(at.stride(x.columns) == 1 and x.width % 2 == 0 for at in pairs)]
     if not whole:
         raise PlanError("no tile runs along the pairs of int4")
+    whole = [x for x in whole if all(x.columns == y and x.width >= nest.extents[y] for y in nest.grouped)]
+    if not whole:
+        raise PlanError("no tile holds all the elements that a reduction mixes")
     return whole
 
 

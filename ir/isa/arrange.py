@@ -106,12 +106,13 @@ class Copy(VectorInstruction):
 
 @dataclass(frozen=True)
 class Gather(VectorInstruction):
-    """Sources: the data, and u32 byte offsets from its start."""
+    """Sources: the data, and u32 byte offsets, which count from `base` bytes into it."""
 
     count: Expr
+    base: Expr = 0
 
     def spell(self) -> CppCall:
-        return call("Gather", self.dst, *self.sources, 0, self.count)
+        return call("Gather", self.dst, *self.sources, self.base, self.count)
 
     def check(self, arch: Arch) -> None:
         self.check_sources("TT")
@@ -129,6 +130,9 @@ class Gather(VectorInstruction):
         if core.arch is Arch.A950 and size == 2 and last > _U16:
             raise KernelError("field", f"a 16-bit gather reaches byte {last * size}, beyond 2^17")
         require(core.address(source) % BLOCK_BYTES == 0, "alignment", f"{source.name} is not on a block")
+        base = core.field("srcBaseAddr", self.base, 2**32 - 1)
+        require(base % size == 0, "alignment", f"the base is not a multiple of {size} bytes")
+        source = source[base // size]
         data = core.read(source[first], (last - first + 1,), align=size)
         check_apart(core, self.dst, count * size, source[first], (last - first + 1) * size)
         check_in_place(core, self.dst, self.sources[1:], count)

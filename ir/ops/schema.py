@@ -233,7 +233,7 @@ def composite(
 
 
 def trace_steps(
-    compose: Callable[..., Value | Sequence[Value]], operands: Sequence[DType | tuple[float, DType]]
+    compose: Callable[..., Value | Sequence[Value]], operands: Sequence[DType | tuple[Any, DType]]
 ) -> Graph:
     """A refinement or a round, on scalars: unknown ones of a type, or numbers with theirs.
 

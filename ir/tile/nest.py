@@ -120,6 +120,18 @@ def operands_first(roots: Iterable[Term]) -> tuple[Term, ...]:
     return tuple(seen)
 
 
+@dataclass(frozen=True, eq=False)
+class GroupReduce(Term):
+    """The node's reduction over groups of positions along `axis`. Each position gets its group's result.
+
+    That axis was merged from shorter ones, and a row of a tile holds all of it.
+    """
+
+    axis: int
+    over: tuple[tuple[int, int], ...]
+    """The stride and the length of each of those that it reduces."""
+
+
 @dataclass(frozen=True)
 class Store:
     node: Node
@@ -163,7 +175,11 @@ class Nest:
     def parallel(self) -> Axes:
         """The axes that cores can share out: every store has them, and nothing reduces them."""
         everywhere = frozenset.intersection(*(store.address.axes for store in self.stores))
-        return everywhere.difference(*(term.over for term in self.reductions))
+        return everywhere.difference(self.grouped, *(term.over for term in self.reductions))
+
+    @cached_property
+    def grouped(self) -> Axes:
+        return frozenset(term.axis for term in self.terms if isinstance(term, GroupReduce))
 
     @cached_property
     def guards(self) -> Guards:

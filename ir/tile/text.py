@@ -11,7 +11,7 @@ from ascforge.ir.sizes import upper
 from ascforge.ir.tile.dot import Dot, Fractals, Image, JoinedRows, Matrix
 from ascforge.ir.tile.indexed import IndexedStage
 from ascforge.ir.tile.map import Map
-from ascforge.ir.tile.nest import Choose, Guards, Load, Reduce, Splat, Term
+from ascforge.ir.tile.nest import Choose, GroupReduce, Guards, Load, Reduce, Splat, Term
 from ascforge.ir.tile.program import POINT, For, Read, Statement, TileProgram
 from ascforge.ir.tile.ranges import Range
 
@@ -97,6 +97,10 @@ def _term(term: Term, shown: Mapping[Term, str], names: Mapping[Node, str]) -> s
         return f"{operands[0]} if {_guards(term.guards)} else {operands[1]}"
     if isinstance(term, Reduce):
         return f"{term.node.op}({operands[0]}) over {', '.join(f'i{axis}' for axis in sorted(term.over))}"
+    if isinstance(term, GroupReduce):
+        return f"{term.node.op}({operands[0]}) over " + ", ".join(
+            f"i{term.axis} / {stride} % {length}" for stride, length in term.over
+        )
     retyped = f": {term.dtype}" if term.dtype is not term.operands[-1].dtype else ""
     return f"{term.node.op}({', '.join(operands)}){retyped}"
 

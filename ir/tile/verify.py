@@ -105,6 +105,8 @@ def _check_map(program: TileProgram, stage: Map) -> None:
     _require(axes <= nest.extents.keys(), "a map is cut along an axis that its nest lacks")
     _require(tile.height <= MAX_REPEATS, f"a piece has {tile.height} rows, over {MAX_REPEATS}")
     _require(tile.lanes % lanes(nest) == 0, "the rows of a piece do not all start on a block of UB")
+    whole_rows = nest.grouped <= {tile.columns} and not stage.looped(nest.grouped)
+    _require(whole_rows, "a reduction over groups does not have them in one whole row of a piece")
     sizes = {axis: stage.range(axis).size for axis in nest.extents}
     plain = [(x.node, x.address) for x in nest.loads if not (x.guards or x.operands or x.int4)]
     for node, address in (*plain, *((store.node, store.address) for store in nest.stores)):

@@ -38,3 +38,30 @@ def test_swapped_pairs_fuse_with_what_reads_them():
     wanted = np.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape) * sin
     np.testing.assert_array_equal(program.run({"x": x, "sin": sin})["output"], wanted)
     assert [kernel.footprint_bytes < 2.5 * x.nbytes for kernel in program.kernels] == [True]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "target", "backend"),
+    [
+        ((701, 4, 4), af.DT_FP32, "950pr", "sim"),
+        ((67, 5, 3), af.DT_FP32, "a2", "sim"),
+        ((3, 37, 3, 2, 7), af.DT_FP16, "950pr", "sim"),
+        pytest.param((301, 3, 3), af.DT_FP32, "a2", "host", marks=needs_compiler),
+    ],
+)
+def test_small_matrices_are_each_a_row_of_a_tile(shape, dtype, target, backend):
+    across = max(len(shape) - 3, 1)
+
+    @af.jit
+    def balanced(x: af.Tensor(shape, dtype)):
+        x = x - x.amin(-1, True) + 1
+        return x / x.sum(across, True) - x.amax(-1, True)
+
+    x = np.random.default_rng(0).integers(-20, 20, shape).astype(dtype.numpy)
+    x.flat[-1] = np.inf
+    program = af.compile(balanced, target, cores=3)
+    y = x - x.min(-1, keepdims=True) + 1
+    with np.errstate(invalid="ignore"):
+        wanted = y / y.sum(across, keepdims=True) - y.max(-1, keepdims=True)
+    np.testing.assert_array_equal(program.run({"x": x}, backend)["output"], wanted)
+    assert [kernel.tile[-1] for kernel in program.kernels] == [np.prod(shape[across:])]

@@ -13,6 +13,7 @@ from ascforge.compiler.lowering.registers.calls import choose, convert, elementw
 from ascforge.compiler.lowering.registers.regions import RegisterRegion, passes_of
 from ascforge.compiler.lowering.registers.writer import FunctionWriter, Held, Interleaved
 from ascforge.compiler.lowering.vector.builder import Layout, Operand, UbValue
+from ascforge.compiler.lowering.vector.folds import call_of, fold_of
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, ceil_div
@@ -136,13 +137,17 @@ class RegionWriter:
                     continue
                 for total, more in zip(totals[term], part, strict=True):
                     writer.block.append(
-                        RegAccumulate(total, (total, more), writer.mask, _fold(term), self.is_ragged)
+                        RegAccumulate(
+                            total, (total, more), writer.mask, call_of(fold_of(term)), self.is_ragged
+                        )
                     )
             for term, held in [(term, self._value(term)) for term in results]:
                 self._store(term, held)
         for term in folds:
             writer.label = _label(term)
-            total_lanes = writer.call(partial(RegReduce, name=_fold(term)), DType.F32, totals[term])
+            total_lanes = writer.call(
+                partial(RegReduce, name=call_of(fold_of(term))), DType.F32, totals[term]
+            )
             if self.reads[term]:
                 total_lanes = writer.call(RegDuplicate, DType.F32, total_lanes)
             self.values[term] = convert(writer, total_lanes, term.dtype)
@@ -253,20 +258,8 @@ def _stem(value: UbValue) -> str:
     return value.window.name.removesuffix("_ub")
 
 
-def _fold_op(term: Term) -> str:
-    op = ops.lookup(term.node.op).call
-    assert op is not None
-    return op
-
-
-def _fold(term: Term) -> str:
-    name = ops.lookup(_fold_op(term)).call
-    assert name is not None
-    return name
-
-
 def _neutral(term: Term) -> Scalar:
-    return Scalar(identity(_fold_op(term), DType.F32), DType.F32)
+    return Scalar(identity(fold_of(term), DType.F32), DType.F32)
 
 
 def _label(term: Term) -> str:

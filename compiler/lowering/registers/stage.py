@@ -1,6 +1,6 @@
 """Selects a `Map` on 950. Ahead of each loop body's first op, it turns what it can into vector functions."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,13 +17,13 @@ from ascforge.compiler.lowering.registers.rounds import steps_in_registers
 from ascforge.compiler.lowering.vector.arrange import expand, fill_window
 from ascforge.compiler.lowering.vector.builder import Layout, LoopBody, Operand, UbValue
 from ascforge.compiler.lowering.vector.convert import cast
+from ascforge.compiler.lowering.vector.folds import fold_of
 from ascforge.compiler.lowering.vector.logic import to_bits, to_number
 from ascforge.compiler.lowering.vector.stage import PIECE, MapSelector
-from ascforge.ir import ops
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import KernelError
 from ascforge.ir.expr import round_up
-from ascforge.ir.graph import Node
+from ascforge.ir.graph import Graph, Node
 from ascforge.ir.isa.base import Scalar
 from ascforge.ir.isa.registers import Pointer
 from ascforge.ir.isa.vector_function import VectorFunction
@@ -49,8 +49,6 @@ class _Total(Term):
 
 
 class RegisterSelector(MapSelector):
-    _select_steps = staticmethod(steps_in_registers)
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.planned: set[tuple[LoopBody, Term]] = set()
@@ -62,6 +60,9 @@ class RegisterSelector(MapSelector):
             self._fuse({**self._stored_from_here(), term: frozenset()})
         made: UbValue | None = scope.cache.get(term)
         return made or super()._compute(term)
+
+    def _select_steps(self, steps: Graph, operands: Sequence[UbValue], in_place: bool) -> Sequence[UbValue]:
+        return steps_in_registers(self.builder, steps, operands, in_place)
 
     def _stored_from_here(self) -> dict[Term, Axes]:
         """Results that share operands should share a function. Each has the axes of its store's own loop."""
@@ -82,8 +83,7 @@ class RegisterSelector(MapSelector):
         if not self.stage.looped(term.over) or not (by_rows or by_lanes):
             result = super()._reduce(term)
         else:
-            fold = ops.lookup(term.node.op).call
-            assert fold is not None
+            fold = fold_of(term)
 
             def node(op: str) -> Node:
                 return Node(op, (), TensorType(DType.F32, ()), term.node.origin)

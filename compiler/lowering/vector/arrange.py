@@ -177,15 +177,9 @@ def interleave(builder: VectorBuilder, value: UbValue) -> UbValue:
     _check_reach(builder, size, count)
 
     def offsets() -> Window:
-        """Element e is in column e // height, and A2 divides only floats."""
-        table, columns = word_offsets(builder, count, tile.pitch * size), builder.buffer(DType.I32, count)
-        exact = columns.as_type(DType.F32)
-        builder.emit(
-            CreateVecIndex(exact, (Scalar(0.5, DType.F32),), count),
-            Elementwise(exact, (exact, Scalar(1 / tile.height, DType.F32)), "Muls", count),
-            Cast(columns, (exact,), "CAST_FLOOR", count),
-        )
-        _with_scalar(builder, "Muls", columns, columns, (count - 1) * size, count)
+        """Element e is in column e // height."""
+        table = word_offsets(builder, count, tile.pitch * size)
+        columns = _stairs(builder, count, tile.height, (count - 1) * size)
         builder.emit(Elementwise(table, (table, columns), "Sub", count))
         return table
 
@@ -193,6 +187,47 @@ def interleave(builder: VectorBuilder, value: UbValue) -> UbValue:
     result = builder.new(value.dtype, Layout.FULL)
     gather_window(builder, result.window, value.window, table, count)
     return result
+
+
+def shuffle(builder: VectorBuilder, value: UbValue, stride: int, count: int, position: int) -> UbValue:
+    """Each f32 of a row is replaced by number `position` of the `count`, `stride` apart, that it is among."""
+    layout, size, pitch, group = value.layout, value.dtype.size, builder.tile.pitch, stride * count
+
+    def offsets() -> Window:
+        """To the first of them. Those of the padding lanes are clamped into the row."""
+        firsts = _stairs(builder, pitch, group, group * size)
+        builder.emit(
+            Elementwise(firsts, (firsts, word_offsets(builder, pitch, size)), "Add", pitch),
+            Elementwise(firsts, (firsts, _stairs(builder, pitch, stride, stride * size)), "Sub", pitch),
+        )
+        _with_scalar(builder, "Mins", firsts, firsts, (pitch - 1 - group + stride) * size, pitch)
+        if layout is Layout.COLUMNS:
+            return firsts
+        rows = UbValue(
+            word_offsets(builder, builder.size(Layout.ROWS), pitch * size), DType.I32, Layout.ROWS, root
+        )
+        return call_broadcasting(
+            builder, "Add", rows, UbValue(firsts, DType.I32, Layout.COLUMNS, root)
+        ).window
+
+    root = builder.root
+    table = builder.once(root, ("shuffle", layout, stride, count), offsets, "offsets")
+    result = builder.new(value.dtype, layout)
+    gather_window(builder, result.window, value.window, table, builder.size(layout), position * stride * size)
+    return result
+
+
+def _stairs(builder: VectorBuilder, count: int, tread: int, rise: int) -> Window:
+    """Element e is `e // tread * rise`. A2 divides only floats."""
+    table = builder.buffer(DType.I32, count)
+    exact = table.as_type(DType.F32)
+    builder.emit(
+        CreateVecIndex(exact, (Scalar(0.5, DType.F32),), count),
+        Elementwise(exact, (exact, Scalar(1 / tread, DType.F32)), "Muls", count),
+        Cast(table, (exact,), "CAST_FLOOR", count),
+    )
+    _with_scalar(builder, "Muls", table, table, rise, count)
+    return table
 
 
 def _check_reach(builder: VectorBuilder, size: int, elements: int) -> None:
@@ -222,13 +257,15 @@ def transpose(builder: VectorBuilder, source: Window, source_pitch: int) -> UbVa
     return UbValue(result, source.dtype, Layout.FULL, builder.scope)
 
 
-def gather_window(builder: VectorBuilder, dst: Window, src: Window, offsets: Window, count: int) -> None:
+def gather_window(
+    builder: VectorBuilder, dst: Window, src: Window, offsets: Window, count: int, base: Expr = 0
+) -> None:
     """Alone among the count forms, A2's `Gather` holds its repeats in a byte, where they would wrap."""
     most = MAX_REPEATS * REPEAT_BYTES // dst.dtype.size if builder.arch is Arch.A2 else upper(count)
     for start in range(0, upper(count), most):
         sources = (src, offsets.as_type(DType.U32)[start])
         with builder.writer.when(less(start, count)):
-            builder.emit(Gather(dst[start], sources, builder.named(smaller(most, count - start))))
+            builder.emit(Gather(dst[start], sources, builder.named(smaller(most, count - start)), base))
 
 
 def _with_scalar(

@@ -1,6 +1,6 @@
 """Reduces a value that lies in UB, by folding halves together."""
 
-from ascforge.compiler.lowering.vector.arrange import copy_window
+from ascforge.compiler.lowering.vector.arrange import copy_window, shuffle
 from ascforge.compiler.lowering.vector.builder import Layout, UbValue, VectorBuilder
 from ascforge.compiler.lowering.vector.sweep import Stride2D, sweep
 from ascforge.ir import ops
@@ -11,13 +11,19 @@ from ascforge.ir.isa.calls import CALLS
 from ascforge.ir.isa.scalar import ScalarLoop
 from ascforge.ir.isa.vector import Elementwise, MulAddDst
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES
+from ascforge.ir.tile.nest import Term
 
 _HALF_REPEAT = 64
 """In 16-bit elements."""
 
 
-def _call(fold: str) -> str:
-    name = ops.lookup(fold).call
+def fold_of(reduction: Term) -> str:
+    """The op that it folds with."""
+    return call_of(reduction.node.op)
+
+
+def call_of(op: str) -> str:
+    name = ops.lookup(op).call
     assert name is not None
     return name
 
@@ -25,8 +31,8 @@ def _call(fold: str) -> str:
 def fold_windows(
     builder: VectorBuilder, fold: str, dst: Window, left: Window, right: Window, count: Expr
 ) -> None:
-    if CALLS[_call(fold)].types.allow(dst.dtype, builder.arch):
-        builder.emit(Elementwise(dst, (left, right), _call(fold), count))
+    if CALLS[call_of(fold)].types.allow(dst.dtype, builder.arch):
+        builder.emit(Elementwise(dst, (left, right), call_of(fold), count))
     else:
         builder.emit(ScalarLoop(fold, dst, (left, right), count))
 
@@ -61,14 +67,28 @@ def fold_lanes(builder: VectorBuilder, fold: str, value: UbValue, width: int) ->
                 sweep(builder.writer, unpaired, lines, kept - start, lambda w, r: Copy(w[0], (w[1],), r))
         walks = [work, source, Stride2D(source.window[kept], source.pitch)]
         sweep(
-            builder.writer, walks, lines, paired, lambda w, r: Elementwise(w[0], (w[1], w[2]), _call(fold), r)
+            builder.writer,
+            walks,
+            lines,
+            paired,
+            lambda w, r: Elementwise(w[0], (w[1], w[2]), call_of(fold), r),
         )
         width, source = kept, work
     result = builder.new(value.dtype, Layout.ROWS if value.layout is Layout.FULL else Layout.SCALAR)
-    name = "Sum" if fold == "add" else _call(fold)
+    name = "Sum" if fold == "add" else call_of(fold)
     stride = source.pitch * value.dtype.size // BLOCK_BYTES
     builder.emit(WholeReduce(result.window, (source.window,), name, width, lines, stride))
     return result
+
+
+def fold_groups(builder: VectorBuilder, fold: str, value: UbValue, stride: int, length: int) -> UbValue:
+    """Each element of a row becomes the fold of the `length`, `stride` apart, that it is among."""
+    parts = [shuffle(builder, value, stride, length, position) for position in range(length)]
+    while len(parts) > 1:
+        first, second, *rest = parts
+        fold_windows(builder, fold, first.window, first.window, second.window, builder.count(value.layout))
+        parts = [*rest, first]
+    return parts[0]
 
 
 def on_other_banks(builder: VectorBuilder, line: UbValue) -> Window:

@@ -7,8 +7,8 @@ from ascforge.compiler.lowering.vector.builder import LoopBody, Operand, UbValue
 from ascforge.ir.graph import Graph
 from ascforge.ir.ops.schema import Round, trace_steps
 
-SelectSteps = Callable[[VectorBuilder, Graph, Sequence[UbValue], bool], Sequence[UbValue]]
-"""Takes what `apply_steps` does."""
+SelectSteps = Callable[[Graph, Sequence[UbValue], bool], Sequence[UbValue]]
+"""As `apply_steps`."""
 
 
 def apply_rounds(
@@ -18,12 +18,12 @@ def apply_rounds(
     for compose, times in rounds:
         steps = trace_steps(compose, [value.dtype for value in state])
         if times is None:
-            state = select(builder, steps, state, False)
+            state = select(steps, state, False)
         elif times:
             body = LoopBody(builder.scope)
             with builder.writer.loop("repeat", times):
                 with builder.at(body):
-                    select(builder, steps, [UbValue(x.window, x.dtype, x.layout, body) for x in state], True)
+                    select(steps, [UbValue(x.window, x.dtype, x.layout, body) for x in state], True)
                 builder.emit(*body.body)
     (result,) = state
     return result

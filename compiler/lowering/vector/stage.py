@@ -1,10 +1,9 @@
 """Walks the nest of a `Map`. Each term is computed in the outermost loop where it stands still."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -24,26 +23,28 @@ from ascforge.compiler.lowering.vector.builder import (
 from ascforge.compiler.lowering.vector.convert import cast, to_f32, wrap
 from ascforge.compiler.lowering.vector.folds import (
     add_products,
+    fold_groups,
     fold_lanes,
+    fold_of,
     fold_rows,
     fold_windows,
     on_other_banks,
 )
 from ascforge.compiler.lowering.vector.guards import Box, clear_tail, guarded_box, keep_band, keep_box
 from ascforge.compiler.lowering.vector.logic import to_bits
-from ascforge.compiler.lowering.vector.rounds import SelectSteps, apply_rounds
+from ascforge.compiler.lowering.vector.rounds import apply_rounds
 from ascforge.compiler.lowering.writer import SectionWriter
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, ceil_div, chunks, less
-from ascforge.ir.graph import Node, Origin
+from ascforge.ir.graph import Graph, Node, Origin
 from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.kernel import Comment
 from ascforge.ir.ops.reductions import identity
 from ascforge.ir.sizes import Size
 from ascforge.ir.target import Arch
 from ascforge.ir.tile.map import Map
-from ascforge.ir.tile.nest import Apply, Axes, Choose, Load, Position, Reduce, Splat, Store, Term
+from ascforge.ir.tile.nest import Apply, Axes, Choose, GroupReduce, Load, Position, Reduce, Splat, Store, Term
 from ascforge.ir.tile.ranges import unravel
 
 PIECE = -1
@@ -64,8 +65,6 @@ def _casts_to_float(term: Term) -> bool:
 
 class MapSelector:
     """What stands still throughout the kernel is left in `builder.root`, for the caller to put first."""
-
-    _select_steps: ClassVar[SelectSteps] = staticmethod(apply_steps)
 
     def __init__(
         self,
@@ -284,8 +283,13 @@ class MapSelector:
             return value if term in self.stay_floats else cast(builder, value, held_as(term.dtype))
         self._announce(term.node)
         spent = self._spent(term, operands)
+        if isinstance(term, GroupReduce):
+            total = expand(builder, to_f32(builder, operands[0]), builder.layout(term.axes))
+            for stride, length in term.over:
+                total = fold_groups(builder, fold_of(term), total, stride, length)
+            return cast(builder, total, term.dtype)
         if rounds := ops.lookup(term.node.op).rounds:
-            return apply_rounds(builder, rounds(**term.node.attrs), operands, type(self)._select_steps)
+            return apply_rounds(builder, rounds(**term.node.attrs), operands, self._select_steps)
         if not isinstance(term, Choose):
             return apply(builder, term.node, operands, spent)
         if any(builder.layout(guard.position.axes) is Layout.FULL for guard in term.guards):
@@ -300,6 +304,9 @@ class MapSelector:
             return to_bits(builder, keep_box(builder, box, inside, outside, owned=True))
         return keep_box(builder, box, operands[0], operands[1], owned=self._owns(term.operands[0]))
 
+    def _select_steps(self, steps: Graph, operands: Sequence[UbValue], in_place: bool) -> Sequence[UbValue]:
+        return apply_steps(self.builder, steps, operands, in_place)
+
     def _owns(self, term: Term) -> bool:
         """Whether nothing else reads the term's buffer. A cast may hand on its operand's."""
         if isinstance(term, Load) and term.node in self.in_ub and self.in_ub[term.node].strides is None:
@@ -309,8 +316,7 @@ class MapSelector:
     def _reduce(self, term: Reduce) -> UbValue:
         """Folds the tiles along the reduced axes into one, elementwise, and then folds that one."""
         builder, (source,) = self.builder, term.operands
-        fold = ops.lookup(term.node.op).call
-        assert fold is not None
+        fold = fold_of(term)
         dtype = held_as(term.dtype) if term.dtype.is_integer else DType.F32
         neutral = Scalar(identity(fold, term.dtype if term.dtype is DType.BOOL else dtype), dtype)
         reduced = builder.layout(term.over)
