@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 DEFAULT_NAME = "model"
 """What the symbols of a build's C API start with."""
@@ -37,6 +38,7 @@ class Names:
         self._taken.remove(name)
 
 
+@lru_cache(maxsize=4096)
 def identifier(text: str) -> str:
     """Keeps the end of a long name, where exporters put the telling part."""
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode().lower()

@@ -10,9 +10,9 @@ import math
 import operator
 from binascii import crc_hqx
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
-from functools import cached_property, lru_cache, reduce
+from functools import cache, cached_property, lru_cache, reduce
 from numbers import Integral, Real
 from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
@@ -486,13 +486,15 @@ def _sizes_in(x: object) -> Iterator[Size]:
         for item in x.values() if isinstance(x, dict) else x:
             if not isinstance(item, int):
                 yield from _sizes_in(item)
-    elif _is_record(x):
-        yield from _sizes_in([getattr(x, member.name) for member in fields(cast(Any, x))])
+    elif names := _fields_of(cast(Any, type(x))):
+        yield from _sizes_in([getattr(x, name) for name in names])
 
 
-def _is_record(x: object) -> bool:
-    """Whether it is a dataclass that is nothing but its fields. A node has an identity too."""
-    return hasattr(x, "__dataclass_fields__") and type(x).__eq__ is not object.__eq__
+@cache
+def _fields_of(kind: type) -> tuple[str, ...]:
+    """Those of a dataclass that is nothing but its fields. A node has an identity too."""
+    plain = is_dataclass(kind) and cast(Any, kind).__eq__ is not object.__eq__
+    return tuple(member.name for member in fields(kind)) if plain else ()
 
 
 def is_fixed(x: object) -> bool:
@@ -513,9 +515,9 @@ def map_sizes(x: T, change: Callable[[Size], Any]) -> T:
     if isinstance(x, tuple | list):
         items = [map_sizes(item, change) for item in x]
         return x if all(map(operator.is_, items, x)) else cast(T, type(x)(items))
-    if isinstance(x, dict) or _is_record(x):
+    if isinstance(x, dict) or (names := _fields_of(cast(Any, type(x)))):
         members: Any = x
-        old = members if isinstance(x, dict) else {f.name: getattr(x, f.name) for f in fields(members)}
+        old = members if isinstance(x, dict) else {name: getattr(x, name) for name in names}
         new = {key: value for key, item in old.items() if (value := map_sizes(item, change)) is not item}
         if new:
             return cast(T, {**old, **new} if isinstance(x, dict) else replace(members, **new))
