@@ -140,15 +140,15 @@ def _adaptive_windows(extent: int, count: int) -> tuple[Array, Array]:
 
 
 def _adaptive_average(x: Value, counts: Shape) -> Value:
-    x, axes = x.widen(), list(enumerate(counts, x.rank - len(counts)))
+    axes = list(enumerate(counts, x.rank - len(counts)))
     if all(x.shape[axis] % count == 0 for axis, count in axes):
         split = [n for axis, count in axes for n in (count, x.shape[axis] // count)]
-        blocks = x.reshape((*x.shape[: -len(counts)], *split))
+        blocks = x.widen().reshape((*x.shape[: -len(counts)], *split))
         return blocks.reduce("mean", range(axes[0][0] + 1, blocks.rank, 2))
     for axis, count in axes:
         taps, lengths = _adaptive_windows(x.shape[axis], count)
-        inside = align(x.builder.const(np.arange(taps.shape[1]) < lengths[:, None]), axis, x.rank + 1)
-        totals = inside.select(take(x, axis, taps), 0).reduce("sum", [axis + 1], keepdims=False)
+        inside = align(x.builder.const(np.arange(taps.shape[1])[:, None] < lengths), axis, x.rank + 1)
+        totals = inside.select(take(x, axis, taps.T).widen(), 0).reduce("sum", [axis], keepdims=False)
         x = totals / align(x.builder.const(lengths, DType.F32), axis, x.rank)
     return x
 
