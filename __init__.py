@@ -10,7 +10,6 @@ from ascforge import runtime as _runtime
 from ascforge.compiler.frontend.tracer import names as _names
 from ascforge.compiler.frontend.tracer.attention import attention
 from ascforge.compiler.frontend.tracer.blocks import assemble, view
-from ascforge.compiler.frontend.tracer.casts import cast
 from ascforge.compiler.frontend.tracer.dtypes import (
     DYNAMIC,
     STATIC,
@@ -30,6 +29,7 @@ from ascforge.compiler.frontend.tracer.elementwise import (
     add,
     asinh,
     atanh,
+    cast,
     ceil,
     clip,
     cos,

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from ascforge.compiler.frontend.tracer import eager
-from ascforge.compiler.frontend.tracer.dtypes import Axis, as_array, is_torch, to_torch
+from ascforge.compiler.frontend.tracer.dtypes import Axis, as_array, is_torch, map_tree, to_torch
 from ascforge.compiler.frontend.tracer.function import CallArguments, Function, last_block
+from ascforge.compiler.frontend.tracer.nodes import set_runner
 from ascforge.compiler.frontend.tracer.options import ignored_notes
 from ascforge.compiler.frontend.tracer.state import current, user_call, user_location
 from ascforge.compiler.frontend.tracer.tensor import Tensor
@@ -26,7 +26,6 @@ from ascforge.compiler.frontend.tracer.tracing import (
     placeholders_in,
 )
 from ascforge.compiler.frontend.tracer.training import with_gradient
-from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.compiler.passes.bind import bind_inputs
 from ascforge.driver.files_read import files_read
 from ascforge.driver.growing import GrowingRanges
@@ -42,7 +41,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.sizes import lower as lower_end
 from ascforge.ir.sizes import upper
 
-eager.set_runner(lambda graph, arrays: compile_traced(graph).run(arrays))
+set_runner(lambda graph, arrays: compile_traced(graph).run(arrays))
 
 _COMPILER_OPTIONS = ("target", "cores", "ub_bytes", "fuse", "amp", "hf32")
 _PYPTO_OPTIONS = (

@@ -8,7 +8,7 @@ import pytest
 
 import ascforge as pypto
 from ascforge import AscforgeError
-from ascforge.compiler.frontend.tracer import Function, eager
+from ascforge.compiler.frontend.tracer import Function, nodes
 
 
 @pytest.fixture(autouse=True)
@@ -29,8 +29,8 @@ def expected(x, w):
     ],
 )
 def test_the_examples_of_the_page_run_through_a_kernel(values, weights, result, monkeypatch):
-    graphs, run = [], eager._runner
-    monkeypatch.setattr(eager, "_runner", lambda graph, arrays: graphs.append(graph) or run(graph, arrays))
+    graphs, run = [], nodes._runner
+    monkeypatch.setattr(nodes, "_runner", lambda graph, arrays: graphs.append(graph) or run(graph, arrays))
     out = pypto.prelu(pypto.tensor(values, pypto.DT_FP32), pypto.tensor(weights, pypto.DT_FP32))
     np.testing.assert_allclose(out.numpy(), result, rtol=1e-6)
     assert [node.op for node in graphs[0].nodes] == ["input", "input", "prelu"]

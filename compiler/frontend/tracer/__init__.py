@@ -21,7 +21,7 @@ snapshot    The Python state that some code can reach, to compare or to put back
 probe       A value that the user's code asks to see, which becomes a further output (probes.py).
 """
 
-from ascforge.compiler.frontend.tracer import casts, indexing, linear, names, reductions, training  # noqa: F401
+from ascforge.compiler.frontend.tracer import indexing, linear, names, reductions, training  # noqa: F401
 from ascforge.compiler.frontend.tracer.function import Function
 from ascforge.compiler.frontend.tracer.model_file import open_python
 from ascforge.compiler.frontend.tracer.tracing import Traced, TraceRequest

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascforge.compiler.frontend.arrange import replaced
 from ascforge.compiler.frontend.tracer.iteration import Iteration
 from ascforge.compiler.frontend.tracer.nodes import same_computation
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
@@ -18,7 +19,6 @@ from ascforge.compiler.frontend.tracer.vectorise import (
     CannotVectoriseError,
     Widened,
     uniform_along,
-    with_entry,
 )
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, TensorType
@@ -92,7 +92,7 @@ class RolledBody(Iteration):
                 span.extent._size()  # divides the loop where the extents change, which may be enough
             self.unroll("its blocks do not follow one another along one axis")
         covered = AxisSlice(*(SymbolicScalar._varying(x, outer) for x in run[:2]))
-        return Footprint(with_entry(first, axis, covered), axis, *run[2:])
+        return Footprint((*first[:axis], covered, *first[axis + 1 :]), axis, *run[2:])
 
     def _moves(self, values: Array) -> bool:
         return bool((values != values[:1]).any())
@@ -122,7 +122,7 @@ class RolledBody(Iteration):
         """Stands for the block of `source` that an iteration reads."""
         if footprint.axis is None:
             return source
-        type = TensorType(source.dtype, with_entry(source.shape, footprint.axis, footprint.step))
+        type = TensorType(source.dtype, replaced(source.shape, footprint.axis, footprint.step))
         node = Node("block", (source.node,), type, source.builder.origin, {"axis": footprint.axis})
         self._blocks[node] = Widened(source, footprint.axis)
         if footprint.last != footprint.step:
@@ -181,7 +181,7 @@ class RolledBody(Iteration):
                 values.append(found.value)
             elif not found and (same := uniform_along(Value(builder, node), axis - node.type.rank)):
                 with builder.at(write.origin):
-                    values.append(same.broadcast(with_entry(node.shape, axis, node.shape[axis] * self.trips)))
+                    values.append(same.broadcast(replaced(node.shape, axis, node.shape[axis] * self.trips)))
             else:
                 raise CannotVectoriseError
         return values
@@ -195,6 +195,6 @@ class RolledBody(Iteration):
             vectoriser.vectorise(node)
             with builder.at(write.origin):
                 values.append(
-                    vectoriser.every_trip(node).move_axis(0, axis).reshape(with_entry(node.shape, axis, -1))
+                    vectoriser.every_trip(node).move_axis(0, axis).reshape(replaced(node.shape, axis, -1))
                 )
         return values

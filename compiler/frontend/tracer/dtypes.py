@@ -1,7 +1,8 @@
-"""PyPTO's names for element types and modes, and the ways in which users give a type or an array."""
+"""PyPTO's names for element types and modes, and the ways in which users give a type or arrays."""
 
 import enum
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -171,3 +172,24 @@ def to_torch(array: Array) -> Any:
     if array.dtype == DType.BF16.numpy:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def map_tree(function: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
+    """The same tuples, lists and dicts, of `function(name, leaf)`. Each level adds its key: `weights.0`."""
+
+    def child(key: object, item: Any) -> Any:
+        return map_tree(function, item, f"{name}.{key}" if name else str(key))
+
+    if isinstance(tree, dict):
+        return {key: child(key, item) for key, item in tree.items()}
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return type(tree)(*map(child, tree._fields, tree))
+    if isinstance(tree, tuple | list):
+        return (tuple if isinstance(tree, tuple) else list)(child(*pair) for pair in enumerate(tree))
+    return function(name, tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tree(lambda _, leaf: found.append(leaf), tree)
+    return found

@@ -1,15 +1,14 @@
 """Loops whose count is a run-time size. The trip is a size too, and no such loop can be divided."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
+from ascforge.compiler.frontend.arrange import range_length
 from ascforge.compiler.frontend.tracer.body import RolledBody
-from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, symbolic
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
 from ascforge.compiler.frontend.tracer.size_facts import Counts, bounds_above, least, never_negative, slope_of
 from ascforge.ir.dtypes import Array
 from ascforge.ir.graph import Node
@@ -23,6 +22,10 @@ class FreeRange:
     start: int
     step: int
     count: int
+
+    @staticmethod
+    def of(start: int, stop: int, step: int) -> "FreeRange":
+        return FreeRange(start, step, range_length(start, stop, step))
 
     def __getitem__(self, place: int) -> int:
         return self.start + self.step * (place if place >= 0 else self.count + place)
@@ -89,33 +92,3 @@ class FreeBody(RolledBody):
             self._claims.append((node, axis, run[1]))
             return full
         return extent._size()
-
-
-def _extremum(builtin: Callable[..., Any]) -> Callable[..., Any]:
-    def extremum(*args: Any, **options: Any) -> Any:
-        if options or len(args) != 2 or not all(isinstance(x, SymbolicScalar | int) for x in args):
-            return builtin(*args, **options)
-        a, b = map(symbolic, args)
-        if (a < b)._values.dtype != object:
-            return builtin(*args)
-        result = a.min(b) if builtin is min else a.max(b)
-        result._is_int = not (a._loops or b._loops) and any(getattr(x, "_is_int", True) for x in args)
-        return result
-
-    return extremum
-
-
-@contextmanager
-def with_symbolic_extrema(function: Callable[..., Any]) -> Iterator[None]:
-    """Python's `min(top + 16, rows)` asks which is less, and no trace can tell for a free axis.
-
-    PyPTO's parser replaces such a call. Here the function's module has its own `min` and `max` for a while.
-    """
-    names = getattr(inspect.unwrap(function), "__globals__", {})
-    added = {x.__name__: _extremum(x) for x in (min, max) if x.__name__ not in names}
-    names.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            names.pop(name, None)

@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.declaration import Declaration, bind_free_axes
-from ascforge.compiler.frontend.tracer.dtypes import Axis, as_array, converted, default_dtype, is_torch
+from ascforge.compiler.frontend.tracer.dtypes import (
+    Axis,
+    as_array,
+    converted,
+    default_dtype,
+    is_torch,
+    map_tree,
+)
 from ascforge.compiler.frontend.tracer.state import current, tracing, user_call, user_frame
 from ascforge.compiler.frontend.tracer.tensor import Tensor
 from ascforge.compiler.frontend.tracer.tracing import (
@@ -26,7 +33,6 @@ from ascforge.compiler.frontend.tracer.tracing import (
     variables,
     with_shapes,
 )
-from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError

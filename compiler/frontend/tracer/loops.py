@@ -12,12 +12,11 @@ import inspect
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, cast
 
-from ascforge.compiler.frontend.arrange import range_length
 from ascforge.compiler.frontend.loops import LoopBuilder
 from ascforge.compiler.frontend.tracer.access import write
 from ascforge.compiler.frontend.tracer.body import RolledBody
@@ -26,10 +25,11 @@ from ascforge.compiler.frontend.tracer.iteration import MAX_RUNS, MAX_UNROLLED, 
 from ascforge.compiler.frontend.tracer.nest import TracedNest
 from ascforge.compiler.frontend.tracer.operation import operation
 from ascforge.compiler.frontend.tracer.options import ignore
-from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_size, symbolic
+from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_size, start_stop_step, symbolic
 from ascforge.compiler.frontend.tracer.snapshot import Snapshot
 from ascforge.compiler.frontend.tracer.state import TracerState, current, user_call, user_frame, user_location
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
+from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Origin
 from ascforge.ir.limits import MAX_TRIPS, check_unrolling
@@ -94,18 +94,14 @@ def loop_unroll(
 
 def _indices(bounds: tuple[Any, ...], options: dict[str, Any]) -> _Indices:
     with user_call("loop"):
-        numbers = [as_size(bound, "a bound") for bound in bounds]
-        if not 1 <= len(numbers) <= 3 or numbers[2:] == [0]:
-            raise AscforgeError(
-                f"{numbers} is no range; give a stop, or a start, a stop and a step other than 0"
-            )
+        numbers = start_stop_step([as_size(bound, "a bound") for bound in bounds])
     ignore("loop", **options)
     trace, frame = current(), user_frame()
     plan, site = trace.plan, (frame.f_code, frame.f_lasti)
     if plan and (
         trace.nest or (not trace.iterations and (plan.wants_nest(site) or _are_loaded(trace, numbers)))
     ):
-        span = _range_of_sizes(numbers)
+        span = FreeRange.of(*numbers)
         unrolled = span.count in (0, 1) or (trace.nest and (trace.nest.site, site) in plan.plain)
         if unrolled and trace.nest:
             return _plain(span)
@@ -121,16 +117,11 @@ def _indices(bounds: tuple[Any, ...], options: dict[str, Any]) -> _Indices:
     return _rolled(trace, plan, whole, site, user_location())
 
 
-def _range_of_sizes(bounds: list[int]) -> Any:
-    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return FreeRange(start, step, range_length(start, stop, step))
-
-
-def _are_loaded(trace: TracerState, bounds: list[int]) -> bool:
+def _are_loaded(trace: TracerState, bounds: Shape) -> bool:
     return bool(trace.loop and trace.loop.is_loaded(bounds))
 
 
-def _why_not_rolled(plan: LoopPlan, site: Any) -> str | None:
+def _why_not_rolled(plan: LoopPlan, site: Hashable) -> str | None:
     reason, further = (
         plan.unroll_all or plan.unrolled.get(site),
         plan.not_nested.get(plan.outermost.get(site)),
@@ -138,13 +129,13 @@ def _why_not_rolled(plan: LoopPlan, site: Any) -> str | None:
     return f"{reason}; it cannot be one kernel because {further}" if reason and further else reason
 
 
-def _plain(span: Any) -> _Indices:
+def _plain(span: FreeRange) -> _Indices:
     for number in range(span.count):
         yield _index(SymbolicScalar(span[number]), span)
 
 
 def _nested(
-    trace: TracerState, plan: LoopPlan, span: Any, site: Any, frame: FrameType, where: str
+    trace: TracerState, plan: LoopPlan, span: FreeRange, site: Hashable, frame: FrameType, where: str
 ) -> _Indices:
     if not trace.nest:
         trace.loop = LoopBuilder(trace.builder, trace.loop)
@@ -181,7 +172,7 @@ def _unrolled(trace: TracerState, whole: range, reason: str, where: str) -> _Ind
                 check_unrolling(trace.builder.node_count, min(growth), len(whole) - done)
 
 
-def _rolled(trace: TracerState, plan: LoopPlan, whole: range, site: Any, where: str) -> _Indices:
+def _rolled(trace: TracerState, plan: LoopPlan, whole: range, site: Hashable, where: str) -> _Indices:
     for part in plan.parts(site, whole):
         if len(part) == 1:
             yield _index(SymbolicScalar(part[0]), whole)
@@ -189,13 +180,13 @@ def _rolled(trace: TracerState, plan: LoopPlan, whole: range, site: Any, where: 
         yield from _roll(trace, RolledBody(plan, site, whole, part, len(trace.iterations)), where)
 
 
-def _rolled_freely(trace: TracerState, plan: LoopPlan, bounds: list[int], site: Any, where: str) -> _Indices:
-    whole = _range_of_sizes(bounds)
+def _rolled_freely(trace: TracerState, plan: LoopPlan, bounds: Shape, site: Hashable, where: str) -> _Indices:
+    whole = FreeRange.of(*bounds)
     if reason := _why_not_rolled(plan, site):
         error = FixedSizeNeeded(sum(bounds) if is_fixed(whole.count) else whole.count)
         error.message, error.where = f"{reason}, so {error.message}", f"{where}: loop"
         raise error
-    return _roll(trace, FreeBody(plan, site, whole, whole, len(trace.iterations)), where)
+    return _roll(trace, FreeBody(plan, site, cast(range, whole), whole, len(trace.iterations)), where)
 
 
 def _roll(trace: TracerState, first: RolledBody, where: str) -> _Indices:
@@ -244,7 +235,7 @@ def _run(
     return frame
 
 
-def _index(index: SymbolicScalar, whole: range) -> SymbolicScalar:
+def _index(index: SymbolicScalar, whole: Any) -> SymbolicScalar:
     index._range = whole
     return index
 

@@ -21,17 +21,7 @@ from ascforge.compiler.frontend.tracer.tensor import METHODS, UnsupportedError
 
 # Programs keep tables of every dtype, so these are refused only when a tensor is given one.
 _OTHER_DTYPES = (
-    *(
-        "DT_DOUBLE",
-        "DT_INT4",
-        "DT_INT16",
-        "DT_UINT16",
-        "DT_UINT32",
-        "DT_UINT64",
-        "DT_BOTTOM",
-        "DT_HF4",
-        "DT_HF8",
-    ),
+    *("DT_DOUBLE", "DT_INT4", "DT_UINT64", "DT_BOTTOM", "DT_HF4", "DT_HF8"),
     *("DT_FP8", "DT_FP8E4M3", "DT_FP8E5M2", "DT_FP8E8M0"),
     *("DT_FP4_E2M1", "DT_FP4_E2M1X2", "DT_FP4_E1M2", "DT_FP4_E1M2X2"),
 )

@@ -45,9 +45,6 @@ def _options_of(group: str) -> dict[str, Any]:
     return dict(current().options.get(group, {}))
 
 
-set_pass_options = _ignored_setter("set_pass_options")
-set_semantic_label = _ignored_setter("set_semantic_label")
-
 _GROUPS = [
     f"{x}_options" for x in ("pass", "host", "codegen", "verify", "debug", "runtime", "print", "operation")
 ]
@@ -64,12 +61,13 @@ ACCESSORS: dict[str, Callable[..., Any]] = {
                 "set_pass_default_config",
                 "set_log_level",
             ),
-            *("set_conv_tile_shapes", "set_matrix_size", "set_verify_golden_data"),
+            *("set_conv_tile_shapes", "set_matrix_size", "set_semantic_label", "set_verify_golden_data"),
         )
     },
     "reset_options": lambda: current().options.clear(),
 }
 """A getter gives back what was set."""
+set_pass_options, set_semantic_label = ACCESSORS["set_pass_options"], ACCESSORS["set_semantic_label"]
 
 
 def _set_cache_policy(tensor: Tensor, policy: CachePolicy, value: bool) -> None:

@@ -1,9 +1,11 @@
 """Symbolic integers: loop indices, dynamic sizes and whatever is computed from them."""
 
+import inspect
 import math
 import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any, SupportsIndex
@@ -289,3 +291,43 @@ def as_ints(values: Any, what: str) -> tuple[int, ...]:
 
 def symbolic(value: Any, what: str = "an index") -> SymbolicScalar:
     return value if isinstance(value, SymbolicScalar) else SymbolicScalar(as_size(value, what))
+
+
+def _builtin_extremum(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    def extremum(*args: Any, **options: Any) -> Any:
+        if options or len(args) != 2 or not all(isinstance(x, SymbolicScalar | int) for x in args):
+            return builtin(*args, **options)
+        a, b = map(symbolic, args)
+        if (a < b)._values.dtype != object:
+            return builtin(*args)
+        result = a.min(b) if builtin is min else a.max(b)
+        result._is_int = not (a._loops or b._loops) and any(getattr(x, "_is_int", True) for x in args)
+        return result
+
+    return extremum
+
+
+@contextmanager
+def with_symbolic_extrema(function: Callable[..., Any]) -> Iterator[None]:
+    """Python's `min(top + 16, rows)` asks which is less, and no trace can tell for a free axis.
+
+    PyPTO's parser replaces such a call. Here the function's module has its own `min` and `max` for a while.
+    """
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    added = {x.__name__: _builtin_extremum(x) for x in (min, max) if x.__name__ not in names}
+    names.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            names.pop(name, None)
+
+
+def start_stop_step(bounds: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """From one to three arguments, as `range` takes them."""
+    if not 1 <= len(bounds) <= 3 or (len(bounds) == 3 and bounds[2] == 0):
+        raise AscforgeError(
+            f"{list(bounds)} is no range; give a stop, or a start, a stop and a step other than 0"
+        )
+    start, stop, step, *_ = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)
+    return start, stop, step

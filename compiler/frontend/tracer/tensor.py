@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ascforge.compiler.frontend.tracer import eager
 from ascforge.compiler.frontend.tracer.declaration import Declaration, is_shape
 from ascforge.compiler.frontend.tracer.dtypes import (
     Axis,
@@ -20,6 +19,7 @@ from ascforge.compiler.frontend.tracer.dtypes import (
     default_dtype,
 )
 from ascforge.compiler.frontend.tracer.iteration import NeedsValues
+from ascforge.compiler.frontend.tracer.nodes import evaluate
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
 from ascforge.compiler.frontend.tracer.state import (
     TraceScope,
@@ -233,7 +233,7 @@ class Tensor:
                     f"{self._contents.type} comes from a tensor that was declared but given no values; "
                     "a flat list of ints is a shape, so pass floats, nested lists or an array"
                 )
-            return eager.evaluate(self._contents.read(Builder()).node)
+            return evaluate(self._contents.read(Builder()).node)
 
     def _value_while_traced(self) -> Array:
         """Only integer arguments are worth compiling in: lengths and tables, and not the data itself."""
@@ -253,7 +253,7 @@ class Tensor:
             raise NeedsValues([leaf.attrs["name"] for leaf in leaves], user_location())
         for loop in current().iterations:
             loop.unroll(f"{user_location()} needs the value of an element")
-        return eager.evaluate(node)
+        return evaluate(node)
 
     def is_empty(self) -> bool:
         """Whether it was declared without a shape."""

@@ -6,20 +6,22 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import dropwhile, takewhile
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ascforge.compiler.frontend.tracer.access import read
 from ascforge.compiler.frontend.tracer.carrying import Stale
 from ascforge.compiler.frontend.tracer.declaration import Declaration
-from ascforge.compiler.frontend.tracer.free_loops import with_symbolic_extrema
+from ascforge.compiler.frontend.tracer.dtypes import leaves, map_tree
 from ascforge.compiler.frontend.tracer.iteration import MAX_RUNS, LoopPlan, NeedsValues, Retrace
 from ascforge.compiler.frontend.tracer.nodes import extract
 from ascforge.compiler.frontend.tracer.parameters import Parameters
 from ascforge.compiler.frontend.tracer.probes import Probe
+from ascforge.compiler.frontend.tracer.scalar import with_symbolic_extrema
 from ascforge.compiler.frontend.tracer.snapshot import Snapshot
 from ascforge.compiler.frontend.tracer.state import (
     TracerState,
@@ -30,7 +32,6 @@ from ascforge.compiler.frontend.tracer.state import (
     tracing,
 )
 from ascforge.compiler.frontend.tracer.tensor import Tensor
-from ascforge.compiler.frontend.tracer.trees import map_tree
 from ascforge.compiler.passes.branches import guard_reads
 from ascforge.ir.builder import Builder
 from ascforge.ir.constants import Constant
@@ -100,98 +101,111 @@ class TraceRequest:
 
 
 def trace_call(function: Callable[..., Any], call: inspect.BoundArguments, request: TraceRequest) -> Traced:
-    """`call` has a Placeholder for each tensor.
+    """`call` has a Placeholder for each tensor."""
+    return _Retracer(function, call, request).trace()
 
-    Each loop that does not roll starts the function again, from the Python state that it first found.
-    """
-    outer = current()
-    amp, environment = outer.amp, outer.environment
-    fixed: dict[str, Array] = {}
-    latest: list[TracerState] = []
-    not_loaded: list[str] = []
 
-    def snapshot() -> Snapshot:
-        return Snapshot([function, dict(call.arguments)], undoable=True)
+class _Retracer:
+    """Runs a function until its plan suits its loops, each time from the Python state that it first found."""
 
-    def attempt(
-        plan: LoopPlan, call: inspect.BoundArguments = call, fixed: Mapping[str, Array] = fixed
-    ) -> tuple[Traced, int]:
+    def __init__(
+        self, function: Callable[..., Any], call: inspect.BoundArguments, request: TraceRequest
+    ) -> None:
+        self.function, self.call, self.request = function, call, request
+        self.outer = replace(current())
+        self.dims = dims_of([x.type for x in placeholders_in(call)])
+        self.start = self._snapshot()
+        hidden = self.start.hidden
+        self.cannot_rewind = hidden and f"the function uses a {hidden} from outside, which cannot be rewound"
+        self.fixed: dict[str, Array] = {}
+        """The arguments that are compiled in."""
+        self.not_loaded: list[str] = []
+        """A note on why they are."""
+
+    def trace(self) -> Traced:
+        if self.dims and self.cannot_rewind and self.request.optional_ranges:
+            raise AscforgeError(self.cannot_rewind)
+        plan = LoopPlan(self.cannot_rewind)
+        while True:
+            state = self._state(plan)
+            try:
+                with with_symbolic_extrema(self.function) if self.dims else nullcontext():
+                    traced = _trace_once(self.function, self.call, state, self.fixed, self.request.dump)
+                _check_sizes_show(traced.graph)
+            except (NeedsValues, Exception) as error:
+                following = self._without_culprit(plan, state, error)
+                if not (following or isinstance(error, NeedsValues)):
+                    if self.dims:  # the caller may try again with other sizes
+                        self.start.restore()
+                    raise
+                plan = following or self._compile_in(cast(NeedsValues, error))
+            except Retrace:
+                pass
+            else:
+                trips = state.largest_nest
+                plain = partial(self._with_plain_loops, trips) if trips or self.dims else None
+                return replace(traced, fixed=self.fixed, loaded=plan.loaded, with_plain_loops=plain)
+            self.start.restore()
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot([self.function, dict(self.call.arguments)], undoable=True)
+
+    def _state(self, plan: LoopPlan) -> TracerState:
         plan.abandoned = None
-        trace = TracerState(TraceScope(), plan, amp=amp, notes=dict.fromkeys(request.notes))
-        trace.probes = [] if request.probing else None
-        trace.options = {group: dict(settings) for group, settings in outer.options.items()}
-        trace.differentiating, latest[:] = request.differentiated, [trace]
-        trace.notes |= dict.fromkeys(not_loaded)
-        with tracing(trace):
-            return _attempt(function, call, trace, fixed, request.dump), trace.largest_nest
+        return TracerState(
+            TraceScope(),
+            plan,
+            differentiating=self.request.differentiated,
+            amp=self.outer.amp,
+            options={group: dict(settings) for group, settings in self.outer.options.items()},
+            probes=[] if self.request.probing else None,
+            notes=dict.fromkeys([*self.request.notes, *self.not_loaded]),
+        )
 
-    def fall_back(plan: LoopPlan, error: BaseException) -> LoopPlan | None:
+    def _without_culprit(self, plan: LoopPlan, state: TracerState, error: BaseException) -> LoopPlan | None:
         """The next plan, if a nest or a loaded integer may be to blame."""
-        (trace,), reason = latest, _as_reason(error)
+        reason, nest = _as_reason(error), state.nest
         names = list(error.names) if isinstance(error, NeedsValues) else []
-        names += trace.nest.sources(names) if trace.nest else []
-        needed = {x.name for x in placeholders_in(call)}.intersection(names)
-        if needed - plan.loaded and not (one_way or fixed or not_loaded or request.differentiated):
+        names += nest.sources(names) if nest else []
+        needed = {x.name for x in placeholders_in(self.call)}.intersection(names)
+        may_load = not (self.cannot_rewind or self.fixed or self.not_loaded or self.request.differentiated)
+        if needed - plan.loaded and may_load:
             return LoopPlan(loaded=plan.loaded | needed)
-        if trace.nest and not (plan.loaded and trace.nest.loop.lookups):
-            plan.not_nested[trace.nest.site] = reason
+        if nest and not (plan.loaded and nest.loop.lookups):
+            plan.not_nested[nest.site] = reason
             return plan
         if plan.loaded:
-            not_loaded.append(
-                f"{', '.join(map(repr, sorted(plan.loaded)))} cannot be read at run time: {reason}"
-            )
+            tables = ", ".join(map(repr, sorted(plan.loaded)))
+            self.not_loaded.append(f"{tables} cannot be read at run time: {reason}")
             return LoopPlan()
-        return replace(plan, may_nest=False) if trace.loop and not isinstance(error, NeedsValues) else None
+        return replace(plan, may_nest=False) if state.loop and not isinstance(error, NeedsValues) else None
 
-    def with_plain_loops(sizes: Mapping[str, int], tables: Mapping[str, Array] = {}) -> Traced:
-        sizes = {**{name: x.high for name, x in dims.items()}, **sizes}
-        if (trips := bind(nest, sizes)) > MAX_RUNS:
+    def _compile_in(self, need: NeedsValues) -> LoopPlan:
+        if self.dims and self.request.optional_ranges:
+            self.start.restore()
+            why = "".join(f", as {note}" for note in self.not_loaded)
+            raise AscforgeError(f"the values of {need.names[0]!r} are compiled in{why}", need.where) from None
+        _check_can_fix(need, self.request.data, self.cannot_rewind)
+        self.fixed |= {name: np.array(self.request.data[name]) for name in need.names}
+        return LoopPlan()
+
+    def _with_plain_loops(
+        self, trips: int, sizes: Mapping[str, int], tables: Mapping[str, Array] = {}
+    ) -> Traced:
+        sizes = {**{name: x.high for name, x in self.dims.items()}, **sizes}
+        if (trips := bind(trips, sizes)) > MAX_RUNS:
             raise AscforgeError(f"its loops make {trips:,} trips, over the limit of {MAX_RUNS:,}")
-        now = snapshot()
-        start.restore()
+        call = with_shapes(self.call, lambda x: bind(x.type.shape, sizes))
+        now = self._snapshot()
+        self.start.restore()
         try:
-            with environment():
-                return attempt(
-                    LoopPlan("it is run as plain Python", MAX_RUNS),
-                    with_shapes(call, lambda x: bind(x.type.shape, sizes)),
-                    {**fixed, **tables},
-                )[0]
+            with self.outer.environment():
+                state = self._state(LoopPlan("it is run as plain Python", MAX_RUNS))
+                return _trace_once(self.function, call, state, {**self.fixed, **tables}, self.request.dump)
         except NeedsValues as need:
             raise AscforgeError(f"that run needs the values of {need.names[0]!r}", need.where) from None
         finally:
             now.restore()
-
-    start = snapshot()
-    one_way = start.hidden and f"the function uses a {start.hidden} from outside, which cannot be rewound"
-    plan, dims = LoopPlan(one_way), dims_of([x.type for x in placeholders_in(call)])
-    if dims and one_way and request.optional_ranges:
-        raise AscforgeError(one_way)
-    while True:
-        try:
-            with with_symbolic_extrema(function) if dims else nullcontext():
-                traced, nest = attempt(plan)
-            _check_sizes_show(traced.graph)
-            plain = with_plain_loops if nest or dims else None
-            return replace(traced, fixed=fixed, loaded=plan.loaded, with_plain_loops=plain)
-        except (NeedsValues, Exception) as error:
-            if other := fall_back(plan, error):
-                plan = other
-            elif not isinstance(error, NeedsValues):
-                if dims:  # the caller may try again with other sizes
-                    start.restore()
-                raise
-            elif dims and request.optional_ranges:
-                start.restore()
-                raise AscforgeError(
-                    f"the values of {error.names[0]!r} are compiled in", error.where
-                ) from None
-            else:
-                _check_can_fix(error, request.data, one_way)
-                fixed |= {name: np.array(request.data[name]) for name in error.names}
-                plan = LoopPlan()
-        except Retrace:
-            pass
-        start.restore()
 
 
 def _as_reason(error: BaseException) -> str:
@@ -209,9 +223,7 @@ def _as_reason(error: BaseException) -> str:
 
 
 def placeholders_in(call: inspect.BoundArguments) -> list[Placeholder]:
-    found: list[Any] = []
-    map_tree(lambda _, x: found.append(x), dict(call.arguments))
-    return [x for x in found if isinstance(x, Placeholder)]
+    return [x for x in leaves(dict(call.arguments)) if isinstance(x, Placeholder)]
 
 
 def with_shapes(
@@ -230,11 +242,13 @@ def _check_sizes_show(graph: Graph) -> None:
         raise FixedSizeNeeded(sum(hidden))
 
 
-def _check_can_fix(need: NeedsValues, data: Collection[str], one_way: str | None) -> None:
+def _check_can_fix(need: NeedsValues, data: Collection[str], cannot_rewind: str | None) -> None:
     lacking = [name for name in need.names if name not in data]
-    if lacking or one_way:
+    if lacking or cannot_rewind:
         way_out = (
-            f"give {lacking[0]!r} with --inputs or --weights" if lacking else f"{one_way}, so make it inside"
+            f"give {lacking[0]!r} with --inputs or --weights"
+            if lacking
+            else f"{cannot_rewind}, so make it inside"
         )
         names = ", ".join(map(repr, need.names))
         raise AscforgeError(
@@ -242,7 +256,7 @@ def _check_can_fix(need: NeedsValues, data: Collection[str], one_way: str | None
         )
 
 
-def _attempt(
+def _trace_once(
     function: Callable[..., Any],
     call: inspect.BoundArguments,
     trace: TracerState,
@@ -272,26 +286,27 @@ def _attempt(
         arguments[name] = tensor
         return tensor
 
-    with trace.builder.at(origin):
-        symbolic = inspect.BoundArguments(call.signature, map_tree(enter, dict(call.arguments)))
-    result = function(*symbolic.args, **symbolic.kwargs)
-    for error in trace.size_errors:  # a traceback starts at the frame that caught it
-        if error.__traceback__ and not is_library(error.__traceback__.tb_frame):
-            raise error
-    if trace.nest:
-        raise AscforgeError("it is left early")
-    if trace.plan and trace.plan.abandoned:
-        trace.plan.abandoned.unroll("it is left early")
-    with trace.builder.at(origin):
-        return finish(
-            origin.op,
-            arguments,
-            inputs,
-            result,
-            trace,
-            _may_go_unused(function, arguments),
-            variables(trace, dump),
-        )
+    with tracing(trace):
+        with trace.builder.at(origin):
+            symbolic = inspect.BoundArguments(call.signature, map_tree(enter, dict(call.arguments)))
+        result = function(*symbolic.args, **symbolic.kwargs)
+        for error in trace.size_errors:  # a traceback starts at the frame that caught it
+            if error.__traceback__ and not is_library(error.__traceback__.tb_frame):
+                raise error
+        if trace.nest:
+            raise AscforgeError("it is left early")
+        if trace.plan and trace.plan.abandoned:
+            trace.plan.abandoned.unroll("it is left early")
+        with trace.builder.at(origin):
+            return finish(
+                origin.op,
+                arguments,
+                inputs,
+                result,
+                trace,
+                _may_go_unused(function, arguments),
+                variables(trace, dump),
+            )
 
 
 def variables(trace: TracerState, names: Sequence[str]) -> dict[str, Tensor]:

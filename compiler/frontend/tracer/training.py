@@ -5,7 +5,7 @@ from functools import wraps
 from typing import Any
 
 from ascforge.compiler.frontend.tracer.access import read
-from ascforge.compiler.frontend.tracer.dtypes import as_dtype
+from ascforge.compiler.frontend.tracer.dtypes import as_dtype, leaves, map_tree
 from ascforge.compiler.frontend.tracer.fans import FanAxes
 from ascforge.compiler.frontend.tracer.initializers import Initializer, constant
 from ascforge.compiler.frontend.tracer.operation import TensorLike, apply, as_tensor, method, operation
@@ -13,7 +13,6 @@ from ascforge.compiler.frontend.tracer.parameters import Parameter
 from ascforge.compiler.frontend.tracer.scalar import as_ints
 from ascforge.compiler.frontend.tracer.state import current, user_call
 from ascforge.compiler.frontend.tracer.tensor import Tensor
-from ascforge.compiler.frontend.tracer.trees import leaves, map_tree
 from ascforge.compiler.passes.autodiff import backward
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.errors import AscforgeError

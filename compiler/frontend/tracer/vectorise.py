@@ -6,13 +6,13 @@ does. It allows any op within a block, but only whole blocks.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ascforge.compiler.frontend.arrange import align, positions
+from ascforge.compiler.frontend.arrange import align, positions, replaced
 from ascforge.compiler.frontend.compositions import flat_index
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder
@@ -25,10 +25,6 @@ _Varying = TypeVar("_Varying")
 
 class CannotVectoriseError(Exception):
     """Its message names the op."""
-
-
-def with_entry(items: Sequence[Any], axis: int, item: Any) -> tuple[Any, ...]:
-    return (*items[:axis], item, *items[axis + 1 :])
 
 
 class _Vectoriser(Generic[_Varying]):
@@ -84,7 +80,7 @@ class AxisVectoriser(_Vectoriser[Widened]):
             return None
         attrs = dict(node.attrs)
         if "shape" in attrs:
-            attrs["shape"] = with_entry(node.shape, place, value.shape[axis])
+            attrs["shape"] = replaced(node.shape, place, value.shape[axis])
         return Widened(value.op(node.op, *(Value(self.builder, x) for x in others), **attrs), place)
 
     def _aligned(self, node: Node) -> Widened | None:
@@ -111,7 +107,7 @@ class AxisVectoriser(_Vectoriser[Widened]):
             if operand is None:
                 return None
             operands.append(
-                operand.broadcast(with_entry(x.shape, axis, total)) if node.op == "concat" else operand
+                operand.broadcast(replaced(x.shape, axis, total)) if node.op == "concat" else operand
             )
         return Widened(self._replay(node, operands), axis)
 
@@ -165,7 +161,7 @@ def _widen_reshape(value: Value, axis: int, old: Shape, new: Shape) -> Widened |
     if not places:
         return None
     place = min(places, key=lambda place: new[place] != old[axis])
-    return Widened(value.reshape(with_entry(new, place, new[place] // old[axis] * value.shape[axis])), place)
+    return Widened(value.reshape(replaced(new, place, new[place] // old[axis] * value.shape[axis])), place)
 
 
 class BatchVectoriser(_Vectoriser[Value]):

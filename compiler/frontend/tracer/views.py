@@ -22,7 +22,14 @@ from ascforge.compiler.frontend.tracer.operation import (
     method,
     operation,
 )
-from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_float, as_ints, as_sizes, symbolic
+from ascforge.compiler.frontend.tracer.scalar import (
+    SymbolicScalar,
+    as_float,
+    as_ints,
+    as_sizes,
+    start_stop_step,
+    symbolic,
+)
 from ascforge.compiler.frontend.tracer.state import current, follows_pypto, user_call, user_location
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir.dtypes import DType, Shape, TensorType, format_shape
@@ -92,17 +99,13 @@ def ones(*size: Any, dtype: Any = None) -> Tensor:
 @operation
 def arange(*bounds: float) -> Tensor:
     """`arange(end)` or `arange(start, end[, step])`: f32 if a bound is a float, otherwise int32."""
-    if not 1 <= len(bounds) <= 3 or (len(bounds) == 3 and bounds[2] == 0):
-        raise AscforgeError(
-            f"{list(bounds)} is no range; give an end, or a start, an end and a step other than 0"
-        )
+    bounds = start_stop_step(bounds)
     dtype = DType.F32 if any(isinstance(bound, float | np.floating) for bound in bounds) else DType.I32
     if dtype is DType.I32 and not is_fixed(ends := as_sizes(bounds, "the bounds")):
-        first, stop, stride = (0, *ends, 1) if len(ends) == 1 else (*ends, 1)[:3]
+        first, stop, stride = ends
         with user_call("arange") as origin, (builder := current().builder).at(origin):
             return Tensor._of(whole_range(builder, first, stop, int(stride), dtype).node)
-    given = [as_float(bound, "a bound") for bound in bounds]
-    start, end, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
+    start, end, step = (as_float(bound, "a bound") for bound in bounds)
     check_size(TensorType(dtype, (max(math.ceil((end - start) / step), 0),)), "the range")
     return Tensor(np.arange(start, end, step), dtype)
 
