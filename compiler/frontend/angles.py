@@ -38,8 +38,9 @@ def acos(x: Value) -> Value:
 
 
 def atan2(rise: Value, run: Value) -> Value:
-    up, along = rise.op("abs"), run.op("abs")
+    """It does without `abs`, whose gradient at 0 would put a kink on each axis."""
+    up, along = with_sign(rise, rise), with_sign(run, run)
     # Two zeros or two infinities have no slope of their own.
     alike, flat = up.op("equal", along) & (up + up).op("equal", up), up.op("equal", 0)
-    first = angle(alike.select(flat.select(up, 1), up), alike.select(1, along))
+    first = angle(alike.select(flat.select(0, up.full(1)), up), alike.select(1, along))
     return with_sign(sign_bit(run).select(math.pi - first, first), rise)

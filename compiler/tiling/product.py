@@ -123,25 +123,29 @@ def _left_matrix(operand: Node) -> Matrix | None:
 
 
 def _right_matrix(operand: Node) -> Matrix | None:
-    return _matrix(resolve(operand), -2)
+    return _matrix(resolve(operand), -2) or _strips(operand, -2)
 
 
 def _right_bytes(operand: Node) -> Matrix | None:
     """Bytes are transposed in whole squares."""
-    matrix, whole = _matrix(resolve(operand), -1), operand.shape[-2] % block_elements(operand.dtype) == 0
-    return matrix if matrix and (matrix.k_contiguous or whole) else _strips(operand)
+    matrix = _matrix(resolve(operand), -1) or _strips(operand, -1)
+    axes = operand.shape[-2:] if isinstance(matrix, Fractals) else operand.shape[-2:-1]
+    whole = all(extent % block_elements(operand.dtype) == 0 for extent in axes)
+    return matrix if matrix and (matrix.k_contiguous or whole) else None
 
 
-def _strips(operand: Node) -> Fractals | None:
-    """[N, K] as a view of [K / C0, N, C0] or of [N / C0, K, C0]."""
+def _strips(operand: Node, k_axis: int) -> Fractals | None:
+    """A matrix as a view of [K / C0, N, C0] or of [N / C0, K, C0]."""
+    if operand.type.rank == 2 and operand.op == "transpose":
+        return _strips(operand.inputs[0], -3 - k_axis)
     if operand.op != "reshape" or operand.type.rank != 2 or (view := resolve(operand.inputs[0])) is None:
         return None
-    (columns, terms), side = operand.shape, block_elements(operand.dtype)
+    (rows, columns), side = operand.shape, block_elements(operand.dtype)
     forms: dict[tuple[Shape, Shape], tuple[int, bool]] = {
-        ((columns, terms // side, side), (side, columns * side, 1)): (columns * side, True),
-        ((columns // side, side, terms), (terms * side, 1, side)): (terms * side, False),
+        ((rows, columns // side, side), (side, rows * side, 1)): (rows * side, k_axis == -1),
+        ((rows // side, side, columns), (columns * side, 1, side)): (columns * side, k_axis == -2),
     }
-    found = forms.get((view.shape, view.strides))
+    found = forms.get((view.shape, view.strides)) if operand.dtype.size < 4 else None
     return Fractals(view.base, view.offset, *found) if found else None
 
 

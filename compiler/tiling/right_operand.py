@@ -21,7 +21,7 @@ from ascforge.ir.kernel import Let
 from ascforge.ir.ops import view_chain
 from ascforge.ir.sizes import is_fixed, typical
 from ascforge.ir.target import Target
-from ascforge.ir.tile.dot import Dot, Matrix
+from ascforge.ir.tile.dot import Dot, Fractals, Matrix
 from ascforge.ir.tile.map import Tile
 from ascforge.ir.tile.nest import Nest
 from ascforge.ir.tile.program import Grid, Read, Statement, TileProgram
@@ -161,6 +161,7 @@ class Widening(_AroundChain):
             dense = b.pitch % terms == 0 and all(x % terms == 0 and x < b.pitch for x in strides)
         else:
             dense = b.pitch == columns and not any(strides)
+        dense = dense and not isinstance(b, Fractals)
         if not (is_fixed(matrix) and dense and b.offset == 0 and b.base.type.size % matrix == 0):
             raise PlanError(
                 "the product reads its operand through a view, and not as the vector work stores it"

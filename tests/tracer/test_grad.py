@@ -136,3 +136,9 @@ def test_training_follows_pytorch_for_50_steps():
     ours = list(example["train"](50))
     np.testing.assert_allclose(ours, losses, rtol=1e-3)
     assert ours[-1] < ours[0] / 2
+
+
+def test_atan2_has_no_kink_on_the_axes():
+    y, x = f32(0, 0, 2, -2, 0), f32(4, -4, 0, 0, 0)
+    dy, dx = af.grad(lambda y, x: af.sum(af.atan2(y, x)), argnums=(0, 1))(y, x)
+    np.testing.assert_allclose([dy, dx], [[0.25, -0.25, 0, 0, 0], [0, 0, -0.5, 0.5, 0]], atol=1e-6)

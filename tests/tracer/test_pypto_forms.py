@@ -66,7 +66,9 @@ def test_a_bias_belongs_to_the_product_and_weights_may_be_nz():
 
     a = X.reshape(2, 4, 32)
     np.testing.assert_allclose(layer(X, a), a @ a.swapaxes(1, 2) + X[0, :4], atol=1e-5)
-    assert layer.notes == ["w is declared as NZ, but the kernels take it row-major"]
+    assert layer.notes == [
+        "the kernels take 'w' row-major, as it is given; for NZ memory, give it as [2,4,1,16,8]"
+    ]
 
 
 def test_an_open_slice_only_says_where_a_block_starts():
@@ -200,3 +202,65 @@ def test_run_dumps_the_values_of_an_onnx_model():
     with np.load("out.npz") as out:
         assert out.files == ["y", "negated"] and (out["negated"] == -X).all()
     assert "the nearest are 'negated'" in refused(*run, "negate")
+
+
+def in_fractals(matrix):
+    width = 32 // matrix.itemsize
+    padded = np.pad(matrix, [(0, -matrix.shape[0] % 16), (0, -matrix.shape[1] % width)])
+    return padded.reshape(-1, 16, padded.shape[1] // width, width).transpose(2, 0, 1, 3).copy()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "b_trans", "kernels"),
+    [
+        ("f2", (64, 48), False, 1),
+        ("f2", (48, 64), True, 1),
+        ("i1", (64, 96), False, 1),
+        ("f2", (40, 20), False, 2),
+        ("i1", (48, 64), False, 2),
+    ],
+)
+def test_an_nz_matrix_may_be_given_as_it_lies_in_memory(dtype, shape, b_trans, kernels):
+    @af.jit
+    def layer(x, w: af.Tensor(shape, dtype=np.dtype(dtype), format=af.TileOpFormat.TILEOP_NZ)):
+        return af.matmul(x, w, b_trans=b_trans)
+
+    rng = np.random.default_rng(0)
+    x, w = (rng.integers(-3, 4, each).astype(dtype) for each in [(5, shape[b_trans]), shape])
+    np.testing.assert_array_equal(
+        layer(x, in_fractals(w)), x.astype(int) @ (w.T if b_trans else w).astype(int)
+    )
+    assert len(layer.compile(x, in_fractals(w)).kernels) <= kernels and not layer.notes
+
+
+def test_probes_in_a_loop_that_carries_a_value(capsys):
+    source = """
+        @pypto.jit(verify_options={"enable_pass_verify": True})
+        def total(x: pypto.Tensor([-1, 32]), n):
+            kept = pypto.zeros(1, 32)
+            for i in pypto.loop(n[0]):
+                kept = kept + x[i : i + 1]
+                pypto.pass_verify_print(i, " of ", x.shape[0], " ", kept[0, :1])
+            pypto.pass_verify_save(kept, n[0])
+            return kept
+    """
+    result, notes = called(source, np.ones((8, 32), np.float32), np.int32([2]))
+    assert capsys.readouterr().out == "0 of 8 f32[1]\n[1.]\n1 of 8 f32[1]\n[2.]\n"
+    assert next(Path("output").glob("*/tensor/2.data")).read_bytes() == result.tobytes()
+    assert not any("ignored" in note for note in notes)
+
+
+def test_names_from_the_examples_of_its_manual():
+    source = """
+        @pypto.jit
+        def padded(x: pypto.Tensor([8, 32]), y):
+            pypto.set_pass_default_config(pypto.PassConfigKey.KEY_DUMP_GRAPH, True)
+            block = pypto.view(x, [8, 32], [0, 0], valid_shape=[8, 30])
+            y.move(other=pypto.fillpad(block, "constant", "-inf"))
+            y.assemble(input=x[:, :1], offsets=[0, 31])
+    """
+    called(source, X, y := X.copy())
+    np.testing.assert_array_equal(y, np.c_[X[:, :30], np.full(8, -np.inf), X[:, 0]])
+    with pytest.raises(af.error.FeError, match="declared as"):
+        called(source, X[:2], y)
+    assert af.ConvReLuType.RELU is af.ReLuType.RELU

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from ascforge.compiler.frontend.loops import LoopBuilder
 from ascforge.compiler.frontend.tracer.body import AxisSlice, BlockWrite, Box, RolledBody
-from ascforge.compiler.frontend.tracer.dtypes import TileOpFormat
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
 from ascforge.compiler.frontend.tracer.state import current
 from ascforge.compiler.frontend.tracer.storage import region_at
@@ -30,8 +29,6 @@ def loops_around(tensor: Tensor) -> list[RolledBody]:
     """The running loops that began after the tensor was made, innermost first."""
     if tensor._scope:
         tensor._scope.check_open()
-    if tensor.format is TileOpFormat.TILEOP_NZ:
-        current().note(f"{tensor.name or 'a tensor'} is declared as NZ, but the kernels take it row-major")
     loops = current().iterations
     start = tensor._scope.depth + 1 if isinstance(tensor._scope, RolledBody) else 0
     return [loop for loop in reversed(loops[start:]) if isinstance(loop, RolledBody)]

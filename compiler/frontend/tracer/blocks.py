@@ -109,8 +109,9 @@ def assemble(*args: Any, parallel: bool = False) -> None:
         put(dst, _offsets(offsets, dst), as_tensor(src, dst.dtype))
 
 
-def _assemble_method(dst: Tensor, src: TensorLike, offsets: Sequence[Any]) -> None:
-    assemble(src, offsets, dst)
+def _assemble_method(dst: Tensor, src: Any = None, offsets: Any = None, *, input: Any = None) -> None:
+    """PyPTO calls the source `input`."""
+    assemble(input if src is None else src, offsets, dst)
 
 
 @method

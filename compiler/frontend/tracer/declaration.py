@@ -1,17 +1,20 @@
 """What an annotation such as `Tensor([DYNAMIC, 256], DT_FP32)` says about a tensor."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import EllipsisType
 from typing import Any
 
 import numpy as np
 
-from ascforge.compiler.frontend.tracer.dtypes import STATIC, Axis, TileOpFormat
+from ascforge.compiler.frontend.tracer.dtypes import DYNAMIC, STATIC, Axis, TileOpFormat
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_size
-from ascforge.ir.dtypes import DType, Shape, TensorType
+from ascforge.compiler.frontend.tracer.state import current, follows_pypto
+from ascforge.ir.dtypes import DType, Shape, TensorType, format_shape
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
 from ascforge.ir.sizes import Size, dim, is_fixed, lower, upper
+from ascforge.ir.value import Value
 
 
 def is_shape(items: Any) -> bool:
@@ -39,6 +42,8 @@ class Declaration:
         if any(item is ... for item in items):
             raise AscforgeError("`...` stands for the remaining axes; put it last")
         axes = tuple(item if isinstance(item, Axis) else as_size(item, "an axis") for item in items)
+        if -1 in axes and follows_pypto():
+            axes = tuple(DYNAMIC if axis == -1 else axis for axis in axes)
         if any(isinstance(axis, int) and axis < 0 for axis in axes):
             raise AscforgeError(
                 f"{list(axes)} is read as a shape, in which no axis can be negative; "
@@ -52,14 +57,29 @@ class Declaration:
         fixed = tuple(axis for axis in self.axes if not isinstance(axis, Axis))
         return fixed if len(fixed) == len(self.axes) and not self.open else None
 
-    def with_format(self, format: TileOpFormat) -> "Declaration":
-        return replace(self, format=format)
-
     def axis(self, number: int) -> int | Axis:
         return self.axes[number] if number < len(self.axes) else STATIC
 
+    @property
+    def is_nz_matrix(self) -> bool:
+        """Only a declared rank can tell fractals from further axes."""
+        return self.format is TileOpFormat.TILEOP_NZ and not self.open and len(self.axes) >= 2
+
+    def logical(self, type: TensorType) -> TensorType:
+        """An NZ matrix may be given as it lies in memory: [columns / C0, rows / 16, 16, C0], padded."""
+        fractal = (FRACTAL_ROWS, block_elements(type.dtype))
+        if not (self.is_nz_matrix and type.rank == len(self.axes) + 2 and type.shape[-2:] == fractal):
+            return type
+        *batch, strips, row_groups = type.shape[:-2]
+        matrix = (
+            axis if isinstance(axis, int) and -(-axis // side) == count else count * side
+            for axis, count, side in zip(self.axes[-2:], (row_groups, strips), fractal, strict=True)
+        )
+        return TensorType(type.dtype, (*batch, *matrix))
+
     def check(self, name: str, type: TensorType, dims: dict[str, int]) -> None:
         """`dims` collects the lengths of named axes, which must agree between tensors."""
+        type = self.logical(type)
         fits = type.rank >= len(self.axes) if self.open else type.rank == len(self.axes)
         pairs = list(zip(self.axes, type.shape, strict=False))
         fits = fits and all(isinstance(axis, Axis) or axis == extent for axis, extent in pairs)
@@ -74,6 +94,25 @@ class Declaration:
 
     def __str__(self) -> str:
         return f"{self.dtype or ''}[{','.join([*map(str, self.axes), *['...'] * self.open])}]"
+
+
+def by_rows(argument: Value, name: str, declaration: Declaration) -> Value:
+    """The argument, or a view of it by row and column if it is given in fractals."""
+    shape = declaration.logical(argument.type).shape
+    if shape != argument.shape:
+        *batch, strips, row_groups, height, width = argument.shape
+        rows, columns = len(batch), len(batch) + 1
+        padded = argument.reshape((*batch, strips, row_groups * height, width)).move_axis(rows, columns)
+        padded = padded.reshape((*batch, row_groups * height, strips * width))
+        return padded.slice(rows, 0, shape[rows]).slice(columns, 0, shape[columns])
+    if declaration.format is TileOpFormat.TILEOP_NZ:
+        way_out = "declare its axes"
+        if declaration.is_nz_matrix:
+            width = block_elements(argument.dtype)
+            counts = (-(-shape[-1] // width), -(-shape[-2] // FRACTAL_ROWS))
+            way_out = f"give it as {format_shape((*shape[:-2], *counts, FRACTAL_ROWS, width))}"
+        current().note(f"the kernels take {name!r} row-major, as it is given; for NZ memory, {way_out}")
+    return argument
 
 
 def bind_free_axes(
@@ -92,7 +131,9 @@ def bind_free_axes(
     types: dict[str, TensorType] = {}
     for name in sorted(declared, key=lambda name: name not in shapes):
         declaration = declared[name]
-        lenders = [(declared[other], types[other]) for other in types if other in shapes]
+        lenders = [
+            (declared[other], declared[other].logical(types[other])) for other in types if other in shapes
+        ]
         if name in shapes:
             named_axes = (
                 lengths.get(getattr(declaration.axis(i), "name", "")) for i in range(len(shapes[name]))

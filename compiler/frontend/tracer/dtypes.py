@@ -84,6 +84,7 @@ OTHER_ENUMS = {
         "LogBaseType": "LOG_E LOG_2 LOG_10",
         "OpType": "EQ NE LT LE GT GE",
         "OutType": "BOOL BIT",
+        "PassConfigKey": "KEY_DUMP_GRAPH",
         "ReduceMode": "ATOMIC_ADD",
         "ScatterMode": "NONE ADD MULTIPLY",
         "TransMode": "CAST_NONE CAST_RINT CAST_ROUND",

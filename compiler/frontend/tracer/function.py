@@ -65,7 +65,9 @@ class CallArguments:
 
     def _take(self, name: str, value: Any, declaration: Declaration) -> Placeholder:
         if isinstance(value, Tensor):
-            declaration = declaration if declaration.format.value else declaration.with_format(value.format)
+            declaration = (
+                declaration if declaration.format.value else replace(declaration, format=value.format)
+            )
             array = value.numpy() if value._has_value else np.zeros(value._shape, value.dtype.numpy)
         else:
             array = as_array(value)
@@ -88,7 +90,7 @@ class CallArguments:
             (x.name, number): axis.name or by_length.setdefault(length, f"{x.name}_{number}")
             for x in placeholders_in(self.bound)
             for number, (axis, length) in enumerate(zip(x.declaration.axes, x.type.shape, strict=False))
-            if isinstance(axis, Axis) and axis.dynamic
+            if isinstance(axis, Axis) and axis.dynamic and x.declaration.logical(x.type) == x.type
         }
 
     @property

@@ -126,7 +126,11 @@ def _why_not_rolled(plan: LoopPlan, site: Hashable) -> str | None:
         plan.unroll_all or plan.unrolled.get(site),
         plan.not_nested.get(plan.outermost.get(site)),
     )
-    return f"{reason}; it cannot be one kernel because {further}" if reason and further else reason
+    return (
+        f"{reason}; it cannot be one kernel because {further}"
+        if reason and further not in (None, reason)
+        else reason
+    )
 
 
 def _plain(span: FreeRange) -> _Indices:

@@ -76,7 +76,7 @@ def _as_script(module: ModuleType, path: Path) -> Iterator[None]:
     aliases = {
         _MODULE: module,
         "pypto": root,
-        **{f"pypto.{name}": getattr(root, name) for name in ("frontend", "experimental", "runtime")},
+        **{f"pypto.{name}": getattr(root, name) for name in ("error", "experimental", "frontend", "runtime")},
         "pypto.symbolic_scalar": Namespace(
             "symbolic_scalar", SymbolicScalar=root.SymbolicScalar, SymInt=root.SymInt
         ),

@@ -13,11 +13,12 @@ from ascforge.compiler.frontend.tracer import (
     reductions,
     scatters,
 )
-from ascforge.compiler.frontend.tracer.dtypes import OTHER_ENUMS, CachePolicy, as_dtype
+from ascforge.compiler.frontend.tracer.dtypes import OTHER_ENUMS, CachePolicy, ReLuType, as_dtype
 from ascforge.compiler.frontend.tracer.elementwise import from_registry
 from ascforge.compiler.frontend.tracer.options import ACCESSORS
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar
 from ascforge.compiler.frontend.tracer.tensor import METHODS, UnsupportedError
+from ascforge.ir.errors import AscforgeError
 
 # Programs keep tables of every dtype, so these are refused only when a tensor is given one.
 _OTHER_DTYPES = (
@@ -25,7 +26,20 @@ _OTHER_DTYPES = (
     *("DT_FP8", "DT_FP8E4M3", "DT_FP8E5M2", "DT_FP8E8M0"),
     *("DT_FP4_E2M1", "DT_FP4_E2M1X2", "DT_FP4_E1M2", "DT_FP4_E1M2X2"),
 )
-METHODS.update(index_add_ub=scatters.index_add, index_add__ub=scatters.index_add_)
+_ERRORS = ("PyptoError", "PyptoGeneralError", "FeError", "ParserError", "PyptoRtError")
+
+
+class Namespace:
+    """A part of PyPTO, such as `pypto.frontend`."""
+
+    def __init__(self, name: str, /, **members: Any) -> None:
+        self.__name__ = name
+        vars(self).update(members)
+
+    def __getattr__(self, name: str) -> Any:
+        raise UnsupportedError(f"{self.__name__}.{name}", vars(self))
+
+
 _SERVED: dict[str, object] = {
     **from_registry(),
     **{
@@ -36,10 +50,12 @@ _SERVED: dict[str, object] = {
     **ACCESSORS,
     **OTHER_ENUMS,
     "CachePolicy": CachePolicy,
+    "ConvReLuType": ReLuType,
     "SymInt": int | SymbolicScalar,
     "argsort": reductions.argsort,
     "atomic_add": scatters.atomic_add,
     "bytes_of": lambda dtype: as_dtype(dtype).size,
+    "error": Namespace("error", **dict.fromkeys(_ERRORS, AscforgeError)),
     "normal": philox.normal,
     "pass_verify_print": probes.pass_verify_print,
     "pass_verify_save": probes.pass_verify_save,
@@ -64,14 +80,3 @@ def lookup(name: str, exported: Iterable[str]) -> Any:
     if name in _OTHER_DTYPES:
         return name
     raise UnsupportedError(name, [*exported, *_SERVED])
-
-
-class Namespace:
-    """A part of PyPTO, such as `pypto.frontend`."""
-
-    def __init__(self, name: str, /, **members: Any) -> None:
-        self.__name__ = name
-        vars(self).update(members)
-
-    def __getattr__(self, name: str) -> Any:
-        raise UnsupportedError(f"{self.__name__}.{name}", vars(self))

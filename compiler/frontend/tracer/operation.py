@@ -26,9 +26,9 @@ _R = TypeVar("_R")
 
 TensorLike: TypeAlias = Tensor | Array | Element | SymbolicScalar | float
 
-# PyPTO's releases and pages differ in what they call the first parameter.
+# PyPTO's releases and pages differ in what they call the first two parameters.
 _FIRST_NAMES = ("input", "input_tensor", "input_conv", "input1", "first", "self", "a", "x")
-_SECOND_NAMES = ("input2", "second", "padding", "perm")
+_SECOND_NAMES = ("input2", "second", "other", "padding", "perm")
 
 
 def _public_name(function: Callable[..., Any]) -> str:

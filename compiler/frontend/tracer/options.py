@@ -12,14 +12,16 @@ from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
 
+_HONOURED = "enable_pass_verify"
+
 
 def ignored_notes(call: str, options: Mapping[str, Any]) -> list[str]:
     """One note for each option that is set. A group such as `pass_options` is listed by its keys."""
     names: list[str] = []
     for name, value in options.items():
         if isinstance(value, Mapping) and name.endswith("_options"):
-            names += [f"{name}.{key}" for key in value]
-        elif value is not None and value is not False:
+            names += [f"{name}.{key}" for key in value if key != _HONOURED]
+        elif value is not None and value is not False and name != _HONOURED:
             names.append(name)
     return [f"{call}: the option {name} is ignored" for name in names]
 
@@ -129,7 +131,7 @@ def options(
     conv_tile_shapes: Any = None,
     matrix_size: Any = None,
 ) -> Iterator[None]:
-    """A `with` block or a decorator. Only `vec_tile_shapes` has an effect."""
+    """A `with` block or a decorator. Only `vec_tile_shapes` and `enable_pass_verify` have an effect."""
     ignore(
         "options",
         codegen_options=codegen_options,
@@ -144,13 +146,14 @@ def options(
         matrix_size=matrix_size,
     )
     trace = current()
-    outer = trace.vec_tile
+    outer_tile, outer_verify = trace.vec_tile, _options_of("verify_options")
+    trace.options["verify_options"] = {**outer_verify, **(verify_options or {})}
     if vec_tile_shapes is not None:
         set_vec_tile_shapes(vec_tile_shapes)
     try:
         yield
     finally:
-        trace.vec_tile = outer
+        trace.vec_tile, trace.options["verify_options"] = outer_tile, outer_verify
 
 
 @contextmanager

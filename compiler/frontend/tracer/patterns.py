@@ -13,7 +13,6 @@ from ascforge.compiler.frontend.tracer.operation import (
     as_axis,
     as_tensor,
     as_tensors,
-    constant,
     method,
 )
 from ascforge.compiler.frontend.tracer.scalar import as_int
@@ -81,17 +80,17 @@ def one_hot(input: TensorLike, num_classes: int) -> Tensor:
 
 
 @method
-def fillpad(input: TensorLike, mode: str = "constant", value: float = 0) -> Tensor:
+def fillpad(input: TensorLike, mode: str = "constant", value: float | str = 0) -> Tensor:
     """Makes a whole block of a tail, with `value` where it was not valid."""
     tensor = as_tensor(input)
-    constant(value, tensor.dtype)
+    number: Any = float(value) if value in ("inf", "-inf") else value  # as PyPTO's example spells them
     if isinstance(tensor._scope, RolledBody):
         tensor._scope.forbid_tail("it fills the padding of a block")
     valid = tensor._contents.type.shape
     widths = [
         n for whole, own in zip(tensor._shape[::-1], valid[::-1], strict=True) for n in (0, whole - own)
     ]
-    result = pad(tensor, widths, mode, value)
+    result = pad(tensor, widths, mode, number)
     result._shape = tensor._shape
     return result
 

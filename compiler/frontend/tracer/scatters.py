@@ -18,7 +18,7 @@ from ascforge.compiler.frontend.tracer.operation import (
     operation,
 )
 from ascforge.compiler.frontend.tracer.scalar import as_int
-from ascforge.compiler.frontend.tracer.tensor import Tensor
+from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.elementwise import broadcast_shape
@@ -83,6 +83,9 @@ def index_add(
 def index_add_(input: Tensor, dim: int, index: TensorLike, source: TensorLike, *, alpha: float = 1) -> Tensor:
     move(input, index_add(input, dim, index, source, alpha=alpha))
     return input
+
+
+METHODS.update(index_add_ub=index_add, index_add__ub=index_add_)
 
 
 @method

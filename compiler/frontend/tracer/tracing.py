@@ -15,7 +15,7 @@ import numpy as np
 
 from ascforge.compiler.frontend.tracer.access import read
 from ascforge.compiler.frontend.tracer.carrying import Stale
-from ascforge.compiler.frontend.tracer.declaration import Declaration
+from ascforge.compiler.frontend.tracer.declaration import Declaration, by_rows
 from ascforge.compiler.frontend.tracer.dtypes import leaves, map_tree
 from ascforge.compiler.frontend.tracer.iteration import MAX_RUNS, LoopPlan, NeedsValues, Retrace
 from ascforge.compiler.frontend.tracer.nodes import extract
@@ -280,7 +280,7 @@ def _trace_once(
             )
         else:
             inputs[name] = trace.builder.input(name, given.type).node
-            tensor = Tensor._of(inputs[name])
+            tensor = Tensor._of(by_rows(Value(trace.builder, inputs[name]), name, given.declaration).node)
             tensor._is_loaded = trace.plan is not None and name in trace.plan.loaded
         tensor.name, tensor._declaration, tensor._is_argument = name, given.declaration, True
         arguments[name] = tensor
@@ -354,6 +354,8 @@ def finish(
 ) -> Traced:
     """An `optional` argument may go unused, so long as another is written."""
     written = tuple(label for label, tensor in arguments.items() if tensor._was_written)
+    for label in (x for x in written if x in inputs and arguments[x].dim != inputs[x].type.rank):
+        raise AscforgeError(f"{label!r} is given in NZ fractals, which cannot be written; give it by rows")
     unused = [label for label, tensor in arguments.items() if not (tensor._was_written or tensor._was_read)]
     outputs = {label: read(trace.builder, arguments[label]).node for label in written}
 
