@@ -12,8 +12,9 @@ demo: $(VENV)/.package
 	$(BIN)/ascforge diff $(EXAMPLE)
 
 # Each worker has a core to itself, so more BLAS threads would only fight over it.
+# With worksteal a worker takes neighbouring tests, so that few fixtures are built twice.
 test: $(VENV)/.extra-test
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto $(ARGS)
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 # mypy knows a package by its folder's name, so the sources are linked under one named ascforge.
 lint: $(VENV)/.extra-lint

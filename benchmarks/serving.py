@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 import ascforge as af
-from ascforge.codegen.build import BuildContents
+from ascforge.codegen.contents import BuildContents
 from ascforge.codegen.manifest import describe_kernels
 from ascforge.ir.timing.constants import chip_of
 

@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
+from ascforge.codegen.contents import PackedWeights
 from ascforge.codegen.manifest import MANIFEST, WEIGHTS, Content, digest, file_digest
 from ascforge.codegen.staging import is_inside, replace_files, roll_back
-from ascforge.codegen.weights import PackedWeights
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.files import explained
 

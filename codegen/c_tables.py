@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from ascforge.codegen.build import BuildContents
+from ascforge.codegen.contents import BuildContents
 from ascforge.codegen.cpp_text import wrap
 from ascforge.codegen.formulas import formula
 from ascforge.ir.dtypes import DType, Shape

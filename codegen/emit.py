@@ -34,7 +34,7 @@ def emit_kernel(kernel: Kernel, program: LoweredProgram) -> str:
     functions = [function for printer in printers for function in printer.functions.values()]
     traits = sorted({trait for function in functions for trait in function.traits})
     return render(
-        "kernel/mix.cpp.j2" if mix else "kernel/single.cpp.j2",
+        "kernel.cpp.j2",
         header=_header(kernel, program),
         helpers=sorted({helper for printer in printers for helper in printer.speller.helpers}) + traits,
         functions=[function.definition() for function in functions],

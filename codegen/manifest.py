@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ascforge.codegen.build import BuildContents
+from ascforge.codegen.contents import BuildContents, PackedWeights
 from ascforge.codegen.emit import emit_sources
 from ascforge.codegen.formulas import formula
-from ascforge.codegen.weights import PackedWeights
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.kernel_identity import work_digest

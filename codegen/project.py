@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ascforge.codegen.build import BuildContents
 from ascforge.codegen.c_tables import describe_tables, listed_tensors
+from ascforge.codegen.contents import BuildContents
 from ascforge.codegen.cpp_text import wrap
 from ascforge.codegen.formulas import formula_in_parts
 from ascforge.codegen.templating import render

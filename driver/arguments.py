@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 import click
 
 from ascforge.codegen.outcome import Status, printable
-from ascforge.driver.compile import rare_collections
 from ascforge.driver.options import Options
+from ascforge.driver.program import rare_collections
 from ascforge.ir.errors import AscforgeError, KernelError
 
 Command = Callable[..., Any]

@@ -1,6 +1,6 @@
 """Gathers the files of a build folder from the emitter and the host runtime."""
 
-from ascforge.codegen.build import BuildContents
+from ascforge.codegen.contents import BuildContents
 from ascforge.codegen.emit import emit_sources
 from ascforge.codegen.manifest import MANIFEST, WEIGHTS, Content, format_manifest
 from ascforge.codegen.project import project_files

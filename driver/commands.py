@@ -13,12 +13,11 @@ from ascforge.codegen.outcome import Status, counted, printable
 from ascforge.codegen.project import check_name
 from ascforge.driver.arguments import pairs, say
 from ascforge.driver.build import build_files, describe_build
-from ascforge.driver.files_read import files_read
 from ascforge.driver.load import load_model
 from ascforge.driver.options import Options
-from ascforge.driver.output_paths import check_outputs
 from ascforge.driver.program import lower_model
 from ascforge.driver.saved_build import other_options
+from ascforge.driver.user_files import check_result_paths, files_read
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.files import write_whole
@@ -107,10 +106,10 @@ def inspect_command(
 def run_command(model: str, output: Path, as_json: bool, **arguments: Any) -> None:
     from ascforge.driver.run import run_model
 
-    check_outputs([output], [model, arguments["inputs"], arguments["options"].weights], arrays=True)
+    check_result_paths([output], [model, arguments["inputs"], arguments["options"].weights], arrays=True)
     with terminal.progress_bar() as progress, files_read() as sources:
         outputs, notes = run_model(model, progress=progress, **arguments)
-    check_outputs([output], sources, arrays=True)
+    check_result_paths([output], sources, arrays=True)
     write_arrays(output, outputs)
     for note in notes:
         say("note", note)
@@ -132,7 +131,7 @@ def diff_command(
 
     found, outcomes = find_jobs(models, DiffJob(None, **arguments)), []
     sources = [path for job in found for path in (job.model, job.inputs, job.expected, job.options.weights)]
-    check_outputs([junit, html], sources)
+    check_result_paths([junit, html], sources)
     with terminal.progress_bar() as progress, files_read() as opened:
         for outcome in run_jobs(found, jobs, progress):
             outcomes.append(outcome)
@@ -142,7 +141,7 @@ def diff_command(
                 elif not as_json:
                     terminal.show_outcome(outcome)
     status = max(outcome.status for outcome in outcomes)
-    check_outputs([junit, html], opened)
+    check_result_paths([junit, html], opened)
     if junit:
         write_whole(junit, format_junit(outcomes))
     if html:

@@ -1,18 +1,14 @@
 """`ascforge.compile`, which joins the front ends to the compiler."""
 
-import gc
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ascforge.driver.files_read import files_read
 from ascforge.driver.load import load_model
 from ascforge.driver.options import UNSET, Extent, Options
-from ascforge.driver.program import Program, lower_model
+from ascforge.driver.program import Program, lower_model, rare_collections
+from ascforge.driver.user_files import files_read
 from ascforge.ir.dtypes import DType
-
-_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 def compile(
@@ -63,14 +59,3 @@ def compile(
             loaded = load_model(model, options, example_inputs=example_inputs)
         variants = lower_model(loaded).variants
     return Program(variants, loaded.options, loaded.second_opinion, loaded.state, sources)
-
-
-@contextmanager
-def rare_collections() -> Iterator[None]:
-    """Most of what a compilation makes lives to its end, and walking that takes a fifth of its time."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)

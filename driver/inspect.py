@@ -8,12 +8,11 @@ from ascforge.codegen.emit import emit_kernel
 from ascforge.codegen.profile import compare_profile, read_profile
 from ascforge.codegen.report import format_report, format_trace
 from ascforge.codegen.summary import find_kernel, summarise, summarise_variants
-from ascforge.driver.files_read import files_read
 from ascforge.driver.load import load_model
 from ascforge.driver.options import Options
-from ascforge.driver.output_paths import check_outputs
 from ascforge.driver.program import lower_model
 from ascforge.driver.sizes import chosen_sizes
+from ascforge.driver.user_files import check_result_paths, files_read
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.files import write_whole
 from ascforge.ir.graph_text import format_graph
@@ -31,11 +30,11 @@ def inspect_model(
     at: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
     """The summary of the whole program, or of one kernel with its source `text`. The files cover it all."""
-    check_outputs([html, trace], [model, options.weights, profile])
+    check_result_paths([html, trace], [model, options.weights, profile])
     tasks = read_profile(profile) if profile else None
     with files_read() as sources:
         loaded = load_model(model, options)
-    check_outputs([html, trace], sources)
+    check_result_paths([html, trace], sources)
     sizes = chosen_sizes(loaded.graph, at or {})
     variants = lower_model(loaded).variants
     program = variants.at(sizes)

@@ -27,7 +27,6 @@ from ascforge.compiler.frontend.tracer.tracing import (
 )
 from ascforge.compiler.frontend.tracer.training import with_gradient
 from ascforge.compiler.passes.bind import bind_inputs
-from ascforge.driver.files_read import files_read
 from ascforge.driver.growing import GrowingRanges
 from ascforge.driver.inputs import read_weights
 from ascforge.driver.options import Options
@@ -35,6 +34,7 @@ from ascforge.driver.plain_loops import second_opinion
 from ascforge.driver.probes import show_probes
 from ascforge.driver.program import Program, compile_traced, lower
 from ascforge.driver.state import State
+from ascforge.driver.user_files import files_read
 from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError

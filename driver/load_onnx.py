@@ -14,9 +14,9 @@ from ascforge.compiler.frontend.onnx import (
     load_model,
 )
 from ascforge.compiler.frontend.onnx.loading import Source
-from ascforge.driver.files_read import note_read
 from ascforge.driver.model import Hints, Model, with_backward
 from ascforge.driver.options import Options
+from ascforge.driver.user_files import note_read
 from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import AscforgeError

@@ -1,8 +1,10 @@
 """Compiles a graph into a `Program`, the compiled model that the Python API hands out."""
 
+import gc
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,6 +28,8 @@ from ascforge.runtime.reference import run_graph
 if TYPE_CHECKING:
     from ascforge.codegen.manifest import KernelInfo
     from ascforge.compiler.pipeline import Compilation
+
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
 
 
 class Program:
@@ -136,6 +140,18 @@ def compile_traced(
     return Program(lower(graph, options).variants, options)
 
 
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Most of what a compilation makes lives to its end, and walking that takes a fifth of its time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@rare_collections()
 def lower(graph: Graph, options: Options, state: Mapping[str, str] | None = None) -> "Compilation":
     """`state` names, for an output, the input in whose memory it lives."""
     from ascforge.compiler.pipeline import compile_graph

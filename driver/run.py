@@ -7,6 +7,7 @@ from pathlib import Path
 from ascforge.codegen.summary import summarise
 from ascforge.driver.backends import Progress, check_memory, choose_backend, launch_all, silent
 from ascforge.driver.build import describe_build
+from ascforge.driver.format_1 import without_state
 from ascforge.driver.inputs import fit_inputs
 from ascforge.driver.load import load_model
 from ascforge.driver.model import Declared, Hints, Model
@@ -17,11 +18,10 @@ from ascforge.driver.saved_build import AGAIN, SavedBuild, read_build
 from ascforge.driver.saved_program import SavedProgram, saved_program
 from ascforge.driver.sizes import Sizes, sizes_to_try
 from ascforge.driver.state import named_without
-from ascforge.driver.stateless import without_state
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError, VerifyError
 from ascforge.ir.lengths import trimmed
-from ascforge.ir.program import LoweredProgram, Variants
+from ascforge.ir.program import LoweredProgram, Role, Variants
 from ascforge.runtime.array_files import Arrays, read_arrays
 from ascforge.runtime.launch import Launch, collect_outputs
 from ascforge.runtime.reference import run_graph
@@ -33,7 +33,7 @@ class Runner:
     program: LoweredProgram | None
     """None on the reference backend, which needs no kernels."""
     backend: str
-    build: Path | None = None
+    saved: SavedBuild | None = None
 
     def given_inputs(self, notes: list[str]) -> dict[str, Array]:
         """The user's data. State that it leaves out is as before a first run."""
@@ -41,7 +41,8 @@ class Runner:
 
     def launches(self, inputs: Mapping[str, Array], progress: Progress = silent) -> Iterator[Launch]:
         assert self.program is not None
-        return launch_all(self.program, inputs, self.backend, self.build, progress)
+        build = self.saved.folder if self.saved else None
+        return launch_all(self.program, inputs, self.backend, build, progress)
 
     def estimated_us(self) -> float:
         """For a saved build, as it was modelled when it was compiled."""
@@ -91,7 +92,7 @@ class Prepared:
             describe_build(self.variants, model.options, model.state).weights.tensors if self.variants else []
         )
         program, notes = saved_program(self.saved.at(sizes), model.graph, program, packed)
-        return Runner(replace(model, notes=(*model.notes, *notes)), program, self.backend, self.saved.folder)
+        return Runner(replace(model, notes=(*model.notes, *notes)), program, self.backend, self.saved)
 
 
 def _given(model: Model) -> tuple[Sizes, Arrays | None]:
@@ -128,7 +129,8 @@ def prepare(
     options = saved.merge(options) if saved else options
     options.chip()
     loaded = load_model(model, options, Hints(data, saved.shapes if saved else {}, declared, dump))
-    loaded = without_state(loaded, saved) if saved else loaded
+    if saved and saved.is_format_1:
+        loaded = without_state(loaded, [x.label for x in saved.tensors.values() if x.role is Role.OUTPUT])
     loaded = replace(loaded, graph=with_dumps(loaded.graph, dump)) if dump else loaded
     if backend == "reference" and options.amp:
         raise AscforgeError("the reference runs a model in its own types; drop --amp or change the backend")

@@ -1,7 +1,6 @@
 """Reads a build folder back for `--build`: its options, and the launches that its manifest lists."""
 
 import json
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,14 +11,14 @@ from typing import Any
 from ascforge.codegen.build_folder import opened
 from ascforge.codegen.formulas import evaluate_formula
 from ascforge.codegen.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS, file_digest
+from ascforge.driver.format_1 import migrate_manifest
 from ascforge.driver.options import Options, parse_amp, parse_extent
 from ascforge.driver.sizes import Ranges, Sizes, format_sizes
 from ascforge.ir.dtypes import DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.files import explained, read_bytes
 from ascforge.ir.limits import check_size
-from ascforge.ir.names import DEFAULT_NAME, Names
-from ascforge.ir.program import GlobalTensor, Role
+from ascforge.ir.program import GlobalTensor, Role, is_served
 from ascforge.ir.sizes import Dim
 from ascforge.ir.target import Target, Unit, find_target
 
@@ -81,6 +80,11 @@ class SavedBuild:
     def shapes(self) -> dict[str, Shape]:
         roles = (Role.OUTPUT, Role.INPUT)
         return {t.label: t.type.shape for role in roles for t in self.tensors.values() if t.role is role}
+
+    @property
+    def is_format_1(self) -> bool:
+        """Then it has no state and no digests of work, and its kernels take the chip's cruder calls bare."""
+        return bool(self.manifest["format_version"] == 1)
 
     def merge(self, given: Options) -> Options:
         """The folder's options, which those on the command line may repeat but not contradict."""
@@ -156,7 +160,7 @@ def _parse(folder: Path, manifest: Any, sizes: Sizes | None = None) -> SavedBuil
             f"the format is version {version!r}, and this ascforge knows 1 to {FORMAT_VERSION}; "
             f"upgrade ascforge, or {AGAIN}"
         )
-    whole = manifest = _from_version_1(manifest) if version == 1 else manifest
+    whole = manifest = migrate_manifest(manifest) if version == 1 else manifest
     manifest = _at(manifest, sizes or {size["name"]: size["high"] for size in manifest["sizes"]})
     recorded = {key: {"hf32": False, **manifest["options"]}[key] for key in _OPTION_TYPES}
     for key, value in recorded.items():
@@ -191,11 +195,6 @@ def _at(manifest: Any, sizes: Sizes) -> Any:
     """With the launches of the first variant that serves these sizes, and numbers for its formulas."""
     values = {size["id"]: sizes[size["name"]] for size in manifest["sizes"]}
 
-    def serves(variant: Any) -> bool:
-        work = math.prod(sizes[name] for name in variant["measure"])
-        within = all(low <= sizes[name] <= high for name, (low, high) in variant["ranges"].items())
-        return within and (variant["most"] is None or work <= variant["most"])
-
     def tensors(entries: Any) -> list[Any]:
         return [
             {**x, "shape": [evaluate_formula(text, values) for text in x["shape_formula"]]}
@@ -211,7 +210,8 @@ def _at(manifest: Any, sizes: Sizes) -> Any:
 
     if not values:
         return manifest
-    if not (serving := next(filter(serves, manifest["variants"]), None)):
+    fitting = (x for x in manifest["variants"] if is_served(sizes, _ranges(x), x["measure"], x["most"]))
+    if not (serving := next(fitting, None)):
         raise ValueError(f"no variant serves {format_sizes(sizes)}")
     ends = {role: tensors(manifest[role]) for role in ("inputs", "outputs")}
     return {**manifest, **ends, "kernels": list(map(launch, serving["kernels"]))}
@@ -296,38 +296,3 @@ def _identifier(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,200}", text):
         raise ValueError(f"{text!r} is not an identifier")
     return text
-
-
-def _from_version_1(manifest: Any) -> Any:
-    """Adds each argument's `id` and each launch's `reads`.
-
-    Workspace tensors that agree in name, type and place cannot be told apart, and get one id. So where such
-    a tensor follows a launch's last certain read, it counts as written, which lets the kernel read it too.
-    """
-    names, ids = Names(), dict[str, str]()
-
-    def identified(argument: Any) -> Any:
-        if repr(argument) not in ids:
-            ids[repr(argument)] = names.fresh(argument["name"])
-        return {**argument, "id": ids[repr(argument)]}
-
-    kernels, written, read = [], set[str](), set[str]()
-    for kernel in manifest["kernels"]:
-        arguments = list(map(identified, kernel["arguments"]))
-        reads = _certain_reads(arguments, written, read)
-        read.update(argument["id"] for argument in arguments[:reads])
-        written.update(argument["id"] for argument in arguments[reads:])
-        kernels.append({**kernel, "arguments": arguments, "reads": reads, "updates": [], "work": None})
-    return {**manifest, "name": DEFAULT_NAME, "kernels": kernels, "state": [], "sizes": [], "variants": []}
-
-
-def _certain_reads(arguments: Sequence[Any], written: set[str], read: set[str]) -> int:
-    """Reads come first. A result keeps its bytes until it has been read, but nothing ever reads a ring."""
-
-    def is_read(argument: Any) -> bool:
-        if argument["role"] in ("input", "weight"):
-            return True
-        awaited = argument["id"] not in read and not argument["name"].endswith(" ring")
-        return argument["id"] in written and (argument["role"] == "output" or awaited)
-
-    return max((count for count, argument in enumerate(arguments, 1) if is_read(argument)), default=0)

@@ -12,10 +12,10 @@ from itertools import zip_longest
 
 import numpy as np
 
+from ascforge.codegen.contents import PackedWeights
 from ascforge.codegen.emit import emit_kernel
 from ascforge.codegen.manifest import WEIGHTS, digest
 from ascforge.codegen.outcome import counted
-from ascforge.codegen.weights import PackedWeights
 from ascforge.driver.backends import launch_all
 from ascforge.driver.saved_build import AGAIN, SavedBuild, SavedLaunch
 from ascforge.ir.dtypes import Array, DType, TensorType, widen
@@ -148,11 +148,10 @@ def _find_twins(saved: SavedBuild, program: SavedProgram, fresh: LoweredProgram)
 
     The manifest's digest of the work proves that. In version 1 only the digest of the source can.
     """
-    by_text = any(launch.work is None for launch in saved.launches)
     alone = replace(fresh, kernels=())  # so that no header mentions other launches
     alike: defaultdict[object, list[Kernel]] = defaultdict(list)
     for kernel, emitted in zip(fresh.kernels, fresh.emitted.kernels, strict=True):
-        proof = digest("", emit_kernel(kernel, alone).encode()) if by_text else work_digest(emitted)
+        proof = digest("", emit_kernel(kernel, alone).encode()) if saved.is_format_1 else work_digest(emitted)
         alike[proof, *(_described(fresh.tensors[name]) for name in kernel.params)].append(kernel)
 
     pairs = []

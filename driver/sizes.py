@@ -9,7 +9,7 @@ from ascforge.ir.dtypes import Array, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph
 from ascforge.ir.input_sizes import size_sources
-from ascforge.ir.sizes import Dim, bind, dims_of, tuned_sizes
+from ascforge.ir.sizes import Dim, bind, dims_of, tuned_sizes, upper_ends
 
 Sizes = Mapping[str, int]
 Ranges = Mapping[str, Dim]
@@ -45,7 +45,7 @@ def read_sizes(graph: Graph, arrays: Mapping[str, Array], where: str | None = No
 
 def chosen_sizes(graph: Graph, given: Mapping[str, str]) -> dict[str, int]:
     """From `--at`, and the upper end for each size that it leaves out."""
-    sizes = {name: size.high for name, size in graph.dims.items()}
+    sizes = upper_ends(graph.dims)
     for name, text in given.items():
         if name not in sizes:
             known = f"use {', '.join(sizes)}" if sizes else "give --dim a range, such as --dim N=1..64"

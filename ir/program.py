@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from ascforge.ir.dtypes import TensorType
 from ascforge.ir.graph import Graph, Origin
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.kernel_identity import code_key
-from ascforge.ir.sizes import Dim, bind, upper
+from ascforge.ir.sizes import Dim, bind, upper, upper_ends
 from ascforge.ir.target import Target
 
 GM_ALIGNMENT = 512
@@ -63,6 +63,14 @@ class Refusal:
     """Their places in launch order. An op may span several kernels, and these are the two that meet."""
 
 
+def is_served(
+    sizes: Mapping[str, int], dims: Mapping[str, Dim], measure: Iterable[str], most: int | None
+) -> bool:
+    """By a variant with these fields of a `LoweredProgram`, which a manifest records too."""
+    within = all(x.low <= sizes[name] <= x.high for name, x in dims.items())
+    return within and (most is None or math.prod(sizes[name] for name in measure) <= most)
+
+
 @dataclass(frozen=True, eq=False)
 class LoweredProgram:
     target: Target
@@ -82,8 +90,7 @@ class LoweredProgram:
     """It is meant for the sizes whose product, over the dims in `measure`, is at most this."""
 
     def serves(self, sizes: Mapping[str, int]) -> bool:
-        within = all(x.low <= sizes[name] <= x.high for name, x in self.dims.items())
-        return within and (self.most is None or math.prod(sizes[name] for name in self.measure) <= self.most)
+        return is_served(sizes, self.dims, self.measure, self.most)
 
     def at(self, sizes: Mapping[str, int]) -> "LoweredProgram":
         """The fixed program for these sizes."""
@@ -107,7 +114,7 @@ class LoweredProgram:
 
     @property
     def upper_ends(self) -> dict[str, int]:
-        return {name: size.high for name, size in self.dims.items()}
+        return upper_ends(self.dims)
 
     @cached_property
     def functions(self) -> Mapping[str, str]:
@@ -162,7 +169,7 @@ class Variants:
 
     @property
     def upper_ends(self) -> dict[str, int]:
-        return {name: size.high for name, size in self.dims.items()}
+        return upper_ends(self.dims)
 
     def pick(self, sizes: Mapping[str, int]) -> LoweredProgram:
         return next(program for program in self.programs if program.serves(sizes))

@@ -386,6 +386,10 @@ def _typical(size: Size) -> int:
     return cast(int, bind(size, tuned_sizes(size.dims)))
 
 
+def upper_ends(dims: Mapping[str, Dim]) -> dict[str, int]:
+    return {name: x.high for name, x in dims.items()}
+
+
 def tuned_sizes(dims: Mapping[str, Dim]) -> dict[str, int]:
     return {name: x.tuned or x.high for name, x in dims.items()}
 

@@ -119,15 +119,11 @@ def _read_folder(folder: Path, role: str) -> Arrays:
     paths = [numbered[number] for number in sorted(numbered)] or by_name
     named: dict[str, Array] = {}
     for path in paths:
-        ((name, array),) = _single(read_arrays(path))
+        if len(arrays := read_arrays(path).named) != 1:
+            raise AscforgeError(f"this file holds {len(arrays)} arrays; save one to a file", str(path))
+        ((name, array),) = arrays.items()
         named[path.stem if name in named else name] = array
     return Arrays(named, str(folder), ordered=sorted(numbered) == list(range(len(paths))))
-
-
-def _single(arrays: Arrays) -> list[tuple[str, Array]]:
-    if len(arrays.named) != 1:
-        raise AscforgeError(f"this file holds {len(arrays.named)} arrays; save one to a file", arrays.where)
-    return list(arrays.named.items())
 
 
 def _read_npy(file: IO[bytes]) -> Array:
@@ -190,13 +186,8 @@ def _safetensors_index(file: IO[bytes], size: int) -> dict[str, tuple[int, np.dt
                 raise AscforgeError(f"{name!r} is {kind}, which is not supported; save it as F32")
             dtype = _SAFETENSORS_TYPES[kind]
             np.broadcast_to(np.empty((), dtype), shape)  # raises for what is not a shape
-            if (
-                not 0
-                <= operator.index(first)
-                == end - math.prod(shape) * dtype.itemsize
-                <= end
-                <= size - start
-            ):
+            nbytes = math.prod(shape) * dtype.itemsize
+            if operator.index(first) < 0 or end != first + nbytes or start + end > size:
                 raise ValueError(f"it lacks the data of {name!r}")
             index[name] = start + first, dtype, tuple(shape)
     except (ValueError, LookupError, TypeError, RecursionError) as error:

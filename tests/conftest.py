@@ -1,12 +1,30 @@
+import gc
 from pathlib import Path
 
 import pytest
+
+from ascforge.driver.program import rare_collections
 
 TESTS = Path(__file__).parent
 
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the files under tests/golden")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _few_collections():
+    """As the command line runs. With torch and every test loaded, a full collection takes half a second."""
+    gc.freeze()
+    with rare_collections():
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _frozen_survivors():
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

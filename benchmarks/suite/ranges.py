@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator, Mapping
 
 import ascforge as af
+from ascforge.ir.sizes import tuned_sizes
 from ascforge.ir.timing import time_program
 from suite import models
 from suite.table import Table
@@ -33,7 +34,7 @@ def _row(workload: models.Workload, ranges: Mapping[str, tuple[int, int]]) -> li
     variants, rng, ratios = program._variants, random.Random(0), {}
     points = list(itertools.product(*ranges.values()))
     for variant in variants.programs[:-1]:
-        tuned = [variant.dims[name].tuned or variant.dims[name].high for name in ranges]
+        tuned = [tuned_sizes(variant.dims)[name] for name in ranges]
         points.append((*tuned[:-1], min(tuned[-1] + 1, [*ranges.values()][-1][1])))
     for _ in range(DRAWN):
         points.append(tuple(round(math.exp(rng.uniform(*map(math.log, ends)))) for ends in ranges.values()))

@@ -17,12 +17,11 @@ from ascforge.driver.model import Declared, Model
 from ascforge.driver.options import Options, format_ranges
 from ascforge.driver.program import Program
 from ascforge.driver.run import Runner, prepare
-from ascforge.driver.saved_program import SavedProgram
 from ascforge.driver.sizes import format_sizes
 from ascforge.driver.state import with_state
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.sizes import format_range
+from ascforge.ir.sizes import format_range, upper_ends
 from ascforge.runtime.diff.check import CheckedRun, check_import, check_kernels, without_kernels
 from ascforge.runtime.diff.outputs import Criteria, Tolerance
 from ascforge.runtime.diff.parameters import neutral_parameter_notes
@@ -136,7 +135,7 @@ def run_job(job: DiffJob, progress: Progress = silent, declared: Declared | None
             started = time.perf_counter()
     if (job.max_kernels, job.max_us) != (None, None):
         if dims := prepared.model.graph.dims:
-            runner = prepared.runner({name: size.high for name, size in dims.items()})
+            runner = prepared.runner(upper_ends(dims))
         yield _check_budgets(replace(job, input_sets=()), runner)
 
 
@@ -174,8 +173,7 @@ def _check(
     model = runner.model
     tolerance = None if job.rtol is job.atol is None else Tolerance(job.rtol or 0.0, job.atol or 0.0)
     foreign = job.against == "onnxruntime"
-    saved = runner.program.launches if isinstance(runner.program, SavedProgram) else ()
-    bare = any(launch.work is None for launch in saved)
+    bare = runner.saved is not None and runner.saved.is_format_1
     amp = job.model._options.amp if isinstance(job.model, Program) else model.options.amp
     criteria = Criteria.for_inputs(inputs, kind, amp, tolerance, foreign=foreign, bare=bare)
 

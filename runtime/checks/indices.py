@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import networkx as nx
-
 from ascforge.ir import ops
 from ascforge.ir.builder import expanded, rewrite
 from ascforge.ir.dtypes import Array
@@ -11,7 +9,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.ops.loops import is_loop, run_of, tables_of, with_tables
 from ascforge.ir.ops.moves import check_indices
-from ascforge.runtime.reference import run_graph
+from ascforge.runtime.reference import run_graph, subgraph
 
 
 def check_gathers(graph: Graph, inputs: Mapping[str, Array]) -> None:
@@ -64,8 +62,5 @@ def _as_given(node: Node, gather: Node) -> Node:
 
 
 def _evaluate(graph: Graph, results: list[Node], inputs: Mapping[str, Array]) -> list[Array]:
-    needed = set(results).union(*(nx.ancestors(graph.dag, node) for node in results))
-    nodes = [node for node in graph.nodes if node in needed]
-    sources = {name: node for name, node in graph.inputs.items() if node in needed}
     outputs = {str(number): node for number, node in enumerate(results)}
-    return list(run_graph(Graph(graph.name, nodes, sources, outputs, {}), inputs).values())
+    return list(run_graph(subgraph(graph, outputs), inputs).values())

@@ -72,7 +72,7 @@ def check_kernels(
     failure = None
     try:
         for launch in launches:
-            kernel, failure = launch.kernel, check_launch(program, launch)
+            kernel, failure = launch.kernel, compare_launch(program, launch)
             elements = sum(node.type.size for node in kernel.reference.outputs.values())
             checks.append(
                 KernelCheck(kernel.name, tuple(o.op for o in kernel.origins), not failure, elements)
@@ -97,7 +97,7 @@ def check_kernels(
     )
 
 
-def check_launch(program: LoweredProgram, launch: Launch) -> Failure | None:
+def compare_launch(program: LoweredProgram, launch: Launch) -> Failure | None:
     """Holds a kernel against its reference, on the inputs that it really received."""
     kernel, graph = launch.kernel, launch.kernel.reference
     inputs = {name: launch.inputs[name].reshape(node.shape) for name, node in graph.inputs.items()}

@@ -10,7 +10,7 @@ from ascforge.ir.dtypes import Array, Shape, widen
 from ascforge.ir.graph import Origin
 from ascforge.runtime.diff.interval import Interval
 from ascforge.runtime.diff.report import ErrorMap, Mismatch
-from ascforge.runtime.diff.slabs import SLAB_ELEMENTS, ByteRegion, part
+from ascforge.runtime.diff.slabs import SLAB_ELEMENTS, Slices, part
 
 _GRID_CELLS = 64
 _LOCATED_ELEMENTS = 1024
@@ -27,7 +27,7 @@ class WrongElements:
         self._firsts: dict[Shape, list[float]] = {}
         """For the first wrong element of each region, the expected value and the ends of those allowed."""
 
-    def add(self, region: ByteRegion, wrong: Array, allowed: Interval) -> None:
+    def add(self, region: Slices, wrong: Array, allowed: Interval) -> None:
         if not wrong.any():
             return
         if self._mask is None:

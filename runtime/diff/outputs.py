@@ -12,7 +12,7 @@ from ascforge.runtime.diff import compare, restart
 from ascforge.runtime.diff.interval import Interval, float_info
 from ascforge.runtime.diff.mismatch import Locate, WrongElements
 from ascforge.runtime.diff.report import DiffReport, Failure, OutputCheck
-from ascforge.runtime.diff.slabs import ByteRegion, Slab, part, slabs
+from ascforge.runtime.diff.slabs import Slab, Slices, part, slabs
 from ascforge.runtime.diff.trials import Arithmetic, run_trials
 from ascforge.runtime.reference import run_graph
 
@@ -75,7 +75,7 @@ class _OutputPiece:
     """One region of one output."""
 
     name: str
-    region: ByteRegion
+    region: Slices
     expected: Array
     error: Array
     allowed: Array

@@ -18,7 +18,7 @@ SLAB_ELEMENTS = 2**18
 _WHOLE_ELEMENTS = 4 * SLAB_ELEMENTS
 """A value up to this size is not worth cutting, and may be computed again for each slab."""
 
-ByteRegion = tuple[slice, ...]
+Slices = tuple[slice, ...]
 _Axes = dict[Node, set[int | None]]
 """For each node, the axes along which its readers cut it. None is a reader that needs all of it."""
 
@@ -27,7 +27,7 @@ _Axes = dict[Node, set[int | None]]
 class Slab:
     graph: Graph
     inputs: Mapping[str, Array]
-    regions: Mapping[str, ByteRegion]
+    regions: Mapping[str, Slices]
     """Where each of its outputs lies in the whole graph's."""
 
 
@@ -35,14 +35,14 @@ class _SlabAxis(NamedTuple):
     number: int
     parts: int
 
-    def region(self, node: Node, axis: int | None) -> ByteRegion:
+    def region(self, node: Node, axis: int | None) -> Slices:
         if axis is None:
             return ()
         start, stop = (node.shape[axis] * (self.number + end) // self.parts for end in (0, 1))
         return (*(slice(0, None),) * axis, slice(start, stop))
 
 
-def part(array: Array, region: ByteRegion) -> Array:
+def part(array: Array, region: Slices) -> Array:
     return array[region] if region else np.asarray(array)
 
 
@@ -174,5 +174,5 @@ def _slab(
     return Slab(Graph(graph.name, new.values(), sources, outputs, {}), arrays, regions)
 
 
-def _shape_of(region: ByteRegion, shape: Shape) -> Shape:
+def _shape_of(region: Slices, shape: Shape) -> Shape:
     return (*(len(range(n)[each]) for each, n in zip(region, shape, strict=False)), *shape[len(region) :])

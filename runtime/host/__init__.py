@@ -5,7 +5,7 @@ memory. It executes each core of a launch in turn and returns a *recording* of t
 the race checker reads as it does the tile runtime's traces.
 """
 
+from ascforge.runtime.host.build import host_files
 from ascforge.runtime.host.run import run_host
-from ascforge.runtime.host.sources import host_files
 
 __all__ = ["host_files", "run_host"]

@@ -13,9 +13,11 @@ from ascforge.ir.files import describe_failure
 from ascforge.ir.kernel import Kernel
 from ascforge.ir.program import LoweredProgram
 from ascforge.runtime.host.cache import Cache, digest
-from ascforge.runtime.host.sources import INCLUDE, SOURCES, host_files
 from ascforge.runtime.host.toolchain import CompileError, Compiler
 
+_ROOT = Path(__file__).parent
+INCLUDE, _LIBRARY = _ROOT / "include", _ROOT / "src"
+"""The C++ that stands in for CANN on a CPU: the AscendC header, its library and a little of ACL."""
 BATCH = 16
 """Kernels to a compiler call. They share its start-up and the header's template instances."""
 
@@ -45,6 +47,17 @@ class _Source:
         name, count = self.function, self.parameters
         line = f'static ::ascforge::Registration registration("{name}", ::ascforge::entry<{name}, {count}>);'
         return f'#line 1 "{self.path}"\n{line}\n'.encode()
+
+
+def host_files() -> dict[str, bytes]:
+    """What a build folder needs, beside `project_files`, to build for a CPU on its own. Keyed by path."""
+    paths = (path for folder in (INCLUDE, _LIBRARY) for path in folder.rglob("*"))
+    files = {
+        f"host/{path.relative_to(_ROOT).as_posix()}": path.read_bytes()
+        for path in paths
+        if path.suffix in (".h", ".cpp", ".txt")
+    }
+    return dict(sorted(files.items()))
 
 
 def build_runner(program: LoweredProgram, folder: Path, compiler: Compiler, cache: Cache) -> Path:
@@ -87,7 +100,7 @@ class _Compilations:
         return self.cache.get(name, lambda path: self._link(batches, others, path))
 
     def _link(self, batches: Sequence[Sequence[_Source]], others: Sequence[bytes], path: Path) -> None:
-        library = [file for file in sorted(SOURCES.glob("*.cpp")) if file.name != "acl.cpp"]
+        library = [file for file in sorted(_LIBRARY.glob("*.cpp")) if file.name != "acl.cpp"]
         pool = ThreadPoolExecutor(os.cpu_count())
         try:
             kernels = [pool.submit(self._batch, batch) for batch in batches]

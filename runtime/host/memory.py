@@ -44,7 +44,9 @@ class MemoryFile:
             shutil.copyfileobj(source, file)
 
     def write(self, tensor: GlobalTensor, value: Array) -> None:
-        self._write(self.offsets[tensor.name], value.tobytes())
+        with self.path.open("r+b") as file:
+            file.seek(self.offsets[tensor.name])
+            file.write(value.tobytes())
 
     def read(self, tensor: GlobalTensor) -> Array:
         data = np.fromfile(self.path, np.uint8, tensor.type.nbytes, offset=self.offsets[tensor.name])
@@ -55,8 +57,3 @@ class MemoryFile:
         start = self._end
         self._end += (nbytes // GM_ALIGNMENT + 2) * GM_ALIGNMENT
         return start
-
-    def _write(self, offset: int, data: bytes) -> None:
-        with self.path.open("r+b") as file:
-            file.seek(offset)
-            file.write(data)

@@ -15,11 +15,10 @@ from ascforge.ir.kernel import Section
 from ascforge.ir.target import Arch, Memory
 from ascforge.runtime.checks.trace import IN_ORDER_PIPES, Access, ByteRegion, Step, Trace
 from ascforge.runtime.sim.global_memory import StoreRecord, TensorBytes
-from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse
+from ascforge.runtime.sim.indices import CoreGroup, DivergenceError, Index, Site, agreed, collapse
 from ascforge.runtime.sim.layout import ByteLayout, layout_of
 from ascforge.runtime.sim.local_memory import BufferSlot, Cause, LocalMemory, Placement, worse
 from ascforge.runtime.sim.signals import Place, RemoteWrite, Signals
-from ascforge.runtime.sim.sites import CoreGroup, Site
 
 
 class Batch:

@@ -10,10 +10,9 @@ from ascforge.ir.errors import KernelError
 from ascforge.ir.isa.data import UNSIGNED, Data, junk_bits
 from ascforge.ir.program import GlobalTensor
 from ascforge.runtime.checks.spans import Spans, expand, first_gap
-from ascforge.runtime.sim.indices import Index
+from ascforge.runtime.sim.indices import CoreGroup, Index, Site
 from ascforge.runtime.sim.layout import JUNK_BYTE, ByteLayout
 from ascforge.runtime.sim.local_memory import Cause
-from ascforge.runtime.sim.sites import CoreGroup, Site
 
 
 class StoreRecord(NamedTuple):

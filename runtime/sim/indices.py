@@ -1,8 +1,9 @@
-"""Indices of a batch of cores, which may agree or differ."""
+"""The indices of a batch of cores, which may agree or differ, and how a fault names their place."""
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ascforge.ir.dtypes import Array
+from ascforge.ir.isa.base import Instruction
 
 Index: TypeAlias = "int | Array"
 """One value for all the cores of a batch, or one for each."""
@@ -32,3 +33,29 @@ def agreed(index: Index) -> int:
 
 def restrict(index: Index, rows: Array) -> Index:
     return index if isinstance(index, int) else collapse(index[rows])
+
+
+class Site(NamedTuple):
+    instruction: Instruction | None
+    comment: str
+    """The nearest `Comment` before it, which names the op."""
+    loops: tuple[tuple[str, int], ...]
+
+    def __str__(self) -> str:
+        parts = [f"{name}={index}" for name, index in self.loops]
+        parts.append(self.instruction.describe() if self.instruction else "an index")
+        return ", ".join(parts) + (f" for {self.comment!r}" if self.comment else "")
+
+
+class CoreGroup(NamedTuple):
+    """The cores of a batch, and the tile that each is on."""
+
+    title: str
+    cores: list[int]
+    tile: "Index | None"
+
+    def name(self, row: int) -> str:
+        core = f"{self.title} {self.cores[row]}"
+        if self.tile is None:
+            return core
+        return f"{core}, tile {self.tile if isinstance(self.tile, int) else self.tile[row]}"

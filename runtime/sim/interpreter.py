@@ -16,9 +16,8 @@ from ascforge.ir.target import Arch
 from ascforge.runtime.checks.trace import Barrier, CrossSet, CrossWait, Set, Trace, Wait
 from ascforge.runtime.sim.batch import Batch
 from ascforge.runtime.sim.global_memory import TensorBytes
-from ascforge.runtime.sim.indices import DivergenceError, Index, agreed, collapse, restrict
+from ascforge.runtime.sim.indices import DivergenceError, Index, Site, agreed, collapse, restrict
 from ascforge.runtime.sim.signals import Signals
-from ascforge.runtime.sim.sites import Site
 
 
 def without_flags(kernel: Kernel) -> Kernel:

@@ -10,7 +10,7 @@ from host_tools import PRELUDE, TARGETS, line_of, needs_compiler, run_source
 from ascforge.ir.errors import KernelError
 from ascforge.ir.isa.calls import CALLS
 from ascforge.ir.target import find_target
-from ascforge.runtime.host.sources import INCLUDE
+from ascforge.runtime.host.build import INCLUDE
 from ascforge.runtime.host.toolchain import find_compiler
 
 pytestmark = needs_compiler

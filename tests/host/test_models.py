@@ -13,7 +13,7 @@ from ascforge.driver.backends import launch_all
 from ascforge.driver.compile import compile
 from ascforge.ir.target import find_target
 from ascforge.runtime.diff.check import diff
-from ascforge.runtime.host.sources import INCLUDE
+from ascforge.runtime.host.build import INCLUDE
 
 pytestmark = needs_compiler
 

@@ -11,8 +11,8 @@ import pytest
 from host_tools import PRELUDE, ascforge, needs_compiler, run_source
 
 from ascforge.ir.errors import AscforgeError, KernelError
+from ascforge.runtime.host.build import INCLUDE
 from ascforge.runtime.host.cache import Cache, open_cache
-from ascforge.runtime.host.sources import INCLUDE
 from ascforge.runtime.host.toolchain import Compiler
 
 ONE = np.float32([1])

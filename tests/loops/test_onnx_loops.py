@@ -13,7 +13,7 @@ from ascforge.compiler.frontend.onnx import import_onnx
 from ascforge.compiler.pipeline import compile_graph
 from ascforge.driver.backends import launch_all
 from ascforge.ir.target import find_target
-from ascforge.runtime.diff.check import check_launch
+from ascforge.runtime.diff.check import compare_launch
 from ascforge.testing import assert_matches
 
 ort = pytest.importorskip("onnxruntime")
@@ -155,11 +155,11 @@ def test_diff_blames_the_loop_for_an_error_on_its_last_trip():
     model, feed = layer("RNN", 24, 2, 32)
     program = af.compile(model, fuse=False)._lowered
     *_, launch = launch_all(program, feed, "sim")
-    assert check_launch(program, launch) is None
+    assert compare_launch(program, launch) is None
     name = launch.kernel.writes[0]
     spoilt = launch.outputs[name].copy()
     spoilt.flat[-1] += 1e-3
-    failure = check_launch(program, replace(launch, outputs={**launch.outputs, name: spoilt}))
+    failure = compare_launch(program, replace(launch, outputs={**launch.outputs, name: spoilt}))
     assert failure.check == "kernel" and "y0[23,0,1,31]" in failure.message
 
 

@@ -1,17 +1,57 @@
-"""Refuses a path for a result that would take the place of the user's own files."""
+"""Keeps a result from taking the place of the user's own files.
 
+A model may be code that opens any file, so those that it is read from are found by watching.
+"""
+
+import functools
 import os
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from ascforge.ir.errors import AscforgeError
 
 _NEVER_A_RESULT = (".onnx", ".onnx_data", ".data", ".pt2", ".py", ".pb", ".bin", ".cpp", ".h", ".asc")
 _ARRAY_FILES = (".npz", ".npy", ".safetensors")
+_opened: ContextVar[set[Path] | None] = ContextVar("opened", default=None)
 
 
-def check_outputs(
+@contextmanager
+def files_read() -> Iterator[set[Path]]:
+    """Collects each file that this thread opens through Python within the block."""
+    _install_hook()
+    opened: set[Path] = set()
+    token = _opened.set(opened)
+    try:
+        yield opened
+    finally:
+        _opened.reset(token)
+        if (outer := _opened.get()) is not None:
+            outer |= opened
+
+
+@functools.cache
+def _install_hook() -> None:
+    """Python has no way to remove one."""
+    sys.addaudithook(_note_open)
+
+
+def note_read(path: Path) -> None:
+    """For a file that is part of the model, whether or not it gets opened."""
+    if (opened := _opened.get()) is not None:
+        opened.add(path.absolute())
+
+
+def _note_open(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open":
+        with suppress(TypeError, OSError):  # a descriptor, or a working directory that is gone
+            note_read(Path(os.fsdecode(arguments[0])))
+
+
+def check_result_paths(
     outputs: Iterable[Path | None], sources: Collection[object], *, arrays: bool = False
 ) -> None:
     """A slip of the hand, such as `--junit *.onnx`, must not put a result in place of the user's work."""
