@@ -22,7 +22,7 @@ from ascforge.ir.sizes import is_fixed, typical
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Arch, Target, Unit
 from ascforge.ir.tile.dot import Dot, Fractals, Image, JoinedRows, Matrix
 from ascforge.ir.tile.map import Map, Tile
-from ascforge.ir.tile.nest import Axes, Choose, GroupReduce, Load, Reduce, Splat, Store, Term
+from ascforge.ir.tile.nest import Apply, Axes, Choose, GroupReduce, Load, Reduce, Splat, Store, Term
 from ascforge.ir.tile.program import Stage, TileProgram
 from ascforge.ir.timing import core_load_rate, launch_us
 from ascforge.ir.timing.constants import L0_LOAD_FIXED, L0A_RATE, MMAD_FIXED, Chip, chip_of
@@ -33,6 +33,9 @@ _COPY_CALL = 25
 _STEP_ISSUE = 45
 """The scalar cycles of one step of a dot: three calls, their flags and their index arithmetic."""
 
+_WORD_CALLS = 12
+"""About what an op on i64 takes where it is worked out on 32-bit words."""
+_ONE_BY_ONE = ("Mul", "Div", "Prelu", "ShiftLeft", "ShiftRight")
 _Loops = tuple[tuple[Axes, int], ...]
 """Nested loops, outermost first: the axes that each one binds, and how often its body runs on a core."""
 
@@ -192,6 +195,12 @@ def _add_load(loads: _Copies, tile: Tile, load: Load, trips: int) -> None:
 def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
     source = term.operands[0]
     elements = tile.elements(term.axes | term.over if isinstance(term, Reduce) else term.axes)
+    if (
+        source.dtype is DType.I64
+        and isinstance(term, Apply)
+        and ops.schema_of(term.node).call not in _ONE_BY_ONE
+    ):
+        return 2 * _gather_cycles(elements, chip) + _WORD_CALLS * (chip.simple_call.fixed + elements / 32)
     if source.dtype is DType.I64 or (term.node.op == "div" and term.dtype.is_integer):
         return elements * chip.scalar_element
     repeats = elements * max(source.dtype.size, term.dtype.size, 2) / REPEAT_BYTES

@@ -7,12 +7,12 @@ import numpy as np
 from ascforge.ir import ops
 from ascforge.ir.expr import Expr, Var
 from ascforge.ir.isa.base import Argument, Core, Instruction, Scalar, Text, Window, require
-from ascforge.ir.isa.data import Data, any_junk, chosen_junk
+from ascforge.ir.isa.data import Data, any_junk
 from ascforge.ir.isa.operands import check_apart
 from ascforge.ir.target import Arch, Memory, Pipe
 
-# C++ for each graph op, over a, b and c. It is defined for any bits, since padding lanes hold junk:
-# signed overflow goes through unsigned, and no division traps. Truth values are i32 0 and 1.
+# C++ for each graph op, over a and b. It is defined for any bits, since padding lanes hold junk:
+# signed overflow goes through unsigned, and no division traps.
 SCALAR_OPS = {
     "add": "uint64_t(a) + uint64_t(b)",
     "sub": "uint64_t(a) - uint64_t(b)",
@@ -22,9 +22,6 @@ SCALAR_OPS = {
     "minimum": "a < b ? a : b",
     "bitwise_left_shift": "uint64_t(b) < 64 ? uint64_t(a) << b : 0",
     "bitwise_right_shift": "int64_t(a) >> (uint64_t(b) < 64 ? b : 63)",
-    "equal": "a == b",
-    "less": "a < b",
-    "select": "a ? b : c",
     "copy": "a",
 }
 
@@ -55,7 +52,7 @@ class ScalarLoop(Instruction):
         lane = Var("lane")
         lines = ["for (int64_t lane = 0; lane < {}; ++lane) {{"]
         arguments: list[Argument] = [self.count]
-        for name, source in zip("abc", self.sources, strict=False):
+        for name, source in zip("ab", self.sources, strict=False):
             lines.append(f"    const {source.dtype.ctype} {name} = {{}};")
             is_tensor = isinstance(source, Window)
             arguments.append(Text("{}.GetValue({})", (source, lane * self.step)) if is_tensor else source)
@@ -67,7 +64,7 @@ class ScalarLoop(Instruction):
 
     def check(self, arch: Arch) -> None:
         require(self.op in SCALAR_OPS, "operands", f"the scalar unit has no loop for {self.op}")
-        wanted = {"copy": 1, "select": 3}.get(self.op, 2)
+        wanted = 1 if self.op == "copy" else 2
         require(len(self.sources) == wanted, "operands", f"{self.op} takes {wanted} sources")
         require(self.step >= 0, "field", "the step cannot be negative")
         for operand in (self.dst, *self.sources):
@@ -79,7 +76,7 @@ class ScalarLoop(Instruction):
             return
         operands = [self._read(core, source, count) for source in self.sources]
         values = ops.lookup(self.op).numpy(*(operand.values.astype(np.int64) for operand in operands))
-        junk = chosen_junk(*operands) if self.op == "select" else any_junk(*operands)
+        junk = any_junk(*operands)
         core.write(self.dst, Data(np.broadcast_to(values, (len(values), count)), junk), align=size)
 
     def _read(self, core: Core, source: Window | Scalar, count: int) -> Data:

@@ -66,7 +66,7 @@ def test_scalar_loops_are_only_for_what_the_vector_unit_lacks():
         (kernel,) = compiled(lambda x: x * x + x, target, x=TensorType(dtype, (100,))).program.kernels
         return sum(isinstance(i, ScalarLoop) for i in instructions(kernel.sections[0].body))
 
-    assert scalar_loops("a2", DType.I64) == 2
+    assert scalar_loops("a2", DType.I64) == 1
     assert (
         scalar_loops("950pr", DType.I64) == scalar_loops("a2", DType.I32) == scalar_loops("a2", DType.I8) == 0
     )
@@ -147,3 +147,26 @@ def test_cores_can_split_the_axis_before_they_tile_it(shape):
 def test_a_widened_gather_still_feeds_the_cube():
     inputs = {"x": normal(100, 64), "i": np.array([[5, 0, 9], [63, 1, 7]]), "w": normal(3, 2)}
     checked(lambda x, i, w: x.op("gather", i, axis=1).op("matmul", w), **inputs)
+
+
+def test_a2_adds_compares_and_selects_i64_by_words():
+    ends = [-(2**63), -(2**32) - 1, -(2**32), -(2**31) - 1, -1, 0, 1, 2**31, 2**32 - 1, 2**32, 2**63 - 1]
+    x, y = np.array(ends).reshape(-1, 1), np.array(ends)
+
+    def ops(x, y, larger, smaller):
+        for other in (y, 7, -(2**31)):
+            yield from (x + other, x - other, other - x, larger(x, other), smaller(x, other))
+            yield from (x < other, x <= other, x > other, x >= other)
+
+    def model(x, y):
+        return (
+            *ops(x, y, lambda a, b: a.op("maximum", b), lambda a, b: a.op("minimum", b)),
+            x.op("equal", y),
+        )
+
+    program = compiled(model, "a2", x=x, y=y).program
+    got = collect_outputs(program, run_sim(program, {"x": x, "y": y}))
+    for ours, wanted in zip(got.values(), (*ops(x, y, np.maximum, np.minimum), x == y), strict=True):
+        np.testing.assert_array_equal(ours, wanted)
+    calls = (call for kernel in program.kernels for call in instructions(kernel.sections[0].body))
+    assert {call.op for call in calls if isinstance(call, ScalarLoop)} <= {"copy"}

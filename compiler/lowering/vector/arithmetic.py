@@ -13,6 +13,7 @@ from ascforge.compiler.lowering.vector.builder import (
 )
 from ascforge.compiler.lowering.vector.convert import cast, convert, to_f32, wrap
 from ascforge.compiler.lowering.vector.logic import combine_bits, compare, select, to_bits
+from ascforge.compiler.lowering.vector.words import by_parts, ordered_low, to_i64
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph, Node
@@ -118,8 +119,8 @@ def compute(builder: VectorBuilder, op: str, operands: list[Operand]) -> UbValue
     assert call is not None
     if op == "prelu":
         return _prelu(builder, *operands)
-    if call in ("And", "Or"):
-        return _bitwise(builder, call, operands)
+    if call in ("And", "Or"):  # sixteen bits at a time, which is all that A2 has
+        return by_parts(builder, call, DType.U16, joint_layout(*operands), *operands)
     if call in ("ShiftLeft", "ShiftRight"):
         return _shift(builder, op, call, *operands)
     if call not in CALLS:
@@ -128,7 +129,7 @@ def compute(builder: VectorBuilder, op: str, operands: list[Operand]) -> UbValue
         return _binary(builder, op, call, operands[0], operands[1])
     if not CALLS[call].types.allow(operands[0].dtype, builder.arch):
         assert op == "abs", f"{call} does not take {operands[0].dtype}"
-        negated = compute(builder, "mul", [*operands, Scalar(-1, operands[0].dtype)])
+        negated = compute(builder, "sub", [Scalar(0, operands[0].dtype), *operands])
         return compute(builder, "maximum", [*operands, negated])
     return _counted(builder, call, [expand(builder, x, joint_layout(*operands)) for x in operands])
 
@@ -157,6 +158,12 @@ def _binary(
     if isinstance(left, Scalar) and ops.lookup(op).commutes:
         left, right = right, left
     if not CALLS[call].types.allow(dtype, builder.arch):
+        if call in ("Max", "Min"):
+            return select(
+                builder, compare(builder, "GT" if call == "Max" else "LT", left, right), left, right
+            )
+        if call in ("Add", "Sub"):
+            return _add_i64(builder, call, left, right)
         return _one_by_one(builder, op, left, right)
     if isinstance(left, UbValue) and isinstance(right, Scalar):
         name, scalar = scalar_form(call, right)
@@ -181,14 +188,16 @@ def _one_by_one(builder: VectorBuilder, op: str, *operands: Operand) -> UbValue:
     return result
 
 
-def _bitwise(builder: VectorBuilder, call: str, operands: list[Operand]) -> UbValue:
-    """Sixteen bits at a time, which is all that A2 has."""
-    layout = joint_layout(*operands)
-    sources = tuple(expand(builder, x, layout).window.as_type(DType.U16) for x in operands)
-    result = builder.new(operands[0].dtype, layout)
-    count = builder.count(layout) * (result.dtype.size // 2)
-    builder.emit(Elementwise(result.window.as_type(DType.U16), sources, call, count))
-    return result
+def _add_i64(builder: VectorBuilder, call: str, left: Operand, right: Operand) -> UbValue:
+    """`Add` or `Sub` of each word, and then of what the low words carry or borrow."""
+    layout = joint_layout(left, right)
+    words = by_parts(builder, call, DType.I32, layout, left, right)
+    before, after = ordered_low(builder, left), ordered_low(builder, words)
+    wrapped = compare(builder, "LT" if call == "Add" else "GT", after, before)
+    carry = to_i64(
+        builder, select(builder, wrapped, Scalar(2.0**32, DType.F32), Scalar(0, DType.F32)), layout
+    )
+    return by_parts(builder, call, DType.I32, layout, words, carry)
 
 
 def _shift(builder: VectorBuilder, op: str, call: str, x: Operand, amount: Operand) -> UbValue:

@@ -58,8 +58,13 @@ def _stem(value: UbValue) -> str:
 
 
 def _fill(builder: VectorBuilder, value: Scalar, layout: Layout) -> UbValue:
-    result = builder.new(value.dtype, layout)
-    fill_window(builder, result.window, value, builder.count(layout))
+    result, count = builder.new(value.dtype, layout), builder.count(layout)
+    small = isinstance(value.value, int) and value.value not in (0, -1) and abs(value.value) < 2**31
+    if small and not DUPLICATE_TYPES.allow(value.dtype, builder.arch):
+        narrow = expand(builder, Scalar(value.value, DType.I32), layout)
+        builder.emit(Cast(result.window, (narrow.window,), "CAST_NONE", count))
+    else:
+        fill_window(builder, result.window, value, count)
     return result
 
 

@@ -1,8 +1,8 @@
 """Conversions between dtypes, by the routes that `Cast` allows."""
 
-from ascforge.compiler.lowering.vector.arrange import gather_window, word_offsets
 from ascforge.compiler.lowering.vector.builder import Operand, UbValue, VectorBuilder, held_as
 from ascforge.compiler.lowering.vector.logic import compare, to_number
+from ascforge.compiler.lowering.vector.words import LOW, word
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr
 from ascforge.ir.isa.base import Scalar, Window
@@ -55,9 +55,9 @@ def convert(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
     if dtype in _SHORTS:
         return cast(builder, _low_bits(builder, value, DType.I16), DType.I16).as_type(dtype)
     if value.dtype.is_integer and dtype.is_integer:
-        if value.dtype is DType.I64:
-            value = _low_words(builder, value)
-        return wrap(builder, cast(builder, value, held_as(dtype)), dtype)
+        narrow = word(builder, value, LOW) if value.dtype is DType.I64 else value
+        assert isinstance(narrow, UbValue)
+        return wrap(builder, cast(builder, narrow, held_as(dtype)), dtype)
     wide = to_f32(builder, value)
     assert isinstance(wide, UbValue)
     if dtype.is_float:
@@ -68,17 +68,6 @@ def convert(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
             sources = (whole.window, Scalar(limit, DType.I32))
             builder.emit(Elementwise(whole.window, sources, name, builder.count(whole.layout)))
     return whole
-
-
-def _low_words(builder: VectorBuilder, value: UbValue) -> UbValue:
-    """`Cast` would saturate."""
-    size = builder.size(value.layout)
-    offsets = builder.once(
-        builder.root, ("low words", size), lambda: word_offsets(builder, size, 8), "offsets"
-    )
-    result = builder.new(DType.I32, value.layout)
-    gather_window(builder, result.window, value.window.as_type(DType.I32), offsets, size)
-    return result
 
 
 def wrap(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:

@@ -9,11 +9,11 @@ from ascforge.compiler.lowering.vector.builder import (
     argument,
     joint_layout,
 )
+from ascforge.compiler.lowering.vector.words import HIGH, by_parts, ordered_low, to_i64, word
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.isa.base import Scalar
 from ascforge.ir.isa.calls import COMPARE_TYPES, EQUAL_TYPES, MIRRORED_COMPARISONS, SELECT_TYPES
-from ascforge.ir.isa.scalar import ScalarLoop
 from ascforge.ir.isa.vector import Compare, Elementwise, Select
 from ascforge.ir.target import REPEAT_BYTES, Arch
 
@@ -46,13 +46,14 @@ def _compare_i32(builder: VectorBuilder, mode: str, a: UbValue, b: Operand) -> U
     return compare(builder, "EQ" if mode in ("GE", "LE") else "NE", extreme, a)
 
 
-def _compare_i64(builder: VectorBuilder, mode: str, a: UbValue, b: Operand) -> UbValue:
-    truth = builder.new(DType.I32, a.layout, "truth")
-    sources = (argument(b), a.window) if mode in ("GT", "LE") else (a.window, argument(b))
-    builder.emit(
-        ScalarLoop("equal" if mode == "EQ" else "less", truth.window, sources, builder.count(a.layout))
-    )
-    return compare(builder, "EQ", truth, Scalar(int(mode in ("EQ", "LT", "GT")), DType.I32))
+def _compare_i64(builder: VectorBuilder, mode: str, a: Operand, b: Operand) -> UbValue:
+    """The high words decide, unless they are equal."""
+    highs = word(builder, a, HIGH), word(builder, b, HIGH)
+    by_lows = compare(builder, mode, ordered_low(builder, a), ordered_low(builder, b))
+    tied = combine_bits(builder, "And", compare(builder, "EQ", *highs), by_lows)
+    if mode == "EQ":
+        return tied
+    return combine_bits(builder, "Or", compare(builder, "LT" if mode in ("LT", "LE") else "GT", *highs), tied)
 
 
 def combine_bits(builder: VectorBuilder, name: str, *operands: Operand) -> UbValue:
@@ -93,18 +94,25 @@ def select(builder: VectorBuilder, bits: Operand, if_true: Operand, if_false: Op
     layout = joint_layout(bits, if_true, if_false)
     dtype = if_true.dtype
     mask = expand_bits(builder, bits, layout)
+    moved = dtype if SELECT_TYPES.allow(dtype, builder.arch) else _SAME_SIZE_FLOAT.get(dtype.size)
+    if moved is None:
+        return _select_i64(builder, mask, if_true, if_false)
     if isinstance(if_true, Scalar) and isinstance(if_false, UbValue):
         mask, if_true, if_false = combine_bits(builder, "Not", mask), if_false, if_true
     a = expand(builder, if_true, layout)
-    moved = dtype if SELECT_TYPES.allow(dtype, builder.arch) else _SAME_SIZE_FLOAT.get(dtype.size)
-    takes_scalar = isinstance(if_false, Scalar) and (moved is None or dtype in (DType.F16, DType.F32))
+    takes_scalar = isinstance(if_false, Scalar) and dtype in (DType.F16, DType.F32)
     b = argument(if_false if takes_scalar else expand(builder, if_false, layout))
-    if moved is None:
-        truth = argument(to_number(builder, mask, DType.I32))
-        result = builder.new(dtype, layout)
-        builder.emit(ScalarLoop("select", result.window, (truth, a.window, b), builder.count(layout)))
-    else:
-        result = builder.new(dtype, layout)
-        sources = (mask.window, a.window.as_type(moved), b if isinstance(b, Scalar) else b.as_type(moved))
-        builder.emit(Select(result.window.as_type(moved), sources, builder.count(layout)))
+    result = builder.new(dtype, layout)
+    sources = (mask.window, a.window.as_type(moved), b if isinstance(b, Scalar) else b.as_type(moved))
+    builder.emit(Select(result.window.as_type(moved), sources, builder.count(layout)))
     return result
+
+
+def _select_i64(builder: VectorBuilder, bits: UbValue, if_true: Operand, if_false: Operand) -> UbValue:
+    """Through a mask of 64 ones or zeros for each element."""
+
+    def bitwise(call: str, *operands: Operand) -> UbValue:
+        return by_parts(builder, call, DType.U16, bits.layout, *operands)
+
+    ones = to_i64(builder, select(builder, bits, Scalar(-1, DType.F32), Scalar(0, DType.F32)), bits.layout)
+    return bitwise("Or", bitwise("And", if_true, ones), bitwise("And", if_false, bitwise("Not", ones)))
