@@ -27,6 +27,7 @@ from ascforge.driver.backends import check_memory
 from ascforge.driver.load import load_model
 from ascforge.driver.options import Options
 from ascforge.driver.program import lower
+from ascforge.ir.lengths import padded, trimmed
 from ascforge.runtime.reference import run_graph
 
 RTOL, ATOL = 1e-3, 1e-4
@@ -120,8 +121,10 @@ def judge(cases, grad, backend):
         model = load_model(Cases(cases), Options(grad=grad), example_inputs=each("tensors"))
         check_memory(graph := model.graph)
         inputs = dict(zip(graph.inputs, map(as_array, each("tensors") + each("seeds")), strict=True))
+        seeds = {name.removeprefix("grad_"): x for name, x in inputs.items() if name.startswith("grad_")}
+        inputs |= {f"grad_{name}": x for name, x in padded(graph, seeds).items() if name in seeds}
         if backend == "reference":
-            outputs = run_graph(graph, inputs)
+            outputs = trimmed(graph, run_graph(graph, inputs))
         else:
             outputs = Program(lower(graph, model.options).program).run(inputs, backend)
         own = [x for name, x in outputs.items() if name not in model.state.inputs]

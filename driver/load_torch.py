@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from ascforge.compiler.frontend.data_lengths import DataDependentError
 from ascforge.compiler.frontend.free_axes import format_axes, with_tied_axes
 from ascforge.compiler.frontend.torch.capture import CapturedModel, capture
 from ascforge.compiler.frontend.torch.eager import EagerModel
-from ascforge.compiler.frontend.torch.importer import DataDependentError
 from ascforge.compiler.frontend.torch.locations import refusal
 from ascforge.compiler.frontend.torch.model import (
     check_short_axes,
@@ -31,6 +31,7 @@ from ascforge.ir.constants import Constant
 from ascforge.ir.dtypes import Array, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph
+from ascforge.ir.lengths import output_lengths, padded
 from ascforge.ir.sizes import Binding
 from ascforge.runtime.array_files import Arrays
 
@@ -74,7 +75,7 @@ def _load(model: CapturedModel, options: Options, hints: Hints, weights: Mapping
     except AscforgeError as error:
         error.where = error.where or model.name
         raise
-    eager = EagerModel(model, differentiated(model, graph) if options.grad else ())
+    eager = EagerModel(model, differentiated(model, graph) if options.grad else (), output_lengths(graph))
     if options.grad:
         graph = import_with_gradients(model, graph, values, eager)
     return Model(
@@ -84,7 +85,7 @@ def _load(model: CapturedModel, options: Options, hints: Hints, weights: Mapping
         tuple(notes),
         None if options.grad else functools.cache(lambda: _as_onnx(model, values)),
         {name: as_array(values[name]) for name in model.inputs if name not in graph.inputs},
-        second_opinion=SecondOpinion("eager PyTorch", functools.partial(_run_eagerly, eager, values)),
+        second_opinion=SecondOpinion("eager PyTorch", functools.partial(_run_eagerly, eager, graph, values)),
         state=State(
             {model.new_name(name): name for name in model.writes},
             {name: as_array(values[name]) for name in model.writes if name in values},
@@ -136,14 +137,14 @@ def _import(
 
 
 def _run_eagerly(
-    eager: EagerModel, values: Mapping[str, torch.Tensor], inputs: Mapping[str, Array]
+    eager: EagerModel, graph: Graph, values: Mapping[str, torch.Tensor], inputs: Mapping[str, Array]
 ) -> dict[str, Array]:
     try:
         with quietly(), torch.inference_mode(False):
             outputs = eager({**values, **{name: to_torch(array) for name, array in inputs.items()}})
     except Exception as error:
         raise refusal(error, "it raises on these inputs", "give others with --inputs") from None
-    return {name: as_array(tensor) for name, tensor in outputs.items()}
+    return padded(graph, {name: as_array(tensor) for name, tensor in outputs.items()})
 
 
 def _as_onnx(model: CapturedModel, values: Mapping[str, torch.Tensor]) -> "OnnxModel":

@@ -21,6 +21,7 @@ from ascforge.compiler.frontend.torch.tensors import (
     TensorMeta,
     as_pairs,
     graph_dtype,
+    metas_of,
     traced_results,
     traced_sizes,
 )
@@ -77,6 +78,8 @@ class _Build(NamedTuple):
     """For each of torch's symbols, a run-time size or the value that is compiled in."""
     program: Program
     results: list[Callable[..., Any]]
+    data_lengths: dict[str, str]
+    """For each length that depends on the data, the output that holds it."""
 
 
 @dataclass
@@ -107,6 +110,7 @@ class _CompiledGraph:
             self.builds.append(build)
         inputs = {x.name: as_pairs(y) for x, y in zip(self._placeholders, args, strict=True) if _is_input(y)}
         outputs = build.program.run(inputs, self.backend)
+        lengths |= {length: int(outputs[name]) for length, name in build.data_lengths.items()}
         return [result(outputs, args, lengths) for result in build.results]
 
     @property
@@ -140,19 +144,23 @@ class _CompiledGraph:
                     )
                 else:
                     arguments.append(AtenTensor.of(x) if isinstance(x, torch.Tensor) else declared[-1])
+        importer = AtenImporter(builder)
         with quietly():
-            found = AtenImporter(builder).run(self.graph, arguments)
+            found = importer.run(self.graph, arguments)
         outputs: dict[str, AtenTensor] = {}
         results = [
             _result(x, getattr(node, "name", ""), [x.name for x in self._placeholders], outputs)
             for node, x in zip(self.graph.graph.output_node().args[0], found, strict=True)
         ]
-        program = Program(lower(finish(builder, outputs), self.options).variants, self.options)
+        used = [length for length in dims_of(metas_of(list(found))) if length in importer.lengths.counts]
+        data_lengths = {length: f"length.{number}" for number, length in enumerate(used)}
+        outputs |= {name: AtenTensor.of(importer.lengths.counts[x]) for x, name in data_lengths.items()}
+        program = Program(lower(finish(importer, outputs), self.options).variants, self.options)
         if self.folder and program.kernels:
             program.save(
                 self.folder / f"{next(_SAVED.setdefault(self.folder, itertools.count()))}_{self.name}"
             )
-        return _Build(declared, sizes, program, results)
+        return _Build(declared, sizes, program, results, data_lengths)
 
 
 def _declared(node: torch.fx.Node, x: Any, sizes: Symbols) -> Any:

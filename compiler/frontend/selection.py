@@ -1,67 +1,88 @@
 """Ops that select by the data, and so give a result of a length that only the device knows."""
 
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ascforge.compiler.frontend.arrange import concat, stack
-from ascforge.compiler.passes.padding import pad_to_bounds
-from ascforge.ir.builder import Builder
+from ascforge.compiler.frontend.arrange import concat, counting_dtype, positions, replaced, stack
+from ascforge.compiler.frontend.data_lengths import DataLengths
+from ascforge.compiler.frontend.sorting import argsort, row_order, run_starts
 from ascforge.ir.dtypes import FLOATS, DType, Shape, dense_strides
-from ascforge.ir.errors import AscforgeError, UnequalExtentsError
-from ascforge.ir.graph import Graph
+from ascforge.ir.errors import AscforgeError
+from ascforge.ir.ops.moves import pad_axis
 from ascforge.ir.ops.scatter import scatter
 from ascforge.ir.ops.schema import common_dtype
-from ascforge.ir.sizes import FixedSizeNeeded, dim, dims_of, upper
+from ascforge.ir.sizes import lower, upper
 from ascforge.ir.value import Value
 
 
-@dataclass
-class DataLengths:
-    """Until an import ends, such a length is a dim like any other."""
-
-    by_count: dict[Value, int] = field(default_factory=dict)
-
-    def cut(self, x: Value, axis: int, count: Value) -> Value:
-        """The first `count` along an axis."""
-        if count.constant is not None:
-            return x.slice(axis, 0, count.constant.item())
-        name = f"{x.builder.origin.op} length {len(self.by_count) + 1}"
-        return x.slice(axis, 0, self.by_count.setdefault(count, dim(name, 0, x.shape[axis])))
-
-    def finish(self, builder: Builder, outputs: Mapping[str, Value]) -> Graph:
-        if not self.by_count:
-            return builder.finish(outputs)
-        counts = {str(length): count for count, length in self.by_count.items()}
-        with self.explaining():
-            return pad_to_bounds(builder.finish({**outputs, **counts}), dims_of(list(self.by_count.values())))
-
-    @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """No option fixes such a length, and none ties it to another."""
-        own = dims_of(list(self.by_count.values()))
-        try:
-            yield
-        except (FixedSizeNeeded, UnequalExtentsError) as error:
-            needs = (
-                [size.name for size in error.dims]
-                if isinstance(error, FixedSizeNeeded)
-                else dims_of(error.groups)
-            )
-            if not (names := [name for name in needs if name in own]):
-                raise
-            raise AscforgeError(
-                f"it needs to know {' and '.join(names)}, which only the data decides; "
-                "cut the model before it"
-            ) from None
-
-
-def nonzero(x: Value, lengths: DataLengths) -> Value:
-    """The coordinates of the elements that are not 0, with one row for each axis."""
+def nonzero(x: Value, lengths: DataLengths) -> list[Value]:
+    """For each axis, the coordinates of the elements that are not 0, in i32."""
     mask = _at_most(x.cast(DType.BOOL))
     found, count = _true_positions(mask.reshape([-1]))
-    return lengths.cut(stack(_coordinates(found, mask.shape), 0).cast(DType.I64), 1, count)
+    return [lengths.cut(along, count) for along in _coordinates(found, mask.shape)]
+
+
+def compress(x: Value, mask: Value, axis: int, lengths: DataLengths) -> Value:
+    """What the mask selects. It stands for as many axes as it has, from `axis` on, and those become one."""
+    flat = mask.reshape([mask.type.size])
+    rows = x.reshape((*x.shape[:axis], *flat.shape, *x.shape[axis + mask.rank :]))
+    return rows.op("gather", *nonzero(flat, lengths), axis=axis)
+
+
+class UniqueSlices(NamedTuple):
+    """The distinct slices along an axis. The positions and the counts are i32 vectors."""
+
+    values: Value
+    firsts: Value
+    """Where each first stands in the operand."""
+    inverse: Value
+    """For each slice of the operand, where it is in `values`."""
+    counts: Value
+
+
+def unique(x: Value, axis: int, lengths: DataLengths) -> UniqueSlices:
+    """In rising order. NaN equals nothing, and comes last."""
+    extent = x.shape[axis]
+    if not x.type.size:
+        return unique_consecutive(x, axis, lengths)
+    order = row_order(x.move_axis(axis, 0).reshape((extent, math.prod(replaced(x.shape, axis)))))
+    runs = unique_consecutive(x.op("gather", order, axis=axis), axis, lengths)
+    inverse = scatter(order.full(0, [extent]), order, runs.inverse, 0, unique=True)
+    return runs._replace(firsts=order.op("gather", runs.firsts, axis=0), inverse=inverse)
+
+
+def unique_consecutive(x: Value, axis: int, lengths: DataLengths) -> UniqueSlices:
+    """The first of each run of equal slices."""
+    extent, others = x.shape[axis], [other for other in range(x.rank) if other != axis]
+    is_first = run_starts(x, axis).reduce("max", others, keepdims=False)
+    found, count = _true_positions(_at_most(is_first))
+    following = pad_axis(found, 0, 0, 1).slice(0, 1, upper(extent))
+    ends = (positions(x, upper(extent), DType.I32) < count - 1).select(following, extent)
+    firsts, counts = (lengths.cut(y, count, min(lower(extent), 1)) for y in (found, ends - found))
+    inverse = is_first.cast(DType.I32).op("cumsum", axes=(0,)) - 1
+    return UniqueSlices(x.op("gather", firsts, axis=axis), firsts, inverse, counts)
+
+
+def by_first_occurrence(found: UniqueSlices, axis: int) -> UniqueSlices:
+    dtype = counting_dtype(found.inverse.shape[0])
+    order = argsort(found.firsts.cast(dtype))
+    firsts, counts = (x.op("gather", order, axis=0) for x in (found.firsts, found.counts))
+    inverse = argsort(order.cast(dtype)).op("gather", found.inverse, axis=0)
+    return UniqueSlices(found.values.op("gather", order, axis=axis), firsts, inverse, counts)
+
+
+def repeated_positions(times: Value, room: int) -> Value:
+    """Each position of a vector as many times as it says, in i32. What is left of `room` is past its end."""
+    ends = times.cast(DType.I32).op("cumsum", axes=(0,))
+    steps = scatter(ends.full(0, [room]), ends, ends.full(1, ends.shape), 0, "add", drops=True)
+    return steps.op("cumsum", axes=(0,))
+
+
+def repeated_positions_up_to(times: Value, bound: int, lengths: DataLengths) -> Value:
+    """The total is looked up as an index, so a run refuses one that is over the bound."""
+    total = times.cast(DType.I32).reduce("sum", [0], keepdims=False)
+    count = positions(times, bound + 1, DType.I32).op("gather", total, axis=0)
+    return lengths.cut(repeated_positions(times, bound), count)
 
 
 def non_max_suppression(
@@ -100,7 +121,7 @@ def non_max_suppression(
     picks = corners.op("suppress", order, counts, overlap, keep=keep).reshape([-1])
     found, count = _true_positions(picks >= 0)
     image, label, _ = _coordinates(found, (*counts.shape, keep))
-    return lengths.cut(stack([image, label, picks.op("gather", found, axis=0)], 1).cast(DType.I64), 0, count)
+    return lengths.cut(stack([image, label, picks.op("gather", found, axis=0)], 1).cast(DType.I64), count)
 
 
 def _at_most(x: Value) -> Value:
@@ -113,7 +134,7 @@ def _true_positions(mask: Value) -> tuple[Value, Value]:
     (size,) = mask.shape
     if not size:
         return mask.cast(DType.I32), mask.builder.const(0, DType.I32)
-    every, seen = mask.builder.iota(size, DType.I32), mask.cast(DType.I32).op("cumsum", axes=(0,))
+    every, seen = positions(mask, size, DType.I32), mask.cast(DType.I32).op("cumsum", axes=(0,))
     count = seen.slice(0, size - 1, 1).reshape(())
     places = mask.select(seen - 1, count + every - seen)
     return scatter(every.full(0, [size]), places, every, 0, unique=True), count

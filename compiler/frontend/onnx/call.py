@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
+from ascforge.compiler.frontend.data_lengths import DataDependentError, DataLengths
 from ascforge.compiler.frontend.free_axes import options_to_fix
 from ascforge.compiler.frontend.onnx.tensors import read_tensor
-from ascforge.compiler.frontend.selection import DataLengths
 from ascforge.compiler.frontend.size_arithmetic import sizes_in
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.graph import Node
+from ascforge.ir.graph import Node, upstream
 from ascforge.ir.sizes import dims_of
 from ascforge.ir.value import Value
 
@@ -46,20 +46,19 @@ def as_value(builder: Builder, item: Item) -> Value:
     return tensor if isinstance(tensor, Value) else builder.const(tensor)
 
 
-class NotConstantError(AscforgeError):
-    """An operand that decides a shape depends on the data of these model inputs, or else on a free axis."""
+class NotConstantError(DataDependentError):
+    """An operand that decides a shape depends on the data of some inputs, or else on a free axis."""
 
     def __init__(self, operand: str, value: Value, because: str = "") -> None:
-        sources = _sources_of(value)
-        self.inputs = tuple(sorted(node.attrs["name"] for node in sources if node.is_input))
+        super().__init__("", [value])
         if self.inputs:
             names = ", ".join(map(repr, self.inputs))
             reason = f"the data of input {names}; export the model with that value as a constant"
         else:
-            options = options_to_fix(dims_of([node.attrs for node in sources]).values())
+            options = options_to_fix(dims_of([node.attrs for node in upstream([value.node])]).values())
             reason = f"the length of a free axis; fix that, as with {options}"
         subject = f"{because}, so {operand!r}" if because else repr(operand)
-        super().__init__(f"{subject} must be known at compile time but depends on {reason}")
+        self.message = f"{subject} must be known at compile time but depends on {reason}"
 
 
 class RunSubgraph(Protocol):
@@ -197,15 +196,6 @@ def resolve_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
             f"give distinct axes from {-rank} to {rank - 1}"
         )
     return resolved
-
-
-def _sources_of(value: Value) -> set[Node]:
-    seen, pending = {value.node}, [value.node]
-    while pending:
-        fresh = set(pending.pop().inputs) - seen
-        seen |= fresh
-        pending += fresh
-    return seen
 
 
 Converter = Callable[[Call], Item | Sequence[Item]]

@@ -14,10 +14,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.folding import as_float64, same_nans
 from ascforge.ir.value import Value
 
-CONSTANT_ONLY = frozenset(("Unique",))
-"""Ops without a converter that exporters leave in their arithmetic on shapes and tables."""
-
-_CHEAPER_FOLDED = frozenset(("Acos", "Asin", "Atan", "Compress", "NonZero", "TopK"))
+_CHEAPER_FOLDED = frozenset(("Acos", "Asin", "Atan", "Compress", "NonZero", "TopK", "Unique"))
 """Their converters take many steps, and only types that kernels hold."""
 
 _ARITHMETIC = frozenset(
@@ -34,8 +31,6 @@ def is_known(tensor: Item | None) -> bool:
 
 
 def needs_folding(call: Call) -> bool:
-    if call.node.op_type in CONSTANT_ONLY:
-        return True
     other_types = any(isinstance(tensor, np.ndarray) for tensor in call.inputs)
     foldable = call.node.op_type in _CHEAPER_FOLDED or (other_types and call.node.op_type in _ARITHMETIC)
     return foldable and all(map(is_known, call.inputs))

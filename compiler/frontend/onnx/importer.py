@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import onnx
 
+from ascforge.compiler.frontend.data_lengths import DataLengths
 from ascforge.compiler.frontend.free_axes import UnboundError, with_tied_axes
 from ascforge.compiler.frontend.onnx import folding, functions
 from ascforge.compiler.frontend.onnx.call import Call, Item, NotConstantError, as_value
@@ -26,7 +27,6 @@ from ascforge.compiler.frontend.onnx.schemas import (
 from ascforge.compiler.frontend.onnx.support import WIDE, check_support
 from ascforge.compiler.frontend.onnx.tensors import TensorReader, is_graph_dtype
 from ascforge.compiler.frontend.onnx.weights import fitted, replaced_weights, trained_names
-from ascforge.compiler.frontend.selection import DataLengths
 from ascforge.compiler.frontend.size_arithmetic import simplified
 from ascforge.compiler.passes.branches import guard_reads
 from ascforge.ir.builder import Builder
@@ -220,7 +220,7 @@ class _Importer:
     def _define(self, scope: _Scope, name: str, tensor: Item | Deferred) -> None:
         if isinstance(tensor, np.ndarray | np.generic | Deferred):
             tensor = self.builder.const(tensor) if is_graph_dtype(tensor.dtype) else np.asarray(tensor)
-        if isinstance(tensor, Value) and (self.has_sizes or self.lengths.by_count):
+        if isinstance(tensor, Value) and (self.has_sizes or self.lengths.counts):
             tensor = simplified(tensor)
         if isinstance(tensor, Value) and not scope.callers:
             self.builder.label(tensor, name)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 import onnx
 
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
-from ascforge.compiler.frontend.onnx.folding import CONSTANT_ONLY
 from ascforge.compiler.frontend.onnx.functions import MAX_NESTING, FunctionKey, function_key
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import domain_of, qualified_name
@@ -22,7 +21,7 @@ WIDE = frozenset(
     """Acos AffineGrid Asin Atan ConvInteger DFT DequantizeLinear DynamicQuantizeLinear DynamicQuantizeMatMul
     GridSample LRN LpNormalization LpPool MatMulInteger MatMulIntegerToFloat MeanVarianceNormalization
     NegativeLogLikelihoodLoss OneHot QAttention QGemm QuantizeLinear ReduceL1 ReduceLogSum ReduceLogSumExp
-    NonMaxSuppression ReduceSumSquare STFT SoftmaxCrossEntropyLoss TopK""".split()  # noqa: SIM905
+    NonMaxSuppression ReduceSumSquare STFT SoftmaxCrossEntropyLoss TopK Unique""".split()  # noqa: SIM905
 ) | {name.rpartition(".")[2] for name in CONVERTERS if "QLinear" in name}
 """Ops that mixed precision leaves in f32, because their steps would overflow or must count exactly."""
 _MAY_HIDE_DATA = ("Shape", "Size", "CastLike", "EyeLike", "SequenceAt", "SequenceLength")
@@ -33,7 +32,6 @@ def supported_ops() -> dict[str, str]:
     """Each supported op type, in alphabetical order, with its family."""
     families = {name: converter.__module__.rpartition(".")[2] for name, converter in CONVERTERS.items()}
     families |= {name: "function" for name in INLINED if onnx.defs.has(name)}
-    families |= dict.fromkeys(CONSTANT_ONLY, "constants only")
     return dict(sorted(families.items()))
 
 
@@ -57,7 +55,7 @@ def check_support(
 
 
 def _describe(domain: str, op_type: str, names: list[str]) -> str:
-    kind = f" of domain {domain!r}" if domain else " on run-time data" if op_type in CONSTANT_ONLY else ""
+    kind = f" of domain {domain!r}" if domain else ""
     nodes = "1 node," if len(names) == 1 else f"{len(names)} nodes, such as"
     return f"  {op_type!r}{kind}: {nodes} {names[0]!r}"
 
@@ -85,7 +83,7 @@ class _Survey:
             here, constant = (place, tuple(node.output)), not any(map(is_data, reads(node)))
             if function_key(node) in self.functions:
                 data.update(self._call(node, is_data))
-            elif not _is_supported(node, constant):
+            elif qualified_name(node) not in CONVERTERS and qualified_name(node) not in INLINED:
                 self.unsupported[here] = node
                 data.update(() if constant else node.output)
             elif node.op_type == "If":
@@ -121,8 +119,3 @@ class _Survey:
             self._calls[call] = self.walk(nodes, data.__contains__, key) | data
             self._depth -= 1
         return [name for formal, name in results.items() if formal in self._calls.get(call, ())]
-
-
-def _is_supported(node: onnx.NodeProto, constant: bool) -> bool:
-    name = qualified_name(node)
-    return name in CONVERTERS or name in INLINED or (constant and name in CONSTANT_ONLY)

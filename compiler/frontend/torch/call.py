@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ascforge.compiler.frontend.data_lengths import DataLengths
 from ascforge.compiler.frontend.torch.tensors import TensorMeta
 from ascforge.compiler.passes.autodiff import backward
 from ascforge.ir.builder import Builder
@@ -24,6 +25,10 @@ class AtenCall:
     metas: Sequence[Any]
     """The arguments, with a `TensorMeta` for each tensor."""
     results: Sequence[TensorMeta | None]
+    """Empty for a converter that `selects`."""
+    lengths: DataLengths
+    bound: int | None
+    """The most that torch lets the result's length be, if the data decides it."""
 
     @property
     def name(self) -> str:
@@ -62,6 +67,8 @@ class AtenConverter:
     arity: int
     takes_constants: bool = True
     """If not, torch computes the op wherever its operands are known."""
+    selects: bool = False
+    """Whether the data may decide the results' shapes, which the converter then gives, and not torch."""
 
 
 CONVERTERS: dict[str, AtenConverter] = {}
@@ -71,13 +78,14 @@ WIDE = frozenset(
     nll_loss_forward _fft_r2c _fft_c2c _fft_c2r lgamma digamma polygamma erfinv erf_inv i0 bessel_i0 frexp
     nextafter hypot searchsorted _cdist_forward _pdist_forward instance_norm native_batch_norm_backward
     _native_batch_norm_legit _native_batch_norm_legit_functional native_layer_norm_backward
-    native_group_norm_backward fake_quantize_per_channel_affine fake_quantize_per_tensor_affine
+    native_group_norm_backward fake_quantize_per_channel_affine fake_quantize_per_tensor_affine unique_dim
+    _unique _unique2 unique_consecutive unique_dim_consecutive
     """.split()  # noqa: SIM905
 )
 """Ops that mixed precision leaves in f32, because their steps would overflow or must count exactly."""
 
 
-def converts(*names: str, takes_constants: bool = True) -> Callable[[F], F]:
+def converts(*names: str, takes_constants: bool = True, selects: bool = False) -> Callable[[F], F]:
     """Declares the converter of each op `name`, or of one `name.overload`, of the aten and prims namespaces.
 
     It takes the call, then as many of the op's arguments as it names, in the schema's order, with a `Value`
@@ -89,7 +97,7 @@ def converts(*names: str, takes_constants: bool = True) -> Callable[[F], F]:
         arity = len(inspect.signature(function).parameters) - 1
         for name in names:
             assert name not in CONVERTERS, name
-            CONVERTERS[name] = AtenConverter(function, arity, takes_constants)
+            CONVERTERS[name] = AtenConverter(function, arity, takes_constants, selects)
         return function
 
     return declare

@@ -197,13 +197,6 @@ def _histogram(x: Tensor, bins: Tensor | int = 100, **options: Any) -> tuple[Ten
     return _histogramdd(x[..., None], [edges], **options), edges
 
 
-@decomposes("repeat_interleave.Tensor")
-def _repeat_interleave(counts: Tensor, *, output_size: int | None = None) -> Tensor:
-    if output_size is None:
-        return aten.repeat_interleave.Tensor(counts)  # which is refused, as its shape is not known
-    return _searchsorted(counts.cumsum(0), torch.arange(output_size), right=True).to(counts.dtype)
-
-
 @decomposes("take")
 def _take(x: Tensor, indices: Tensor) -> Tensor:
     return aten.index(x.flatten(), [indices])

@@ -1,6 +1,6 @@
 """A captured model as a pure function that PyTorch runs: the source of gradients, and diff's witness."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,18 @@ class EagerModel:
     """It runs the user's module where there is one, since torch.export drops custom backward functions."""
 
     def __init__(
-        self, model: CapturedModel, differentiated: Sequence[str] = (), *, traced: bool = False
+        self,
+        model: CapturedModel,
+        differentiated: Sequence[str] = (),
+        padded: Collection[tuple[str, int]] = (),
+        *,
+        traced: bool = False,
     ) -> None:
-        """`differentiated` are the inputs and weights that get a gradient. `traced` runs the export."""
+        """`differentiated` are the inputs and weights that get a gradient. `traced` runs the export.
+
+        `padded` are the outputs' axes whose length depends on the data, where `grad_Y` has the bound's.
+        """
+        self._padded = padded
         self._model = model
         self._differentiated = differentiated
         self._module = None if traced else model.module
@@ -70,8 +79,13 @@ class EagerModel:
         if roots:
             # In a trace, this tells each backward node which forward node it belongs to.
             setup_stacktrace_preservation_hooks([y.grad_fn for y in roots.values() if y.grad_fn])
-            seeds = [tensors[f"grad_{name}"] for name in roots]
-            found = torch.autograd.grad(list(roots.values()), list(leaves.values()), seeds, allow_unused=True)
+            seeds = {name: tensors[f"grad_{name}"] for name in roots}
+            for name, axis in self._padded:
+                if name in roots:
+                    seeds[name] = seeds[name].index_select(axis, torch.arange(roots[name].shape[axis]))
+            found = torch.autograd.grad(
+                [*roots.values()], [*leaves.values()], [*seeds.values()], allow_unused=True
+            )
         shares = {
             name: torch.zeros_like(x) if share is None else share.to_dense()
             for (name, x), share in zip(leaves.items(), found, strict=True)

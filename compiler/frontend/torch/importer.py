@@ -4,16 +4,18 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import networkx as nx
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
 from ascforge.compiler.frontend.arrange import check_table
+from ascforge.compiler.frontend.data_lengths import DataDependentError, DataLengths
 from ascforge.compiler.frontend.torch import complex_numbers, control, converters, special  # noqa: F401
 from ascforge.compiler.frontend.torch.call import CONVERTERS, WIDE, AtenCall, AtenConverter, find_by_op
 from ascforge.compiler.frontend.torch.decompositions import find_decomposition
@@ -23,15 +25,18 @@ from ascforge.compiler.frontend.torch.tensors import (
     TORCH_DTYPES,
     AtenTensor,
     TensorMeta,
+    graph_dtype,
     map_tensors,
+    metas_of,
     tensors_in,
+    traced_bound,
     traced_results,
     traced_sizes,
 )
 from ascforge.compiler.frontend.torch.tracing import trace
 from ascforge.ir.builder import Builder
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.sizes import Size, is_fixed
+from ascforge.ir.sizes import FixedSizeNeeded, Size, dim, dims_of, is_fixed
 from ascforge.ir.value import Value
 
 aten = torch.ops.aten
@@ -42,19 +47,6 @@ _SIZE_QUERIES: dict[Any, Callable[..., int]] = {
     aten.sym_numel.default: lambda meta: math.prod(meta.shape),
     aten.sym_storage_offset.default: lambda meta: meta.offset,
 }
-_MASKED_READS = (aten.index.Tensor, aten.masked_select.default)
-
-
-class DataDependentError(AscforgeError):
-    """A shape depends on the values of the graph's `inputs`."""
-
-    def __init__(self, message: str, operands: Any) -> None:
-        super().__init__(message)
-        values = {str(i): x.data for i, x in enumerate(tensors_in(operands)) if not x.is_known}
-        self.inputs = []
-        if values:
-            graph = next(iter(values.values())).builder.finish(values)
-            self.inputs = [name for name, x in graph.inputs.items() if graph.users(x) or graph.is_output(x)]
 
 
 class AtenImporter:
@@ -62,6 +54,7 @@ class AtenImporter:
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
+        self.lengths = DataLengths()
         self._fake_mode = FakeTensorMode()
         self._traces: dict[object, torch.fx.GraphModule] = {}
         self._decomposing: list[object] = []
@@ -70,9 +63,7 @@ class AtenImporter:
         """Unless `visible`, the graph is the inside of one op, whose nodes the user never wrote."""
         graph, origins = module.graph, Origins(self.builder.name)
         placeholders = graph.find_nodes(op="placeholder")
-        symbols = module.meta.get("symbols") or solve(
-            traced_sizes(placeholders, map_tensors(lambda x: x.meta, list(arguments)))
-        )
+        symbols = module.meta.get("symbols") or solve(traced_sizes(placeholders, metas_of(list(arguments))))
         # With fixed sizes for its symbols, a program may be run outside what torch assumed of them.
         symbols = {} if is_fixed(symbols) else symbols
         pairs = zip(placeholders, arguments, strict=True)
@@ -83,16 +74,23 @@ class AtenImporter:
                 values[node] = AtenTensor.of(found.detach()) if isinstance(found, torch.Tensor) else found
             elif node.op == "call_function":
                 args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-                with self.builder.at(origins.of(node) if visible else self.builder.origin):
+                with (
+                    self.builder.at(origins.of(node) if visible else self.builder.origin),
+                    self.lengths.explaining(),
+                ):
                     metas = traced_results(node, symbols)
-                    result = _as_traced(self.apply(node.target, args, kwargs, metas), metas)
+                    result = _as_traced(
+                        self.apply(node.target, args, kwargs, metas, traced_bound(node)), metas
+                    )
                 if visible and isinstance(result, AtenTensor) and isinstance(result.data, Value):
                     self.builder.label(result.data, node.name)
                 values[node] = result
         return torch.fx.node.map_arg(graph.output_node().args[0], values.__getitem__)
 
-    def apply(self, op: Any, args: Sequence[Any], kwargs: Any = None, results: Any = None) -> Any:
-        """`results` are the metas of the op's results, if the caller has them."""
+    def apply(
+        self, op: Any, args: Sequence[Any], kwargs: Any = None, results: Any = None, bound: int | None = None
+    ) -> Any:
+        """The metas of the op's `results`, and the `bound` of their length, are those that a trace tells."""
         # Some decompositions change their lists, and those of fx are immutable.
         args, kwargs = tuple(list(x) if isinstance(x, list) else x for x in args), dict(kwargs or {})
         if not isinstance(op, torch._ops.OpOverload):
@@ -114,7 +112,7 @@ class AtenImporter:
             if any(dtype.is_complex for dtype in dtypes) or find_by_op(complex_numbers.RULES, op):
                 result = complex_numbers.apply(self, op, _in_schema_order(op, args, kwargs))
             else:
-                result = converter and self._convert(converter, op, args, kwargs, results)
+                result = converter and self._convert(converter, op, args, kwargs, results, bound)
             return self._decompose(op, args, kwargs) if result is None else result
 
     def inline(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -132,9 +130,9 @@ class AtenImporter:
             structure.append(shape)
             return list(results)
 
-        key = (function, repr(map_tensors(lambda x: x.meta, (args, kwargs))))
+        key = (function, repr(metas_of((args, kwargs))))
         if key not in self._traces:
-            self._traces[key] = trace(flat, map_tensors(lambda x: x.meta, operands))
+            self._traces[key] = trace(flat, metas_of(operands), TorchSizes(self.lengths.counts))
             self._traces[key].meta["structure"] = structure[0]
         graph = self._traces[key]
         return graph.meta["structure"].unflatten(self.run(graph, operands, visible=False))
@@ -145,31 +143,37 @@ class AtenImporter:
             check_table(sum(math.prod(meta.shape) for meta in _metas(results)))
         args, kwargs = map_tensors(AtenTensor.known, (args, kwargs))
         try:
-            folded = (aten.reshape.default if op is aten.view.default else op)(*args, **kwargs)
+            folded = _for_any_strides(op)(*args, **kwargs)
         except Exception as error:
             raise refusal(error, "torch cannot compute it", "check the model in eager PyTorch") from None
         return pytree.tree_map_only(torch.Tensor, AtenTensor.of, folded)
 
-    def _convert(self, converter: AtenConverter, op: Any, args: Any, kwargs: Any, results: Any) -> Any:
-        results = self._infer(op, args, kwargs) if results is None else results
+    def _convert(
+        self, converter: AtenConverter, op: Any, args: Any, kwargs: Any, results: Any, bound: int | None
+    ) -> Any:
+        if converter.selects:
+            results = []
+            graph_dtype(args[0].meta.dtype)  # a known operand may have one that no result can
+        elif results is None:
+            results = self._infer(op, args, kwargs)
         metas = [results] if isinstance(results, TensorMeta) else list(results)
         ordered = _in_schema_order(op, args, kwargs)
-        call = AtenCall(self.builder, op, map_tensors(lambda x: x.meta, ordered), metas)
-        if all(meta is None or 0 in meta.shape for meta in metas):
+        call = AtenCall(self.builder, op, metas_of(ordered), metas, self.lengths, bound)
+        if not converter.selects and all(meta is None or 0 in meta.shape for meta in metas):
             made = [self.builder.const(0)] * len(metas)
         else:
             values = map_tensors(lambda x: x.value(self.builder), ordered[: converter.arity])
             made = converter.function(call, *values)
-        if made is None:
-            return None
+        if made is None or converter.selects:
+            return pytree.tree_map_only(Value, AtenTensor.of, made)
         pairs = zip([made] if isinstance(made, Value) else made, metas, strict=True)
         tensors = [meta and AtenTensor(meta, _fitted(value, meta)) for value, meta in pairs]
         return tensors[0] if isinstance(results, TensorMeta) else tensors
 
     def _infer(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The metas of the results, where the trace does not tell them."""
-        sizes, mode = TorchSizes(), self._fake_mode
-        if not is_fixed(map_tensors(lambda x: x.meta, (args, kwargs))):
+        sizes, mode = TorchSizes(self.lengths.counts), self._fake_mode
+        if not is_fixed(metas_of((args, kwargs))):
             mode = FakeTensorMode(shape_env=sizes.env)
 
         def stand_in(x: Any) -> Any:
@@ -178,20 +182,15 @@ class AtenImporter:
             return (0.0 if x.meta.dtype.is_floating_point else 0) if x.is_number else x.meta.empty(sizes)
 
         try:
-            if op in _MASKED_READS and all(x.is_known for x in tensors_in(args[1])):
-                results = op(args[0].meta.empty(), map_tensors(AtenTensor.known, args[1]))
-            else:
-                with mode, enable_python_dispatcher() if mode.shape_env else nullcontext():
-                    fakes, keywords = pytree.tree_map(stand_in, (args, kwargs))
-                    results = (aten.reshape.default if op is aten.view.default else op)(*fakes, **keywords)
+            with mode, enable_python_dispatcher() if mode.shape_env else nullcontext():
+                fakes, keywords = pytree.tree_map(stand_in, (args, kwargs))
+                results = _for_any_strides(op)(*fakes, **keywords)
             sizes.check()
             return pytree.tree_map_only(torch.Tensor, lambda x: TensorMeta.of(x, sizes.symbols), results)
         except (DynamicOutputShapeException, NoFormulaError):
-            raise _dynamic_shape(op, args[1:] if op in _MASKED_READS else args) from None
-        except AscforgeError:
-            raise
+            raise _dynamic_shape(op, args) from None
         except Exception as error:
-            raise refusal(error, "torch refuses its operands", "check the input shapes") from None
+            raise self._refusal(error, args, "torch refuses its operands", "check the input shapes") from None
 
     def _decompose(self, op: Any, args: Any, kwargs: Any) -> Any:
         if _is_random(op) and not op._can_decompose():
@@ -199,19 +198,24 @@ class AtenImporter:
                 f"{_name(op)} is random, and kernels draw no random numbers; "
                 "call .eval() on the module, or pass the noise as an input"
             )
-        function, key = find_decomposition(op), (op, repr(map_tensors(lambda x: x.meta, (args, kwargs))))
+        function, key = find_decomposition(op), (op, repr(metas_of((args, kwargs))))
         if function is None or key in self._decomposing:
             dynamic = torch.Tag.dynamic_output_shape in op.tags
             raise _dynamic_shape(op, args) if dynamic else _unsupported(op, args)
         self._decomposing.append(key)
         try:
             return self.inline(function, *args, **kwargs)
-        except AscforgeError:
-            raise
         except Exception as error:
-            raise refusal(error, f"torch cannot decompose {_name(op)}", "write it with other ops") from None
+            what = f"torch cannot decompose {_name(op)}"
+            raise self._refusal(error, args, what, "write it with other ops") from None
         finally:
             self._decomposing.pop()
+
+    def _refusal(self, error: Exception, operands: Any, what: str, remedy: str) -> AscforgeError:
+        lengths = [x for name, x in dims_of(metas_of(operands)).items() if name in self.lengths.counts]
+        if lengths and isinstance(error, GuardOnDataDependentSymNode):
+            return FixedSizeNeeded(sum(dim(*astuple(x)) for x in lengths))
+        return error if isinstance(error, AscforgeError) else refusal(error, what, remedy)
 
 
 def _unsupported(op: Any, args: Any) -> AscforgeError:
@@ -225,8 +229,17 @@ def _unsupported(op: Any, args: Any) -> AscforgeError:
 def _dynamic_shape(op: Any, operands: Any) -> AscforgeError:
     return DataDependentError(
         f"{_name(op)} gives a shape that depends on the data; keep a fixed shape, as torch.where does",
-        operands,
+        _unknown_values(operands),
     )
+
+
+def _unknown_values(operands: Any) -> list[Value]:
+    return [x.data for x in tensors_in(operands) if not x.is_known]
+
+
+def _for_any_strides(op: Any) -> Any:
+    """A `view` was traced for strides that its operand need not have here."""
+    return aten.reshape.default if op is aten.view.default else op
 
 
 def _check_numbers(op: Any, args: Any, kwargs: Any) -> None:
@@ -237,7 +250,8 @@ def _check_numbers(op: Any, args: Any, kwargs: Any) -> None:
         numbers = [x for x in tensors_in(given) if x.is_number]
         if numbers and not any(kind in str(formal.type) for kind in ("Tensor", "number")):
             raise DataDependentError(
-                f"the {formal.name} of {_name(op)} depends on the data; index with a tensor instead", numbers
+                f"the {formal.name} of {_name(op)} depends on the data; index with a tensor instead",
+                _unknown_values(numbers),
             )
 
 

@@ -15,6 +15,7 @@ from ascforge.compiler.frontend.torch.free_axes import resized
 from ascforge.compiler.frontend.torch.importer import AtenImporter
 from ascforge.compiler.frontend.torch.locations import refusal
 from ascforge.compiler.frontend.torch.overrides import Overrides
+from ascforge.compiler.frontend.torch.symbols import TorchSizes
 from ascforge.compiler.frontend.torch.tensors import COMPLEX_DTYPES, AtenTensor, as_pairs, graph_dtype
 from ascforge.compiler.frontend.torch.tracing import quietly, trace
 from ascforge.compiler.passes.autodiff import check_differentiable
@@ -33,19 +34,21 @@ def import_model(
 
     A tensor that the model writes is an input all the same, and its new value follows the model's outputs.
     """
-    builder = Builder(model.name)
+    importer = AtenImporter(builder := Builder(model.name))
     tensors = _sources(builder, model, types, values)
     signature = model.program.graph_signature
     arguments = [_argument(builder, model, spec, tensors) for spec in signature.input_specs]
     with quietly():
-        results = AtenImporter(builder).run(model.program.graph_module, arguments)
+        results = importer.run(model.program.graph_module, arguments)
     own = [
         x
         for x, spec in zip(results, signature.output_specs, strict=True)
         if spec.kind is OutputKind.USER_OUTPUT
     ]
     outputs = {name: x for name, x in zip(model.outputs, own, strict=True) if name is not None}
-    return finish(builder, outputs | {model.new_name(name): results[at] for name, at in model.writes.items()})
+    return finish(
+        importer, outputs | {model.new_name(name): results[at] for name, at in model.writes.items()}
+    )
 
 
 def check_short_axes(
@@ -132,7 +135,7 @@ def import_with_gradients(
     """Adds an input `grad_Y` for each float output Y, and an output `grad_X` for each that `eager` gives."""
     results = [name for name in model.outputs if name and forward.outputs[name].dtype.is_float]
     check_differentiable(forward, differentiated(model, forward), results)
-    builder = Builder(model.name)
+    importer = AtenImporter(builder := Builder(model.name))
     tensors = _sources(builder, model, {name: node.type for name, node in forward.inputs.items()}, values)
     for name in dict.fromkeys(results):
         tensors[f"grad_{name}"] = AtenTensor.of(builder.input(f"grad_{name}", forward.outputs[name].type))
@@ -147,14 +150,14 @@ def import_with_gradients(
 
     with quietly():
         try:
-            graph = trace(both_passes, [x.meta for x in tensors.values()], lines=True)
+            graph = trace(both_passes, [x.meta for x in tensors.values()], TorchSizes(), lines=True)
         except AscforgeError:
             raise
         except Exception as error:
             what, remedy = "torch cannot trace its gradients", "change it, or compile it without gradients"
             raise refusal(error, what, remedy, model.name) from None
-        outputs = AtenImporter(builder).run(graph, list(tensors.values()))
-    return finish(builder, dict(zip(names, outputs, strict=True)))
+        outputs = importer.run(graph, list(tensors.values()))
+    return finish(importer, dict(zip(names, outputs, strict=True)))
 
 
 def _sources(
@@ -173,9 +176,9 @@ def _sources(
     return tensors
 
 
-def finish(builder: Builder, results: Mapping[str, Any]) -> Graph:
+def finish(importer: AtenImporter, results: Mapping[str, Any]) -> Graph:
     """A result may be a Python number, such as a size."""
-    outputs: dict[str, Value] = {}
+    builder, outputs = importer.builder, dict[str, Value]()
     for name, result in results.items():
         with builder.at(Origin("", f"{builder.name}: output {name!r}")):
             if isinstance(result, AtenTensor):
@@ -184,4 +187,4 @@ def finish(builder: Builder, results: Mapping[str, Any]) -> Graph:
                 outputs[name] = builder.label(result.value(builder), name)
             else:
                 outputs[name] = builder.const(result, DType.F32 if isinstance(result, float) else None)
-    return builder.finish(outputs)
+    return importer.lengths.finish(builder, outputs)

@@ -3,7 +3,8 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -100,7 +101,9 @@ def compare(relation: Callable[[int, int], bool], a: int, b: int) -> bool:
 class TorchSizes:
     """Stands `SymInt`s for our sizes while torch code runs, and then checks what it assumed of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, data_lengths: Container[str] = ()) -> None:
+        """The dims of those names have no sample, so torch refuses to branch on them."""
+        self._data_lengths = data_lengths
         self.env = ShapeEnv()
         self.symbols: dict[Any, int] = {}
         self._made: dict[Dim, Any] = {}
@@ -116,20 +119,33 @@ class TorchSizes:
             function = {"//": operator.floordiv, "min": torch.sym_min, "max": torch.sym_max}[atom.op]
             return function(self(atom.left), self(atom.right))
         if atom not in self._made:
-            size, least = dim(atom.name, atom.low, atom.high, atom.tuned), max(atom.low, _LEAST_TRACED)
-            if atom.high < least:
-                raise FixedSizeNeeded(size)
-            # Unequal samples, or torch would take two axes for one when it compares them.
-            sample, source = max(atom.high - len(self._made), least), ConstantSource(f"n{len(self._made)}")
-            symbol = self.env.create_symbol(sample, source, DimDynamic.DYNAMIC)
-            self.env.constrain_symbol_range(symbol, least, max(atom.high, least + 1))
-            self.symbols[symbol] = size
-            self._made[atom] = self.env.create_symintnode(symbol, hint=sample, source=source)
+            made = self._unbacked(atom) if atom.name in self._data_lengths else self._backed(atom)
+            self._made[atom], self.symbols[made.node.expr] = made, dim(*astuple(atom))
         return self._made[atom]
+
+    def _backed(self, axis: Dim) -> Any:
+        least = max(axis.low, _LEAST_TRACED)
+        if axis.high < least:
+            raise FixedSizeNeeded(dim(*astuple(axis)))
+        # Unequal samples, or torch would take two axes for one when it compares them.
+        sample, source = max(axis.high - len(self._made), least), ConstantSource(f"n{len(self._made)}")
+        symbol = self.env.create_symbol(sample, source, DimDynamic.DYNAMIC)
+        self.env.constrain_symbol_range(symbol, least, max(axis.high, least + 1))
+        return self.env.create_symintnode(symbol, hint=sample, source=source)
+
+    def _unbacked(self, length: Dim) -> Any:
+        with self.env.ignore_fresh_unbacked_symbols():
+            made = self.env.create_unbacked_symint()
+        self.env.constrain_symbol_range(made.node.expr, length.low, length.high)
+        return made
 
     def check(self) -> None:
         """Raises unless the run is right for the whole of the ranges."""
-        narrowed = {x.name: (max(x.low, _LEAST_TRACED), x.high) for x in self._made}
+        narrowed = {
+            x.name: (max(x.low, _LEAST_TRACED), x.high)
+            for x in self._made
+            if x.name not in self._data_lengths
+        }
         for guard in self.env.guards:
             used = [self.symbols[x] for x in guard.expr.free_symbols if x in self.symbols]
             if used and not _holds(guard.expr, bind(self.symbols, narrowed)):

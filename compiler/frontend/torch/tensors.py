@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._guards import detect_fake_mode
 from torch.utils import _pytree as pytree
 
 from ascforge.compiler.frontend.torch.symbols import NoFormulaError, Symbols, size_of
@@ -13,6 +14,7 @@ from ascforge.compiler.frontend.tracer.dtypes import as_array, as_dtype, to_torc
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import GRAPH_DTYPES, DType, Shape, TensorType, dense_strides
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.limits import MAX_ELEMENTS
 from ascforge.ir.sizes import Size
 from ascforge.ir.value import Value
 
@@ -112,6 +114,10 @@ def map_tensors(function: Any, tree: Any) -> Any:
     return pytree.tree_map_only(AtenTensor, function, tree)
 
 
+def metas_of(tree: Any) -> Any:
+    return map_tensors(lambda x: x.meta, tree)
+
+
 def traced_sizes(
     placeholders: Sequence[torch.fx.Node], arguments: Sequence[Any]
 ) -> Iterator[tuple[Any, Any]]:
@@ -134,3 +140,11 @@ def traced_results(node: torch.fx.Node, symbols: Symbols) -> Any:
         return pytree.tree_map_only(torch.Tensor, lambda x: TensorMeta.of(x, symbols), traced)
     except NoFormulaError:
         return None
+
+
+def traced_bound(node: torch.fx.Node) -> int | None:
+    """Of the length that the data decides at this node. `torch._check` can state one."""
+    for symbol in node.meta.get("unbacked_bindings") or ():
+        most = detect_fake_mode([node.meta["val"]]).shape_env.bound_sympy(symbol).upper
+        return int(most) if most < MAX_ELEMENTS else None
+    return None

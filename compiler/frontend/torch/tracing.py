@@ -31,13 +31,12 @@ _PRIM_VIEWS = {
 
 
 def trace(
-    function: Callable[..., Any], metas: Sequence[TensorMeta | int], *, lines: bool = False
+    function: Callable[..., Any], metas: Sequence[TensorMeta | int], sizes: TorchSizes, *, lines: bool = False
 ) -> torch.fx.GraphModule:
     """The graph is free of writes. With `lines`, each node has the stack that made it.
 
     An argument is a tensor or a run-time size. The graph's `meta["symbols"]` has our sizes for its symbols.
     """
-    sizes = TorchSizes()
     with FakeTensorMode(shape_env=sizes.env, allow_non_fake_inputs=True, static_shapes=True):
         fakes = [x.empty(sizes) if isinstance(x, TensorMeta) else sizes(x) for x in metas]
     # With oneDNN, torch would hide an LSTM in one opaque op.

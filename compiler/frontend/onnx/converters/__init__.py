@@ -25,7 +25,6 @@ from ascforge.compiler.frontend.onnx.converters import (
     sequences,
     shapes,
     signal,
-    sorting,
 )
 
 __all__ = [
@@ -53,5 +52,4 @@ __all__ = [
     "sequences",
     "shapes",
     "signal",
-    "sorting",
 ]

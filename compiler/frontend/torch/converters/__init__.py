@@ -7,8 +7,19 @@ from ascforge.compiler.frontend.torch.converters import (
     quantised,
     recurrent,
     reductions,
+    selection,
     shapes,
     windows,
 )
 
-__all__ = ["elementwise", "indexing", "neural", "quantised", "recurrent", "reductions", "shapes", "windows"]
+__all__ = [
+    "elementwise",
+    "indexing",
+    "neural",
+    "quantised",
+    "recurrent",
+    "reductions",
+    "selection",
+    "shapes",
+    "windows",
+]

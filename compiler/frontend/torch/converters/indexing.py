@@ -1,15 +1,16 @@
 """Reads and writes by index or by mask."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ascforge.compiler.frontend.arrange import align, take
+from ascforge.compiler.frontend.arrange import align
 from ascforge.compiler.frontend.compositions import flat_index
 from ascforge.compiler.frontend.scatter import masked_write, scatter, scatter_elements
+from ascforge.compiler.frontend.selection import compress, nonzero
 from ascforge.compiler.frontend.torch.call import AtenCall, converts, pull_back, resolve_axis
 from ascforge.ir.dtypes import DType, Shape
-from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.reductions import identity
 from ascforge.ir.value import Operand, Value
@@ -54,8 +55,8 @@ def _is_mask(index: Value) -> bool:
     return index.dtype in (DType.BOOL, DType.U8)
 
 
-def _coordinates(indices: Indices) -> dict[int, Value]:
-    """The index for each axis that has one. A known mask stands for the coordinates of its true elements."""
+def _coordinates(call: AtenCall, indices: Indices) -> dict[int, Value]:
+    """The index for each axis that has one. A mask stands for the coordinates of its true elements."""
     listed: list[Value | None] = []
     for index in indices:
         if index is None or not _is_mask(index):
@@ -63,8 +64,15 @@ def _coordinates(indices: Indices) -> dict[int, Value]:
         elif index.constant is not None:
             listed += map(index.builder.const, np.nonzero(index.constant))
         else:
-            raise AscforgeError("a mask beside other indices selects by the data; use torch.where instead")
+            listed += nonzero(index, call.lengths)
     return {axis: index for axis, index in enumerate(listed) if index is not None}
+
+
+def _lone_mask(indices: Indices) -> tuple[int, Value] | None:
+    """The axis and the mask, if that is the only index and cannot be turned into known coordinates."""
+    (axis, index), *others = ((axis, index) for axis, index in enumerate(indices) if index is not None)
+    is_lone = not others and _is_mask(index) and (index.constant is None or not index.rank)
+    return (axis, index) if is_lone else None
 
 
 def _place(axes: Sequence[int]) -> int:
@@ -81,19 +89,25 @@ def _moved(rank: int, count: int, place: int) -> list[int]:
     return [*range(count, count + place), *range(count), *range(count + place, rank)]
 
 
-@converts("index.Tensor", "_unsafe_index")
+@converts("index.Tensor", "_unsafe_index", selects=True)
 def index(call: AtenCall, x: Value, indices: Indices) -> Value:
-    coordinates = _coordinates(indices)
+    if lone := _lone_mask(indices):
+        axis, mask = lone
+        return compress(x, mask, axis, call.lengths)
+    coordinates = _coordinates(call, indices)
     axes, shape = list(coordinates), broadcast_shape([at.type for at in coordinates.values()])
     spans = [axis for at in coordinates.values() for axis in _varying(at, len(shape))]
     if spans == sorted(set(spans)) and _place(axes) == axes[0]:
         # Each index has axes of its own, as in x[rows[:, None], columns], so whole rows are copied.
+        taken = x
         for axis in axes:
-            x = x.op("gather", coordinates[axis].reshape([-1]), axis=axis)
-        return x
+            taken = taken.op("gather", coordinates[axis].reshape([-1]), axis=axis)
+        return taken.reshape(x.shape[: axes[0]] + shape + x.shape[axes[-1] + 1 :])
     rows = x.transpose(_indexed_first(x, axes))
     flat = flat_index(list(coordinates.values()), rows.shape[: len(axes)])
-    taken = rows.reshape((-1, *rows.shape[len(axes) :])).op("gather", flat, axis=0)
+    taken = rows.reshape((math.prod(rows.shape[: len(axes)]), *rows.shape[len(axes) :])).op(
+        "gather", flat, axis=0
+    )
     return taken.transpose(_moved(taken.rank, len(shape), _place(axes)))
 
 
@@ -101,21 +115,18 @@ def _varying(x: Value, rank: int) -> list[int]:
     return [axis for axis, extent in enumerate(x.with_rank(rank).shape) if extent != 1]
 
 
-@converts("masked_select")
-def masked_select(call: AtenCall, x: Value, mask: Value) -> Value | None:
-    if mask.constant is None:
-        return None
+@converts("masked_select", selects=True)
+def masked_select(call: AtenCall, x: Value, mask: Value) -> Value:
     shape = broadcast_shape([x.type, mask.type])
-    return take(x.broadcast(shape).reshape([-1]), 0, np.flatnonzero(np.broadcast_to(mask.constant, shape)))
+    return index(call, x.broadcast(shape).reshape([-1]), [mask.broadcast(shape).reshape([-1])])
 
 
 @converts("index_put", "_unsafe_index_put", "_index_put_impl")
 def index_put(call: AtenCall, x: Value, indices: Indices, updates: Value, accumulate: bool) -> Value:
     updates = call.promoted(updates)
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(given) == 1 and _is_mask(given[0][1]) and (given[0][1].constant is None or not given[0][1].rank):
-        return _put_by_mask(x, *given[0], updates, accumulate)
-    coordinates = _coordinates(indices)
+    if lone := _lone_mask(indices):
+        return _put_by_mask(x, *lone, updates, accumulate)
+    coordinates = _coordinates(call, indices)
     axes, reduction = list(coordinates), "add" if accumulate else "none"
     place = _place(axes)
     order = [*range(x.rank)] if place else _indexed_first(x, axes)
