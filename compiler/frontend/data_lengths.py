@@ -30,6 +30,7 @@ class DataLengths:
         """The scalar that holds each length, by the name of its dim."""
         self._dims: dict[Value, int] = {}
         self._places: dict[str, str] = {}
+        self._in_loop = False
 
     def cut(self, x: Value, count: Value, least: int = 0) -> Value:
         """The first `count` rows. Equal counts give one dim, so that `x[mask] + y[mask]` is well typed."""
@@ -37,10 +38,21 @@ class DataLengths:
             return x.slice(0, 0, count.constant.item())
         if count not in self._dims and least < x.shape[0]:
             origin = x.builder.origin
+            if self._in_loop:
+                raise AscforgeError(f"its {origin.op} gives a length that depends on the data")
             name = f"len({origin.op} {len(self.counts) + 1})" if self.counts else f"len({origin.op})"
             self.counts[name], self._places[name] = count, origin.where
             self._dims[count] = dim(name, least, x.shape[0])
         return x.slice(0, 0, self._dims.get(count, least))
+
+    @contextmanager
+    def in_rolled_loop(self) -> Iterator[None]:
+        """A length is one scalar for the whole run, so no trip can have its own."""
+        outer, self._in_loop = self._in_loop, True
+        try:
+            yield
+        finally:
+            self._in_loop = outer
 
     def finish(self, builder: Builder, outputs: Mapping[str, Value]) -> Graph:
         if not self.counts:

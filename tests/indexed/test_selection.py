@@ -1,4 +1,4 @@
-"""NonZero, Compress and NonMaxSuppression, and what follows them, against onnxruntime."""
+"""NonZero, Compress, Unique and NonMaxSuppression, and what follows them, against onnxruntime."""
 
 import json
 
@@ -40,6 +40,27 @@ def test_nonzero_gives_the_exact_length(share):
     agrees(model_of("(float[3,1,7] x) => (int64[3,N] y)", "y = NonZero(x)"), {"x": x})
 
 
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((3, 12), "axis = -1"),
+        ((20, 2, 3), "axis = 0, sorted = 0"),
+    ],
+)
+def test_unique(shape, settings):
+    """The last has rows too wide for one key, which differ only in a few places."""
+    x = np.where(np.random.default_rng(0).random(shape) < 0.85, 0, normal(*shape).round()).astype(np.float32)
+    signature = f"(float{list(shape)} x) => (float[] y, int64[N] first, int64[M] inverse, int64[N] counts)"
+    agrees(model_of(signature, f"y, first, inverse, counts = Unique<{settings}>(x)"), {"x": x})
+
+
+def test_a_selection_inside_a_loop():
+    body = """y = Scan<num_scan_inputs = 1, body = b(float[1] p, float[5] q) => (float[1] s) {
+        m = Greater(q, nil)  r = Compress(q, m)  t = ReduceSum(r)  s = Add(p, t)}>(h, x)"""
+    model = model_of("(float[1] h, float[2,5] x) => (float[1] y)", body)
+    agrees(model, {"h": normal(1), "x": normal(2, 5)}, "reference")
+
+
 TAILS = {
     "a gather": "y = Identity(r)",
     "a mean": "y = ReduceMean(r, zero)",
@@ -71,9 +92,9 @@ def test_the_padding_never_reaches_what_follows(tail):
             "t = Transpose(r)  y = Reshape(t, flat)",
             "Reshape: it takes a length that depends on the data only as",
         ),
-        ("y = Squeeze(r)", "Squeeze: it needs to know Compress length 1, which only the data decides"),
-        ("y = Add(r, x)", "Add: it needs to know Compress length 1"),
-        ("y = Gather(r, zero)", "where the axis, of Compress length 1, is as short as 0"),
+        ("y = Squeeze(r)", r"Squeeze: .* Only the data decides len\(Compress\) at model: node 'r'"),
+        ("y = Add(r, x)", r"Add: f32\[len\(Compress\),3\] and f32\[20,3\] do not broadcast. Only the data"),
+        ("y = Gather(r, zero)", r"index 0 is out of range .* Only the data decides len\(Compress\)"),
         (
             """h = ReduceSum<keepdims = 0>(x, zero)
             y = Scan<num_scan_inputs = 1, body = b(float[3] p, float[3] q) => (float[3] s) {

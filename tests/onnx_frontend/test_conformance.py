@@ -98,9 +98,7 @@ def test_every_node_test_is_right_or_refused(cases):
             passed.update(node.op_type for node in case.model.graph.node)
     tested = {node.op_type for case in cases.values() for node in case.model.graph.node}
     # The tests of the ops on sequences all have one as an input or an output of the model.
-    listed = {
-        name for name, family in supported_ops().items() if family not in ("constants only", "sequences")
-    }
+    listed = {name for name, family in supported_ops().items() if family != "sequences"}
     assert listed & tested - passed == set()
 
 

@@ -112,31 +112,32 @@ def test_nodes_keep_their_origin_and_values_their_names():
 
 def test_every_missing_op_is_listed_before_any_other_complaint():
     model = parse("""g (float[N] x) => (float[N] y) {
-        [one] a = Det(x)  [two] b = Det(a)  [find] c = Unique(b)  y = local.Outer(c)  unused = Bernoulli(x) }
+        [one] a = Det(x)  [two] b = Det(a)  [find] c = Multinomial(b)  y = local.Outer(c)
+        unused = Bernoulli(x) }
         <domain: "local", opset_import: ["" : 18]> Outer (a) => (b) { [deep] b = other.Warp(a) }""")
     with pytest.raises(AscforgeError) as refusal:
         import_onnx(model)
     assert str(refusal.value).splitlines()[:4] == [
         "model: 3 operators are not supported:",
         "  'Det': 2 nodes, such as 'one'",
-        "  'Unique' on run-time data: 1 node, 'find'",
+        "  'Multinomial': 1 node, 'find'",
         "  'Warp' of domain 'other': 1 node, 'deep'",
     ]
 
 
 def test_missing_ops_inside_and_after_functions_and_branches_are_listed_together():
     model = parse("""g (float[2] x, bool c) => (float[2] y) {
-        a = local.F(x)  b = local.F(a)  d = Unique(b)
+        a = local.F(x)  b = local.F(a)  d = Multinomial(b)
         e = If(c) <then_branch = t () => (float[2] p) { p = Det(d) },
                    else_branch = f () => (float[2] p) { p = Det(x) }>
-        y = Unique(e) }
+        y = Multinomial(e) }
         <domain: "local", opset_import: ["" : 18]> F (a) => (b) { b = Bernoulli(a)  unused = Det(a) }""")
     with pytest.raises(AscforgeError) as refusal:
         import_onnx(model)
     assert str(refusal.value).splitlines()[1:-1] == [
         "  'Bernoulli': 1 node, 'b'",
         "  'Det': 2 nodes, such as 'p'",
-        "  'Unique' on run-time data: 2 nodes, such as 'd'",
+        "  'Multinomial': 2 nodes, such as 'd'",
     ]
 
 

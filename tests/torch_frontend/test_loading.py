@@ -144,7 +144,12 @@ def test_onnxruntime_is_a_witness_of_outputs_and_state():
     ("forward", "message"),
     [
         (lambda m, x: torch.linalg.inv(x), r"linalg_inv: aten\.linalg_inv_ex on float32 is not supported"),
-        (lambda m, x: x[x > 0], r"index: aten\.index gives a shape that depends on the data"),
+        (lambda m, x: x[0].long().bincount(), r"bincount: aten\.bincount gives a shape that depends on"),
+        (lambda m, x: x[x > 0] + x, r"add: f32\[len\(index\)\] and .* decides len\(index\) at test_loading"),
+        (
+            lambda m, x: x.repeat_interleave(x[0].long(), 0),
+            r"repeat_interleave: nothing limits .* torch\._check",
+        ),
         (lambda m, x: nn.functional.dropout(x), r"dropout: aten\.\w+ is random.* call \.eval\(\)"),
         (lambda m, x: x if x.sum() > 0 else -x, r"torch cannot export it \(GuardOnDataDependentSymNode"),
     ],

@@ -118,7 +118,8 @@ def _roll_scan(importer: "AtenImporter", body: Any, carried: Any, sequences: Any
 
     def step(state: list[Value]) -> list[Value]:
         rows = [loop.pick(x, trip) for x in values(sequences)]
-        return values(importer.run(body, [*map(AtenTensor.of, (*state, *rows)), *others]))
+        with importer.lengths.in_rolled_loop():
+            return values(importer.run(body, [*map(AtenTensor.of, (*state, *rows)), *others]))
 
     return list(map(AtenTensor.of, loop.scan(values(carried), step, lambda _: trip)))
 

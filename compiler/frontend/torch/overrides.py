@@ -63,6 +63,12 @@ def _narrow(input: Tensor, dim: int, start: Tensor | int, length: int) -> Tensor
     return input.index_select(dim, torch.arange(length) + start + (start < 0) * input.shape[dim])
 
 
+@_overrides(torch.unique_consecutive, Tensor.unique_consecutive)
+def _unique_consecutive(input: Tensor, *flags: Any, dim: int | None = None, **options: bool) -> Any:
+    """For a `dim` of -1, torch traces other shapes than it computes."""
+    return torch.unique_consecutive(input, *flags, dim=dim and dim % max(input.ndim, 1), **options)
+
+
 def _spaced_in_f32(start: Any, end: Any, steps: int, dtype: torch.dtype | None) -> Tensor | None:
     """Between ends that are tensors, which torch would take to float64. Whole results do need that."""
     if not any(map(torch.is_tensor, (start, end))) or dtype not in (None, *_NARROW_FLOATS):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._guards import detect_fake_mode
 from torch.utils import _pytree as pytree
 
 from ascforge.compiler.frontend.torch.symbols import NoFormulaError, Symbols, size_of
@@ -144,7 +143,8 @@ def traced_results(node: torch.fx.Node, symbols: Symbols) -> Any:
 
 def traced_bound(node: torch.fx.Node) -> int | None:
     """Of the length that the data decides at this node. `torch._check` can state one."""
-    for symbol in node.meta.get("unbacked_bindings") or ():
-        most = detect_fake_mode([node.meta["val"]]).shape_env.bound_sympy(symbol).upper
-        return int(most) if most < MAX_ELEMENTS else None
-    return None
+    traced, symbols = node.meta.get("val"), list(node.meta.get("unbacked_bindings") or ())
+    if not (symbols and torch.is_tensor(traced)):
+        return None
+    most = traced.fake_mode.shape_env.bound_sympy(symbols[0]).upper
+    return int(most) if most < MAX_ELEMENTS else None

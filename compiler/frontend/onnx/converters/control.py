@@ -83,7 +83,8 @@ def _roll_loop(call: Call) -> list[Value]:
 
 def _symbolic_trip(call: Call, inputs: Sequence[Value]) -> list[Value]:
     try:
-        results = [as_value(call.builder, item) for item in call.run(call.attr("body"), inputs)]
+        with call.lengths.in_rolled_loop():
+            results = [as_value(call.builder, item) for item in call.run(call.attr("body"), inputs)]
     except NotConstantError:
         raise AscforgeError("its body needs a value that is known only on each trip") from None
     nodes = upstream(value.node for value in results)

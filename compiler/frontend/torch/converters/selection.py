@@ -5,6 +5,7 @@ from ascforge.compiler.frontend.arrange import stack
 from ascforge.compiler.frontend.data_lengths import DataDependentError
 from ascforge.compiler.frontend.torch.call import AtenCall, converts, resolve_axis
 from ascforge.ir.dtypes import DType
+from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
 
 
@@ -39,6 +40,8 @@ def unique_slices(call: AtenCall, x: Value, dim: int) -> list[Value]:
 
 @converts("unique_consecutive", selects=True)
 def unique_consecutive(call: AtenCall, x: Value, inverse: bool, counts: bool, dim: int | None) -> list[Value]:
+    if dim == -1:
+        raise AscforgeError(f"torch traces wrong shapes for dim=-1; pass dim={max(x.rank - 1, 0)}")
     return _unique(call, x, dim)
 
 

@@ -16,8 +16,8 @@ from ascforge.compiler.frontend.torch.symbols import compare
 from ascforge.compiler.frontend.torch.tensors import TensorMeta
 from ascforge.ir.dtypes import Array, DType, Shape
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.ops.moves import Widths
-from ascforge.ir.sizes import Size, smaller, upper
+from ascforge.ir.ops.moves import Widths, check_indices
+from ascforge.ir.sizes import Size, is_fixed, smaller, upper
 from ascforge.ir.value import Operand, Value
 
 _PAD_MODES = {"reflection": "reflect", "replication": "edge"}
@@ -140,6 +140,8 @@ def slice_(call: AtenCall, x: Value, dim: int, start: int | None, end: int | Non
 @converts("select.int")
 def select(call: AtenCall, x: Value, dim: int, index: int | Value) -> Value:
     if not isinstance(index, Value):
+        if is_fixed(index):
+            check_indices(np.array([index]), x.shape[dim])
         return arrange.pick(x, dim % x.rank, index + x.shape[dim] if index < 0 else index)
     return x.op("gather", call.promoted(index, DType.I64), axis=dim % x.rank)
 
