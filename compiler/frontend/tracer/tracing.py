@@ -137,6 +137,8 @@ class _Retracer:
                 if not (following or isinstance(error, NeedsValues)):
                     if self.dims:  # the caller may try again with other sizes
                         self.start.restore()
+                    if self.not_loaded and isinstance(error, FixedSizeNeeded):
+                        error.message = f"{self.not_loaded[0]}, so {error.message.rpartition(', so ')[2]}"
                     raise
                 plan = following or self._compile_in(cast(NeedsValues, error))
             except Retrace:
