@@ -92,16 +92,48 @@ def squeezes(x: Rows, y: Rows):
     y[:] = x * af.squeeze(x).dim
 
 
+def test_a_comparison_divides_the_range():
+    function, programs = af.jit(branches), {}
+    for rows in (2, 5, 9, 4, 6):
+        x, y = np.ones((2, rows, 4, 8), np.float32)
+        function(x, y)
+        np.testing.assert_array_equal(y, x * (3 if rows == 5 else 2))
+        programs[rows] = function.compile(x, y)
+    assert programs[2] is programs[4] and programs[9] is programs[6]
+    assert function.notes[0].startswith("axis x_0 is compiled for parts of its range (test_dynamic_axes.py:")
+    with pytest.raises(AscforgeError, match=r"test_dynamic_axes.py:\d+.*x_0 = 1..9.*narrow its range"):
+        af.compile(branches, shapes={"x": [(1, 9), 4, 8]})
+
+
+def test_a_cache_that_each_block_scatters_to_is_written_once():
+    @af.jit
+    def append(x: af.Tensor[[af.DYNAMIC, 8]], slots: af.Tensor[[af.DYNAMIC, 1], af.DT_INT32], cache, copy):
+        for top in af.loop(0, x.shape[0], 4):
+            rows, at = af.view(x, [4, 8], [top, 0]), af.view(slots, [4, 1], [top, 0])
+            copy.move(af.scatter_update(cache, -2, at, rows * 2))
+
+    rng = np.random.default_rng(0)
+    for count in (3, 22):
+        x, slots = rng.standard_normal((count, 8), np.float32), rng.integers(0, 12, (count, 1), np.int32)
+        cache, copy, expected = np.ones((3, 12, 8), np.float32)
+        append(x, slots, cache, copy)
+        for at, row in zip(slots[:, 0], x, strict=True):
+            expected[at] = row * 2
+        np.testing.assert_array_equal([cache, copy], [expected] * 2)
+    assert append.notes == []
+
+
 @pytest.mark.parametrize(
-    ("body", "factors"), [(branches, {2: 2, 5: 3}), (halves, {2: 1, 5: 2.5}), (squeezes, {2: 3, 1: 2})]
+    ("body", "factors", "how"),
+    [(halves, {2: 1, 5: 2.5}, "each of its lengths"), (squeezes, {2: 3, 1: 2}, "parts of its range")],
 )
-def test_a_function_that_needs_the_length_is_compiled_for_each(body, factors):
+def test_a_function_that_needs_the_length_is_compiled_again(body, factors, how):
     function = af.jit(body)
     for rows, factor in factors.items():
         x, y = np.ones((2, rows, 4, 8), np.float32)
         function(x, y)
         np.testing.assert_array_equal(y, x * factor)
-    assert function.notes[0].startswith("axis x_0 is compiled for each of its lengths (")
+    assert function.notes[0].startswith(f"axis x_0 is compiled for {how} (")
     with pytest.raises(AscforgeError, match=r"test_dynamic_axes.py:\d+.*x_0 = 1..9"):
         af.compile(body, shapes={"x": [(1, 9), 4, 8]})
 

@@ -351,3 +351,35 @@ def check_random_program(seed):
 
 def test_random_bodies_roll_to_the_same_values():
     assert sum(map(check_random_program, range(150))) > 120
+
+
+def scatters_in_two_loops(x, at, cache):
+    for i in af.loop(2):
+        for j in af.loop(3):
+            af.scatter_update(cache, -2, at[i, j : j + 1], x[i, j : j + 1])
+
+
+def reads_before_it_scatters(x, at, cache):
+    for j in af.loop(3):
+        af.scatter_update(cache, -2, at[0, j : j + 1], x[0, j : j + 1] + cache[:1])
+
+
+def scatters_twice(x, at, cache):
+    for j in af.loop(3):
+        af.scatter_update(cache, -2, at[0, j : j + 1], x[0, j : j + 1])
+        af.scatter_update(cache, -2, at[1, j : j + 1], x[1, j : j + 1])
+
+
+@pytest.mark.parametrize(
+    ("function", "rolls"),
+    [(scatters_in_two_loops, True), (reads_before_it_scatters, False), (scatters_twice, False)],
+)
+def test_scatters_in_a_loop_keep_their_order(function, rolls, monkeypatch):
+    x, at = np.arange(48, dtype=np.float32).reshape(2, 3, 8), np.int32([[0, 1, 2], [2, 0, 3]])
+    inputs = {"x": x, "at": at, "cache": np.ones((4, 8), np.float32)}
+    traced = Function(function).trace_example(list(inputs.values()))
+    assert rolls == (not traced.notes)
+    monkeypatch.setattr(af, "loop", range)
+    monkeypatch.setattr(af, "scatter_update", lambda cache, _, at, rows: cache.__setitem__(at, rows))
+    function(x, at, expected := inputs["cache"].copy())
+    np.testing.assert_array_equal(run_graph(traced.graph, inputs)["cache"], expected)

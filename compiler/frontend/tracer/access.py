@@ -12,6 +12,7 @@ from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Shape, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import upstream
+from ascforge.ir.sizes import lower
 from ascforge.ir.value import Value
 
 
@@ -32,6 +33,12 @@ def loops_around(tensor: Tensor) -> list[RolledBody]:
     loops = current().iterations
     start = tensor._scope.depth + 1 if isinstance(tensor._scope, RolledBody) else 0
     return [loop for loop in reversed(loops[start:]) if isinstance(loop, RolledBody)]
+
+
+def rolling_around(tensor: Tensor) -> RolledBody | None:
+    """The innermost of those loops, if it is sure to make a trip."""
+    loops = loops_around(tensor)
+    return loops[0] if loops and lower(loops[0].trips) > 0 else None
 
 
 def read(builder: Builder, tensor: Tensor, box: Box | None = None) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ascforge.compiler.frontend.bits import bitcast
-from ascforge.compiler.frontend.tracer.access import is_loaded, origin_of, read, write
+from ascforge.compiler.frontend.tracer.access import is_loaded, origin_of, read, rolling_around, write
 from ascforge.compiler.frontend.tracer.body import AxisSlice, RolledBody
 from ascforge.compiler.frontend.tracer.declaration import Declaration
 from ascforge.compiler.frontend.tracer.dtypes import as_dtype
@@ -119,6 +119,9 @@ def move(dst: Tensor, src: TensorLike) -> None:
     """Gives `dst` the value of `src`. One that is no parameter takes on its dtype and shapes too."""
     source = as_tensor(src, as_destination(dst).dtype)
     type = source._contents.type
+    if (loop := rolling_around(dst)) and (scatter := loop.scatter_to(source)):
+        scatter.copies.append(dst)
+        return
     dst._about_to_change()
     if nest := current().nest:
         nest.save(dst)
@@ -127,8 +130,8 @@ def move(dst: Tensor, src: TensorLike) -> None:
     fits = own and own.size == type.size and (converts or own.dtype is type.dtype)
     keeps_shape = source._shape == dst._shape or not follows_pypto()
     if not (fits and keeps_shape) and not dst._is_argument and len(dst._aliases) == 1:
-        if current().innermost is not dst._scope and isinstance(loop := current().innermost, RolledBody):
-            loop.unroll("every iteration writes to the same place")
+        if current().innermost is not dst._scope and isinstance(body := current().innermost, RolledBody):
+            body.unroll("every iteration writes to the same place")
         dst._hold(read(current().builder, source).node, source._shape)
         dst._declaration = Declaration()
         return

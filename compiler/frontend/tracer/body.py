@@ -1,6 +1,6 @@
 """The record of a loop body: the blocks that it reads and writes, and how they move from trip to trip."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -67,10 +67,25 @@ class BlockWrite:
         )
 
 
+@dataclass(frozen=True)
+class RowScatter:
+    """`scatter_update` in each trip. All trips' indices and rows are joined in order, and written at once."""
+
+    indices: BlockWrite
+    rows: BlockWrite
+    copies: list[Tensor] = field(default_factory=list)
+    """The tensors that the destination is then moved to."""
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.rows.tensor, *self.copies]
+
+
 @dataclass(eq=False)
 class RolledBody(Iteration):
     writes: list[BlockWrite] = field(default_factory=list)
-    """They take effect when the loop ends."""
+    scatters: list[RowScatter] = field(default_factory=list)
+    """Both take effect when the loop ends."""
     _blocks: dict[Node, Widened] = field(default_factory=dict)
     _tails: set[tuple[int, int]] = field(default_factory=set)
     """The full and the last extent of each read whose last block is short."""
@@ -115,6 +130,18 @@ class RolledBody(Iteration):
         self._tracks[tensor._aliases[0].id].add(place)
         self._tracked.append(tensor)  # which keeps its id from being reused
 
+    def scatter(self, tensor: Tensor, indices: Value, rows: Value) -> None:
+        joined = Footprint((), axis=0)
+        at, values = (BlockWrite(tensor, joined, x.node, x.builder.origin) for x in (indices, rows))
+        self.scatters.append(RowScatter(at, values))
+
+    def scatter_to(self, tensor: Tensor) -> RowScatter | None:
+        return next((x for x in self.scatters if x.rows.tensor is tensor), None)
+
+    @property
+    def _results(self) -> list[BlockWrite]:
+        return [*self.writes, *(part for x in self.scatters for part in (x.indices, x.rows))]
+
     def has_written(self, tensor: Tensor) -> bool:
         return any(write.tensor._aliases is tensor._aliases for write in self.writes)
 
@@ -145,17 +172,20 @@ class RolledBody(Iteration):
 
     def check_repeats(self, first: "RolledBody") -> None:
         """Unrolls the loop unless this run of the body wrote what the first did, from independent blocks."""
-        if not first.writes:
+        if not first._results:
             self.unroll("it writes no blocks")
-        if len(self.writes) != len(first.writes) or not all(
-            map(BlockWrite.repeats, self.writes, first.writes)
-        ):
+        own, copies = self._results, [[list(map(id, x.copies)) for x in y.scatters] for y in (self, first)]
+        same = len(own) == len(first._results) and all(map(BlockWrite.repeats, own, first._results))
+        if not same or copies[0] != copies[1]:
             self.unroll("its iterations differ")
-        if any(len(self._tracks[write.tensor._aliases[0].id]) > 1 for write in self.writes):
+        scattered = Counter(key for x in self.scatters for key in {y._aliases[0].id for y in x.tensors})
+        if any(len(self._tracks[write.tensor._aliases[0].id]) > 1 for write in self.writes) or any(
+            count > 1 or self._tracks[key] for key, count in scattered.items()
+        ):
             self.unroll("one iteration uses what another writes")
 
     def vectorise(self, builder: Builder) -> list[Value]:
-        """For each write, its value in all iterations together."""
+        """In all iterations together: the value of each write, then the indices and rows of each scatter."""
         with suppress(CannotVectoriseError):
             return self._widen(builder)
         self.forbid_tail("its last block is short")
@@ -172,7 +202,7 @@ class RolledBody(Iteration):
             if not found or found.axis != claimed or found.value.shape[claimed] != total:
                 raise CannotVectoriseError
         values = []
-        for write in self.writes:
+        for write in self._results:
             node, axis = write.node, write.footprint.axis
             assert axis is not None
             vectoriser.vectorise(node)
@@ -189,7 +219,7 @@ class RolledBody(Iteration):
     def _batch(self, builder: Builder) -> list[Value]:
         vectoriser = BatchVectoriser(builder, self._blocks, self.trips)
         values = []
-        for write in self.writes:
+        for write in self._results:
             node, axis = write.node, write.footprint.axis
             assert axis is not None
             vectoriser.vectorise(node)

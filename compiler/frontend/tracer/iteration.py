@@ -63,6 +63,15 @@ class LoopPlan:
     """For each nest, the slots that are read after it. The others are dropped."""
     loaded: frozenset[str] = frozenset()
     """The integer arguments whose elements a nest reads at run time."""
+    not_loaded: str | None = None
+    """A note on why not, once that has been tried."""
+
+    def why_unrolled(self, site: Hashable) -> str | None:
+        reason = self.unroll_all or self.unrolled.get(site)
+        further = self.not_nested.get(self.outermost.get(site))
+        if reason and further and further != reason:
+            return f"{reason}; it cannot be one kernel because {further}"
+        return reason
 
     def needs_nest(self, site: Hashable) -> bool:
         return site in self.nests or site in self.unrolled

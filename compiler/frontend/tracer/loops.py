@@ -26,6 +26,7 @@ from ascforge.compiler.frontend.tracer.nest import TracedNest
 from ascforge.compiler.frontend.tracer.operation import operation
 from ascforge.compiler.frontend.tracer.options import ignore
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_size, start_stop_step, symbolic
+from ascforge.compiler.frontend.tracer.scatters import scatter_update
 from ascforge.compiler.frontend.tracer.snapshot import Snapshot
 from ascforge.compiler.frontend.tracer.state import TracerState, current, user_call, user_frame, user_location
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
@@ -112,25 +113,13 @@ def _indices(bounds: tuple[Any, ...], options: dict[str, Any]) -> _Indices:
     whole = range(*numbers)
     if plan is None:
         return _unrolled(trace, whole, "it is outside a jit function", user_location())
-    if reason := _why_not_rolled(plan, site):
+    if reason := plan.why_unrolled(site):
         return _unrolled(trace, whole, reason, user_location())
     return _rolled(trace, plan, whole, site, user_location())
 
 
 def _are_loaded(trace: TracerState, bounds: Shape) -> bool:
     return bool(trace.loop and trace.loop.is_loaded(bounds))
-
-
-def _why_not_rolled(plan: LoopPlan, site: Hashable) -> str | None:
-    reason, further = (
-        plan.unroll_all or plan.unrolled.get(site),
-        plan.not_nested.get(plan.outermost.get(site)),
-    )
-    return (
-        f"{reason}; it cannot be one kernel because {further}"
-        if reason and further not in (None, reason)
-        else reason
-    )
 
 
 def _plain(span: FreeRange) -> _Indices:
@@ -186,9 +175,9 @@ def _rolled(trace: TracerState, plan: LoopPlan, whole: range, site: Hashable, wh
 
 def _rolled_freely(trace: TracerState, plan: LoopPlan, bounds: Shape, site: Hashable, where: str) -> _Indices:
     whole = FreeRange.of(*bounds)
-    if reason := _why_not_rolled(plan, site):
+    if reason := plan.why_unrolled(site):
         error = FixedSizeNeeded(sum(bounds) if is_fixed(whole.count) else whole.count)
-        error.message, error.where = f"{reason}, so {error.message}", f"{where}: loop"
+        error.message, error.where = f"{plan.not_loaded or reason}, so {error.message}", f"{where}: loop"
         raise error
     return _roll(trace, FreeBody(plan, site, cast(range, whole), whole, len(trace.iterations)), where)
 
@@ -200,10 +189,15 @@ def _roll(trace: TracerState, first: RolledBody, where: str) -> _Indices:
     trace.largest_nest = larger(trace.largest_nest, nest)
     first.plan.outermost[first.site] = [*trace.iterations, first][0].site
     yield from _run_until_settled(trace, first)
-    builder = trace.builder
-    for done, value in zip(first.writes, first.vectorise(builder), strict=True):
-        with builder.at(done.origin):
+    values = iter(first.vectorise(trace.builder))
+    for done, value in zip(first.writes, values, strict=False):
+        with trace.builder.at(done.origin):
             write(done.tensor, [span.start for span in done.footprint.box], value)
+    for scatter, indices, rows in zip(first.scatters, values, values, strict=False):
+        with user_call("scatter_update", scatter.rows.origin.where):
+            cache = scatter_update(scatter.rows.tensor, -2, Tensor._of(indices.node), Tensor._of(rows.node))
+            for copy in scatter.copies:
+                copy.move(cache)
 
 
 def _run_until_settled(trace: TracerState, first: RolledBody) -> _Indices:

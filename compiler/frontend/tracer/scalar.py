@@ -17,7 +17,7 @@ from ascforge.compiler.frontend.tracer.size_facts import ON_SIZES
 from ascforge.compiler.frontend.tracer.state import current, is_library, user_location
 from ascforge.ir.dtypes import Array, DType
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.sizes import FixedSizeNeeded, Size, dims_of, is_fixed, lower, whole
+from ascforge.ir.sizes import FixedSizeNeeded, Size, dims_of, is_fixed, lower, upper, whole
 
 _Binary = Callable[["SymbolicScalar", Any], Any]
 
@@ -124,7 +124,8 @@ class SymbolicScalar:
     def __index__(self) -> int:
         size = self._size()
         if not is_fixed(size):
-            current().size_errors.append(error := FixedSizeNeeded(size, where=user_location()))
+            sign_of = -size if (lower(size), upper(size)) == (0, 1) else None  # as a comparison gives
+            current().size_errors.append(error := FixedSizeNeeded(size, sign_of, user_location()))
             raise error
         return size
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ascforge.compiler.frontend import scatter as writes
 from ascforge.compiler.frontend.arrange import replaced, take
+from ascforge.compiler.frontend.tracer.access import read, rolling_around
 from ascforge.compiler.frontend.tracer.blocks import as_destination, assemble, move, view
 from ascforge.compiler.frontend.tracer.operation import (
     TensorLike,
@@ -18,6 +19,7 @@ from ascforge.compiler.frontend.tracer.operation import (
     operation,
 )
 from ascforge.compiler.frontend.tracer.scalar import as_int
+from ascforge.compiler.frontend.tracer.state import current, user_call
 from ascforge.compiler.frontend.tracer.tensor import METHODS, Tensor
 from ascforge.ir.dtypes import DType, format_shape
 from ascforge.ir.errors import AscforgeError
@@ -117,22 +119,31 @@ def scatter_update(input: Tensor, dim: int, index: TensorLike, src: TensorLike) 
             f"dim {dim} of {tensor._contents.type} is not supported; use dim -2 with rank 2 or 4"
         )
 
-    def build(x: Value, at: Value, rows: Value) -> Value:
-        depth = x.rank // 2
-        row = x.shape[depth:]
+    depth = tensor.dim // 2
+    operands = as_tensor(index), as_tensor(src)
+
+    def flat(at: Value, rows: Value) -> tuple[Value, Value]:
+        row = tensor._contents.type.shape[depth:]
         if at.dtype not in (DType.I32, DType.I64) or rows.type.size != at.type.size * math.prod(row):
             raise AscforgeError(
                 f"index {at.type} and src {rows.type} do not suit; "
                 f"pass one integer for each row of {format_shape(row)}"
             )
-        at, rows = at.reshape([-1]), rows.reshape((-1, *row))
+        common_dtype([tensor._contents.type, rows.type], [tensor.dtype])
+        return at.reshape([-1]), rows.reshape((-1, *row))
+
+    def build(x: Value, at: Value, rows: Value) -> Value:
+        at, rows = flat(at, rows)
         if (known := at.constant) is not None:
             inside = np.flatnonzero((known >= 0) & (known < math.prod(x.shape[:depth])))
             at, rows = take(at, 0, inside), take(rows, 0, inside)
-        common_dtype([x.type, rows.type], [x.dtype])
         return writes.scatter_flat(x, depth, at, rows, drops=True)
 
-    move(tensor, apply(build, tensor, as_tensor(index), as_tensor(src), tiled=False))
+    if (loop := rolling_around(tensor)) and tensor._table is None:
+        with user_call("scatter_update") as origin, (builder := current().builder).at(origin):
+            loop.scatter(tensor, *flat(*(read(builder, x) for x in operands)))
+    else:
+        move(tensor, apply(build, tensor, *operands, tiled=False))
     return tensor
 
 

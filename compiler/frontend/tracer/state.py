@@ -170,13 +170,13 @@ def user_location() -> str:
 
 
 @contextmanager
-def user_call(op: str) -> Iterator[Origin]:
+def user_call(op: str, where: str | None = None) -> Iterator[Origin]:
     """Charges the nodes and errors made inside to the user's line. The outermost call names them."""
     trace = current()
     if trace.call:
         yield trace.call
         return
-    trace.call = origin = Origin(op, user_location())
+    trace.call = origin = Origin(op, where or user_location())
     if trace.scope and not trace.frame:
         trace.frame = _outermost_user_frame()
     try:

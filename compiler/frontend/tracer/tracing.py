@@ -119,8 +119,6 @@ class _Retracer:
         self.cannot_rewind = hidden and f"the function uses a {hidden} from outside, which cannot be rewound"
         self.fixed: dict[str, Array] = {}
         """The arguments that are compiled in."""
-        self.not_loaded: list[str] = []
-        """A note on why they are."""
 
     def trace(self) -> Traced:
         if self.dims and self.cannot_rewind and self.request.optional_ranges:
@@ -137,10 +135,8 @@ class _Retracer:
                 if not (following or isinstance(error, NeedsValues)):
                     if self.dims:  # the caller may try again with other sizes
                         self.start.restore()
-                    if self.not_loaded and isinstance(error, FixedSizeNeeded):
-                        error.message = f"{self.not_loaded[0]}, so {error.message.rpartition(', so ')[2]}"
                     raise
-                plan = following or self._compile_in(cast(NeedsValues, error))
+                plan = following or self._compile_in(plan, cast(NeedsValues, error))
             except Retrace:
                 pass
             else:
@@ -161,7 +157,7 @@ class _Retracer:
             amp=self.outer.amp,
             options={group: dict(settings) for group, settings in self.outer.options.items()},
             probes=[] if self.request.probing else None,
-            notes=dict.fromkeys([*self.request.notes, *self.not_loaded]),
+            notes=dict.fromkeys(filter(None, [*self.request.notes, plan.not_loaded])),
         )
 
     def _without_culprit(self, plan: LoopPlan, state: TracerState, error: BaseException) -> LoopPlan | None:
@@ -170,7 +166,7 @@ class _Retracer:
         names = list(error.names) if isinstance(error, NeedsValues) else []
         names += nest.sources(names) if nest else []
         needed = {x.name for x in placeholders_in(self.call)}.intersection(names)
-        may_load = not (self.cannot_rewind or self.fixed or self.not_loaded or self.request.differentiated)
+        may_load = not (self.cannot_rewind or self.fixed or plan.not_loaded or self.request.differentiated)
         if needed - plan.loaded and may_load:
             return LoopPlan(loaded=plan.loaded | needed)
         if nest and not (plan.loaded and nest.loop.lookups):
@@ -178,18 +174,17 @@ class _Retracer:
             return plan
         if plan.loaded:
             tables = ", ".join(map(repr, sorted(plan.loaded)))
-            self.not_loaded.append(f"{tables} cannot be read at run time: {reason}")
-            return LoopPlan()
+            return LoopPlan(not_loaded=f"{tables} cannot be read at run time: {reason}")
         return replace(plan, may_nest=False) if state.loop and not isinstance(error, NeedsValues) else None
 
-    def _compile_in(self, need: NeedsValues) -> LoopPlan:
+    def _compile_in(self, plan: LoopPlan, need: NeedsValues) -> LoopPlan:
         if self.dims and self.request.optional_ranges:
             self.start.restore()
-            why = "".join(f", as {note}" for note in self.not_loaded)
+            why = f", as {plan.not_loaded}" if plan.not_loaded else ""
             raise AscforgeError(f"the values of {need.names[0]!r} are compiled in{why}", need.where) from None
         _check_can_fix(need, self.request.data, self.cannot_rewind)
         self.fixed |= {name: np.array(self.request.data[name]) for name in need.names}
-        return LoopPlan()
+        return LoopPlan(not_loaded=plan.not_loaded)
 
     def _with_plain_loops(
         self, trips: int, sizes: Mapping[str, int], tables: Mapping[str, Array] = {}
