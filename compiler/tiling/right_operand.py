@@ -152,7 +152,7 @@ class Widening(_AroundChain):
         return replace(program, body=_body(program, index, *stages), blocks=blocks)
 
     def _region(self, dot: Dot) -> Region:
-        """Of [matrices, columns, parts of K, terms], or of [matrices, terms, columns]."""
+        """Of [matrices, columns, K], or of [the rows of all matrices, columns]. It takes one part of K."""
         product, b, offset = self.product, self.product.b, dot.right.offset
         terms, columns = product.channels, product.columns
         matrix = b.pitch * (columns if b.k_contiguous else terms)
@@ -166,13 +166,14 @@ class Widening(_AroundChain):
             raise PlanError(
                 "the product reads its operand through a view, and not as the vector work stores it"
             )
-        which, whole = Range.at(offset // matrix), Range.whole(terms)
         if not b.k_contiguous:
-            shape = (b.base.type.size // matrix, terms, columns)
-            return Region(shape, (which, whole, dot.columns), (1, terms, dot.columns.size))
-        ranges = (which, dot.columns, Range.at(offset % b.pitch // terms), whole)
-        parts = (b.base.type.size // matrix, columns, b.pitch // terms, terms)
-        return Region(parts, ranges, (1, dot.columns.size, 1, terms))
+            part = Range(offset // matrix * terms, terms, terms, terms)
+            return Region(
+                (b.base.type.size // columns, columns), (part, dot.columns), (terms, dot.columns.size)
+            )
+        part = Range(offset % b.pitch // terms * terms, terms, terms, terms)
+        shape = (b.base.type.size // matrix, columns, b.pitch)
+        return Region(shape, (Range.at(offset // matrix), dot.columns, part), (1, dot.columns.size, terms))
 
     def rank(self, target: Target, ub_bytes: int, *, thorough: bool) -> Ranked:
         """For each width of a strip, the most rows. A narrow strip starts the cube sooner."""

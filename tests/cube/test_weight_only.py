@@ -296,3 +296,22 @@ def test_the_stack_and_the_indices_may_be_views():
     x, w, ids = normal((2, 5, 48)), normal((2, 4, 48, 32)), np.array([[3, 0, 1], [0, 1, 2]], np.int32)
     layer, inputs = af.jit(lambda x, w, ids: x @ w[1][ids[:, 2]]), {"x": x, "w": w, "ids": ids}
     assert_matches(layer, inputs, {"output": x @ w[1][ids[:, 2]]}, max_kernels=2)
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_a_run_time_weight_is_widened_in_the_kernel_of_a_split_product(batch, by_columns):
+    x, scale = normal((*batch, 3, 8192), np.float16), scales(64, np.float16)
+    w = codes("i8", (*batch, 64, 8192) if by_columns else (*batch, 8192, 64))
+
+    @af.jit
+    def dense(x: af.Tensor(x.shape, af.DT_FP16), w: af.Tensor(w.shape, af.DT_INT8)):
+        if by_columns:
+            return af.matmul(x, w.cast(af.DT_FP16) * scale[:, None], af.DT_FP16, b_trans=True)
+        return x @ (w.cast(af.DT_FP16) * scale)
+
+    program = af.compile(dense)
+    assert program.kernels[0].unit == "mix"
+    weight = (w.swapaxes(-1, -2) if by_columns else w).astype(np.float16) * scale
+    (got,) = program.run({"x": x, "w": w}).values()
+    np.testing.assert_allclose(got, x.astype(np.float64) @ weight.astype(np.float64), rtol=2e-3, atol=1e-3)
