@@ -38,6 +38,11 @@ def _scatter(name, at):
     return name, write, [(5, 3), (len(at), 3)]
 
 
+def _scatter_elements(x, new):
+    at = x.builder.const(np.int64([[4, 0, 4], [1, 2, 1]]))
+    return x.op("scatter_elements", at, new, axis=1, fold="add", drops=False)
+
+
 def _gather_elements(x):
     return x.op("gather_elements", x.builder.const(np.int64([[4, 0, 4], [1, 2, 1]])), axis=1)
 
@@ -62,7 +67,7 @@ CASES = [
     *(_op(name, (2, 1, 5), (3, 1)) for name in BINARY.split()),
     *(_op(f"reduce_{kind}", (3, 4, 5), axes=(0, 2)) for kind in ("sum", "mean", "max", "min", "prod")),
     _op("reduce_var", (3, 4, 5), axes=(0, 2), correction=1),
-    *(_op(name, (3, 7, 2), axes=(1,)) for name in ("cumsum", "cumprod")),
+    *(_op(name, (3, 7, 2), axes=(1,)) for name in ("cumsum", "cumprod", "cummax", "cummin")),
     _op("clip", (4, 6, 5), (6, 1), (5,)),
     *(_op("elu", (3, 5), alpha=alpha, width=width) for alpha, width in ((1.5, 1), (-0.75, -0.75))),
     _op("hard_sigmoid", (3, 5), alpha=0.4, beta=0.5),
@@ -80,6 +85,7 @@ CASES = [
     _op("concat", (3, 2), (3, 5), (3, 1), axis=1),
     ("gather", _gather_known, [(2, 5, 3)]),
     ("gather", _gather_computed, [(2, 5, 3), (2, 6)]),
+    ("scatter_elements", _scatter_elements, [(2, 5), (2, 3)]),
     ("gather_elements", _gather_elements, [(2, 5)]),
     _scatter("scatter", [3, 0, 4]),
     *(_scatter(f"scatter_{fold}", [3, 0, 3, 1]) for fold in ("add", "mul", "max", "min")),

@@ -1,4 +1,4 @@
-"""Random graphs in which every other step is a scatter, a sort, a running sum or a gather of elements."""
+"""Random graphs in which every other step is a scatter, a sort, a scan or a gather of elements."""
 
 import random
 
@@ -7,13 +7,21 @@ from random_graphs import DTYPES, _Generator
 from ascforge.compiler.frontend.arrange import replaced
 from ascforge.compiler.frontend.sorting import top_k
 from ascforge.ir.dtypes import DType
+from ascforge.ir.ops.scans import SCANS
 from ascforge.ir.ops.scatter import SCATTERS, scatter
 
 
 def random_indexed_graph(seed, *, free_axes=False):
     generator = _IndexedGenerator(random.Random(seed), (*DTYPES, DType.U32, DType.I16), 20_000)
     generator.known_indices = 0 if free_axes else 0.3
-    steps = (generator.scatter, generator.top_k, generator.cumsum, generator.gather_elements)
+    steps = (
+        generator.scatter,
+        generator.top_k,
+        generator.cumsum,
+        generator.gather_elements,
+        generator.scatter_elements,
+        generator.extremes,
+    )
     generator.steps |= dict.fromkeys(steps, 12)
     return generator.graph(4)
 
@@ -56,3 +64,22 @@ class _IndexedGenerator(_Generator):
         axis = self.rng.randrange(x.rank)
         count = self.rng.choice((1, 7, x.shape[axis], 5000 * x.shape[axis] // x.type.size + 1))
         return x.op("gather_elements", self.indices(x.shape[axis], replaced(x.shape, axis, count)), axis=axis)
+
+    def scatter_elements(self, x):
+        if not x.rank:
+            return None
+        rng, axis = self.rng, self.rng.randrange(x.rank)
+        shape = replaced(x.shape, axis, rng.choice((1, 3, 20, x.shape[axis])))
+        if x.type.size // x.shape[axis] * shape[axis] > self.max_elements:
+            return None
+        fold = rng.choice([None, "maximum"] if x.dtype is DType.BOOL else [None, *SCATTERS])
+        at, updates = self.indices(x.shape[axis], shape), self.operand(x.dtype, shape)
+        return x.op("scatter_elements", at, updates, axis=axis, fold=fold, drops=rng.random() < 0.5)
+
+    def extremes(self, x):
+        if not x.rank:
+            return None
+        axes, fold = (self.rng.randrange(x.rank),), self.rng.choice(("maximum", "minimum"))
+        return (
+            x.op(SCANS[fold], axes=axes) if self.rng.random() < 0.5 else x.op("cumarg", axes=axes, fold=fold)
+        )

@@ -17,6 +17,7 @@ from ascforge.ir.dtypes import DType, Shape, dense_strides
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import Widths, check_indices
 from ascforge.ir.ops.refinements import repeated_product
+from ascforge.ir.ops.scatter import within
 from ascforge.ir.ops.schema import common_dtype
 from ascforge.ir.sizes import is_fixed, larger, smaller, upper
 from ascforge.ir.value import Value
@@ -71,7 +72,7 @@ def flat_index(coordinates: Sequence[Value], shape: Shape) -> Value:
     """
     size = math.prod(shape)
     flat = coordinates[0].builder.const(0, index_dtype(size))
-    outside = coordinates[0].builder.const(False)
+    inside = coordinates[0].builder.const(True)
     for coordinate, extent, stride in zip(coordinates, shape, dense_strides(shape), strict=True):
         common_dtype([coordinate.type], [DType.I32, DType.I64])
         if coordinate.constant is not None:
@@ -79,17 +80,8 @@ def flat_index(coordinates: Sequence[Value], shape: Shape) -> Value:
         at = coordinate.cast(flat.dtype)
         flat = flat + (at < 0).select(at + extent, at) * stride
         if coordinate.constant is None:
-            outside = outside | (at < -extent) | (at >= extent)
-    return flat if outside.constant is not None else outside.select(size, flat)
-
-
-def element_positions(data: Value, indices: Value, axis: int) -> Value:
-    """Where each index points in the flattened data, when it replaces its own coordinate on `axis`."""
-    if indices.rank != data.rank:
-        raise AscforgeError(f"indices {indices.type} do not suit {data.type}; give them the same rank")
-    coordinates = [align(positions(data, n, DType.I64), i, data.rank) for i, n in enumerate(indices.shape)]
-    coordinates[axis] = indices
-    return flat_index(coordinates, data.shape)
+            inside = inside & within(coordinate, -extent, extent)
+    return flat if inside.constant is not None else inside.select(flat, size)
 
 
 def integer_power(x: Value, exponent: Value) -> Value:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ascforge.compiler.frontend.arrange import align, concat, replaced
-from ascforge.compiler.frontend.compositions import element_positions, flat_index
+from ascforge.compiler.frontend.compositions import flat_index
 from ascforge.ir.dtypes import Array, DType, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops import scatter as op
-from ascforge.ir.ops.elements import check_elements
+from ascforge.ir.ops.elements import check_elements, flat_positions
 from ascforge.ir.ops.moves import check_indices
 from ascforge.ir.sizes import is_fixed
 from ascforge.ir.value import Value
@@ -56,11 +56,8 @@ def scatter_flat(
         if box := _as_box(targets.constant % math.prod(indexed), indexed):
             corner, extents = box
             return paste(data, updates.reshape(before + extents + after), (0,) * axis + corner)
-    fold = _FOLDS[reduction]
-    if data.dtype is DType.BOOL and fold:
-        fold = "maximum" if fold in ("add", "maximum") else "minimum"
     updates = updates.reshape(before + targets.shape + after)
-    return op.scatter(rows, targets, updates, axis, fold, drops=drops).reshape(data.shape)
+    return op.scatter(rows, targets, updates, axis, _fold(reduction, data), drops=drops).reshape(data.shape)
 
 
 def scatter_elements(
@@ -74,9 +71,21 @@ def scatter_elements(
         return scatter(
             data, [given.reshape([-1]).broadcast([count])], updates, reduction, axis=axis, drops=drops
         )
-    return scatter_flat(
-        data, data.rank, element_positions(data, indices, axis), updates, reduction, drops=drops
-    )
+    if not updates.type.size:
+        return data
+    if indices.constant is not None:
+        check_indices(indices.constant, data.shape[axis])
+        return scatter_flat(
+            data, data.rank, flat_positions(data, indices, axis), updates, reduction, drops=drops
+        )
+    return data.op("scatter_elements", indices, updates, axis=axis, fold=_fold(reduction, data), drops=drops)
+
+
+def _fold(reduction: str, data: Value) -> str | None:
+    fold = _FOLDS[reduction]
+    if data.dtype is DType.BOOL and fold:
+        return "maximum" if fold in ("add", "maximum") else "minimum"
+    return fold
 
 
 def masked_write(data: Value, mask: Value, updates: Value) -> Value:

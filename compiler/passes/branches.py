@@ -121,9 +121,10 @@ def guard_reads(graph: Graph) -> Graph:
 def _safe_indices(y: Value, guards: Guards) -> Value:
     indices, first = y.operands[1], y.node.attrs["axis"]
     own = range(first, first + indices.rank)
-    if ops.overwrites(y.node) or ops.lookup(y.node.op).kind is ops.Kind.COMPOSITE:
+    scatters = len(y.operands) > 2
+    if scatters or ops.lookup(y.node.op).kind is ops.Kind.COMPOSITE:
         for guard in guards:  # a scatter needs all its indices or none, and `gather_elements` one for each
-            whole = _anywhere(guard, range(guard.rank)).reshape(()) if ops.overwrites(y.node) else guard
+            whole = _anywhere(guard, range(guard.rank)).reshape(()) if scatters else guard
             indices = whole.select(indices, 0)
         return indices
     for guard in guards:

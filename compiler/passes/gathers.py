@@ -2,7 +2,7 @@
 
 import math
 
-from ascforge.compiler.tiling.indexed.gather import least_ub_bytes, slab_widths
+from ascforge.compiler.tiling.indexed.slabs import least_ub_bytes, slab_widths
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.graph import Graph, Node

@@ -39,7 +39,7 @@ def pad_to_bounds(graph: Graph, lengths: Collection[str]) -> Graph:
 
     def hides_lengths(node: Node) -> bool:
         composite = ops.schema_of(node).kind is ops.Kind.COMPOSITE
-        return composite and not ops.indices_of(node) and padder.touches(node)
+        return composite and node.op != "gather_elements" and padder.touches(node)
 
     while any(map(hides_lengths, graph.nodes)):
         graph = rewrite(

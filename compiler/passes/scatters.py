@@ -1,23 +1,34 @@
-"""Brings each scatter to a form that one store for each update carries out, in any order."""
+"""Brings each scatter of rows to a form that a kernel carries out."""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ascforge.compiler.passes.element_scatters import by_comparing, can_compare
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Node
 from ascforge.ir.ops.moves import pad_axis
-from ascforge.ir.ops.scatter import last_writes, places, scatter
-from ascforge.ir.sizes import is_fixed, upper
+from ascforge.ir.ops.reductions import identity
+from ascforge.ir.ops.scatter import SEGMENT_FOLDS, around, places, scatter
+from ascforge.ir.sizes import is_fixed, typical, upper
 from ascforge.ir.value import Value
 
+_WIDE_ROW = 512
+"""The elements from which a row takes longer to add than to ask for."""
+_MANY_ELEMENTS = 2**19
+"""From which two passes over the data take longer than a sort of the indices."""
+_MOST_PAIRS = 2**22
+_FEW_PAIRS = 32
 
-def lower_scatter(node: Node, data: Value, indices: Value, updates: Value) -> Value:
-    """What is left sets positions that do not repeat, or adds f32, or adds or compares i32."""
+
+def lower_scatter(node: Node, operands: Sequence[Value], last_writes: Callable[[Value, int], Value]) -> Value:
+    """A scatter that is left sets positions that do not repeat, or adds f32, or adds or compares i32."""
+    data, indices, updates = operands
     axis, drops, fold = node.attrs["axis"], node.attrs["drops"], ops.lookup(node.op).fold
-    extent = data.shape[axis]
-    unique = node.attrs["unique"] or _are_distinct(indices, extent)
+    extent, count = data.shape[axis], indices.type.size
     if fold is None:
-        if not unique:
+        if not (node.attrs["unique"] or _are_distinct(indices, extent)):
             indices, drops = last_writes(places(indices, extent, drops=drops), extent), True
         return scatter(data, indices, updates, axis, drops=drops, unique=True)
 
@@ -25,6 +36,16 @@ def lower_scatter(node: Node, data: Value, indices: Value, updates: Value) -> Va
         return scatter(base, indices, terms, axis, fold, drops=drops)
 
     dtype = data.dtype
+    if dtype.is_float and (dtype.size == 2 or fold != "add"):  # atomic stores would need passes around them
+        outer, _, inner = around(data.shape, axis)
+        rows, terms = data.reshape((outer, extent, inner)), updates.reshape((outer, count, inner))
+        if can_compare(data.type, count, axis) and count * extent <= _FEW_PAIRS:
+            at = indices.reshape((1, count, 1))
+            return by_comparing(rows, at, terms, 1, fold, wraps=not drops).reshape(data.shape)
+        large = typical(inner) >= _WIDE_ROW and typical(data.type.size) >= _MANY_ELEMENTS
+        if fold in SEGMENT_FOLDS and large and is_fixed((extent, count, inner)):
+            at = places(indices, extent, drops=drops).reshape([count])
+            return _by_segments(rows, at, terms, fold).reshape(data.shape)
     if fold == "mul" or dtype is DType.I64 or (dtype is DType.U32 and fold != "add"):
         return _fold_first(data, places(indices, extent, drops=drops), updates, axis, fold)
     base, terms = (x.cast(DType.F32 if dtype.is_float else DType.I32) for x in (data, updates))
@@ -52,6 +73,21 @@ def _are_distinct(indices: Value, extent: int) -> bool:
         and operands[0].dtype in (DType.I32, DType.I64)
         and _are_distinct(operands[0], extent)
     )
+
+
+def _by_segments(rows: Value, at: Value, terms: Value, fold: str) -> Value:
+    """Sorting tells each row of the result which updates to fetch, so each byte moves once."""
+    extent, count = rows.shape[1], at.type.size
+    keys = at.cast(DType.F32)
+    order = keys.op("argsort", axes=(0,), k=count, descending=False)
+    if extent * count <= _MOST_PAIRS:
+        earlier = keys < rows.builder.iota(extent + 1, DType.F32).reshape((-1, 1))
+        starts = earlier.cast(DType.F32).reduce("sum", [1], keepdims=False).cast(DType.I32)
+    else:
+        lengths = scatter(at.full(0, [extent + 1]), at + 1, at.full(1, [count]), 0, "add", drops=True)
+        starts = lengths.op("cumsum", axes=(0,))
+    base = () if ops.view_chain(rows.node)[0].splat == identity(fold, rows.dtype) else (rows,)
+    return terms.op(SEGMENT_FOLDS[fold], order, starts, *base, axis=1)
 
 
 def _fold_first(data: Value, at: Value, updates: Value, axis: int, fold: str) -> Value:

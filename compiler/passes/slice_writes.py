@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from ascforge.ir import ops
-from ascforge.ir.builder import Builder, rewrite
+from ascforge.ir.builder import Builder, expanded, rewrite
 from ascforge.ir.dtypes import DType, Shape, dense_strides
 from ascforge.ir.graph import Graph, Node
 from ascforge.ir.ops.scatter import scatter
@@ -21,21 +21,24 @@ def scatter_slice_writes(graph: Graph, state: Mapping[str, str]) -> Graph:
 
     Front ends spell a write at a known position as a concat, which fuses with its neighbours. That is the
     better form anywhere but in state. `state` names, for an output, its input.
+
+    A `scatter_elements` into state likewise becomes a store for each update, whatever else would be quicker.
     """
     bases: dict[Node, Node] = {}
     for output, name in state.items():
         node, found = graph.outputs[output], {}
-        while node.op == "reshape" or ops.overwrites(node) or (base := _base(node)):
-            if node.op == "concat":
-                assert base is not None
+        while base := _base(node):
+            if node.op in ("concat", "scatter_elements"):
                 found[node] = base
-            node = found.get(node) or node.inputs[0]
+            node = base
         bases |= found if node is graph.inputs[name] else {}
     new: dict[Node, Value] = {}
 
     def rule(builder: Builder, node: Node, operands: list[Value]) -> Value:
         if node not in bases:
             return new.setdefault(node, builder.replay(node, operands))
+        if node.op != "concat":
+            return new.setdefault(node, expanded(node, operands))
         value = new[bases[node]]
         for part, corner in _parts(node):
             if _kept_from(part, corner) is not bases[node]:
@@ -65,6 +68,9 @@ def _kept_from(part: Node, corner: Shape) -> Node | None:
 
 
 def _base(node: Node) -> Node | None:
+    """The value that it keeps all or some of, in place."""
+    if node.op in ("reshape", "scatter_elements") or ops.overwrites(node):
+        return node.inputs[0]
     sources = (_kept_from(*part) for part in _parts(node)) if node.op == "concat" else ()
     return next((source for source in sources if source and source.type == node.type), None)
 

@@ -7,9 +7,9 @@ import numpy as np
 from ascforge.ir.dtypes import Array, DType, widen
 from ascforge.ir.errors import KernelError
 from ascforge.ir.expr import Expr
-from ascforge.ir.isa.base import Core, CppCall, call, require
-from ascforge.ir.isa.calls import DUPLICATE_TYPES, INDEX_TYPES, MOVE_TYPES, REDUCE_TYPES
-from ascforge.ir.isa.data import Data, folded_junk
+from ascforge.ir.isa.base import Core, CppCall, Window, call, require
+from ascforge.ir.isa.calls import DUPLICATE_TYPES, INDEX_TYPES, MOVE_TYPES, REDUCE_TYPES, SCATTER_TYPES
+from ascforge.ir.isa.data import UNSIGNED, Data, folded_junk
 from ascforge.ir.isa.operands import Repeats, check_apart, check_in_place, extent, read_operand
 from ascforge.ir.isa.vector import VectorInstruction, check_types
 from ascforge.ir.target import BLOCK_BYTES, MAX_REPEATS, REPEAT_BYTES, Arch
@@ -125,11 +125,8 @@ class Gather(VectorInstruction):
         source, size = self.reads[0], self.dst.dtype.size
         if core.arch is Arch.A2:  # this count form keeps its repeats in a byte
             core.field("the count in repeats", count * size // REPEAT_BYTES, MAX_REPEATS)
-        index = self._indices(core, count)
+        index = _indices(core, source, self.reads[1], count)
         first, last = int(index.min()), int(index.max())
-        if core.arch is Arch.A950 and size == 2 and last > _U16:
-            raise KernelError("field", f"a 16-bit gather reaches byte {last * size}, beyond 2^17")
-        require(core.address(source) % BLOCK_BYTES == 0, "alignment", f"{source.name} is not on a block")
         base = core.field("srcBaseAddr", self.base, 2**32 - 1)
         require(base % size == 0, "alignment", f"the base is not a multiple of {size} bytes")
         source = source[base // size]
@@ -142,17 +139,63 @@ class Gather(VectorInstruction):
         else:
             core.write(self.dst, data.map(lambda array: np.take_along_axis(array, index, axis=1)))
 
-    def _indices(self, core: Core, count: int) -> Array:
-        """The offsets in elements, in one row if every core has the same."""
-        offsets, junk = core.read(self.reads[1], (count,))
-        if junk is not None:
-            raise KernelError("junk", f"{self.reads[1].name} holds junk, which would be used as addresses")
-        if (offsets == offsets[:1]).all():
-            offsets = offsets[:1]
-        size = self.dst.dtype.size
-        require(not (offsets & (size - 1)).any(), "alignment", f"an offset is not a multiple of {size} bytes")
-        index: Array = (offsets // size).astype(np.intp)
-        return index
+
+@dataclass(frozen=True)
+class Scatter(VectorInstruction):
+    """950 only. Sources: the data, and u32 byte offsets from the start of `dst`, which must all differ."""
+
+    count: Expr
+
+    @property
+    def reads(self) -> tuple[Window, ...]:
+        """The rest of `dst` stays as it is."""
+        return (*super().reads, self.dst)
+
+    def spell(self) -> CppCall:
+        return call("Scatter", self.dst, *self.sources, 0, self.count)
+
+    def check(self, arch: Arch) -> None:
+        self.check_sources("TT")
+        check_types(SCATTER_TYPES, arch, self.dst, self.sources[0])
+        require(self.sources[1].dtype is DType.U32, "dtype", "the offsets are u32")
+
+    def execute(self, core: Core) -> None:
+        count, (source, offsets, _), size = extent(core, "count", self.count), self.reads, self.dst.dtype.size
+        index = _indices(core, self.dst, offsets, count)
+        require(bool(np.diff(np.sort(index)).all()), "overlap", f"{offsets.name} names one place twice")
+        reach, new = int(index.max()) + 1, core.read(source, (count,))
+        for operand in (source, offsets):
+            check_apart(core, self.dst, reach * size, operand, count * operand.dtype.size)
+        old = core.read(self.dst, (reach,))
+
+        def merged(before: Array | None, updates: Array | None) -> Array:
+            blank = np.zeros((1, 1), UNSIGNED[size])
+            before, updates = (blank if x is None else x for x in (before, updates))
+            cores = max(len(before), len(updates), len(index))
+            result = np.broadcast_to(before, (cores, reach)).copy()
+            result[np.arange(cores)[:, None], index] = updates
+            return result
+
+        clean = old.junk is None and new.junk is None
+        core.write(
+            self.dst, Data(merged(old.values, new.values), None if clean else merged(old.junk, new.junk))
+        )
+
+
+def _indices(core: Core, base: Window, table: Window, count: int) -> Array:
+    """A table of byte offsets from `base`, in elements. It has one row if every core has the same."""
+    offsets, junk = core.read(table, (count,))
+    if junk is not None:
+        raise KernelError("junk", f"{table.name} holds junk, which would be used as addresses")
+    if (offsets == offsets[:1]).all():
+        offsets = offsets[:1]
+    size = base.dtype.size
+    require(not (offsets & (size - 1)).any(), "alignment", f"an offset is not a multiple of {size} bytes")
+    if core.arch is Arch.A950 and size == 2 and offsets.max() > _U16 * size:
+        raise KernelError("field", f"a 16-bit element is at byte {offsets.max()}, beyond 2^17")
+    require(core.address(base) % BLOCK_BYTES == 0, "alignment", f"{base.name} is not on a block")
+    index: Array = (offsets // size).astype(np.intp)
+    return index
 
 
 @dataclass(frozen=True)

@@ -117,6 +117,7 @@ EQUAL_TYPES = Types("f16 f32 i32", COMPARE_TYPES.adds)
 SELECT_TYPES = COMPARE_TYPES
 MOVE_TYPES = Types("f16 bf16 f32 i16 u16 i32 u32")
 """`Brcb`, `Copy` and `Gather`."""
+SCATTER_TYPES = Types("", f"{MOVE_TYPES.both} i64")
 DUPLICATE_TYPES = Types(MOVE_TYPES.both, "", "i8 u8 i64")
 INDEX_TYPES = Types("f16 f32 i16 i32", "i8 i64")
 REDUCE_TYPES = Types("f16 f32", "i16 u16 i32 u32")

@@ -96,7 +96,7 @@ class ReadScalar(Instruction):
     var: Var
     src: Window
     index: Expr
-    assumed: int = 0
+    assumed: Expr = 0
     """The value that times and traffic are modelled for."""
     misses: bool = False
     """Whether it is modelled as a miss in the scalar unit's cache, as the steps of a search are."""

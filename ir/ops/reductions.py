@@ -1,4 +1,4 @@
-"""Reductions, which keep their reduced axes at length 1, and running totals."""
+"""Reductions, which keep their reduced axes at length 1."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from ascforge.ir.dtypes import FLOATS, GRAPH_DTYPES, NUMBERS, Array, DType, Shape, TensorType
 from ascforge.ir.ops.moves import pad_axis
 from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, check_axes, common_dtype, composite, register
-from ascforge.ir.sizes import is_fixed, upper
+from ascforge.ir.sizes import is_fixed
 from ascforge.ir.value import Value
 
 
@@ -88,7 +88,7 @@ def reduce_var(x: Value, *, axes: Shape, correction: float) -> Value:
     return ((centred * centred).reduce("sum", axes) / count).cast(x.dtype)
 
 
-def _wide(x: Value, axes: Shape) -> Value:
+def widened_terms(x: Value, axes: Shape) -> Value:
     check_axes(x.type, axes)
     common_dtype([x.type], NUMBERS)
     return x.widen()
@@ -97,49 +97,10 @@ def _wide(x: Value, axes: Shape) -> Value:
 @composite(Amp.PROMOTE)
 def reduce_prod(x: Value, *, axes: Shape) -> Value:
     """Multiplies the two halves of each axis until one element is left."""
-    rest = _wide(x, axes)
+    rest = widened_terms(x, axes)
     for axis in axes:
         while (extent := rest.shape[axis]) != 1:
             half = max((extent + 1) // 2, 1)
             rest = pad_axis(rest, axis, 0, 2 * half - extent, 1)
             rest = rest.slice(axis, 0, half) * rest.slice(axis, half, half)
     return rest.cast(x.dtype)
-
-
-def _cumsum_type(x: TensorType, *, axes: Shape) -> TensorType:
-    check_axes(x, axes)
-    common_dtype([x], NUMBERS)
-    return x
-
-
-def _cumsum(x: Array, *, axes: Shape) -> Array:
-    totals = x if x.dtype.kind in "iu" else x.astype(np.float64)
-    for axis in axes:
-        totals = np.cumsum(totals, axis, totals.dtype)
-    return totals
-
-
-def _cumsum_gradient(g: Value, y: Value, x: Value, *, axes: Shape) -> list[Value]:
-    def flipped(value: Value) -> Value:
-        for axis in axes:
-            value = value.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
-        return value
-
-    return [flipped(flipped(g).op("cumsum", axes=axes))]
-
-
-register(
-    OpSchema(
-        "cumsum", Kind.INDEXED, _cumsum_type, _cumsum, Amp.KEEP_INPUT, fold="add", gradient=_cumsum_gradient
-    )
-)
-
-
-@composite(Amp.KEEP_INPUT)
-def cumprod(x: Value, *, axes: Shape) -> Value:
-    """Each step folds in the products from twice as far back, which also gives the gradient at a zero."""
-    totals = _wide(x, axes)
-    for axis in axes:
-        for step in range(max(upper(x.shape[axis]) - 1, 0).bit_length()):
-            totals *= pad_axis(totals, axis, 2**step, 0, 1).slice(axis, 0, x.shape[axis])
-    return totals.cast(x.dtype)

@@ -15,6 +15,7 @@ import numpy as np
 from ascforge.ir.dtypes import GRAPH_DTYPES, NUMBERS, Array, DType, TensorType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import check_indices
+from ascforge.ir.ops.reductions import identity
 from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, common_dtype, lookup, register
 from ascforge.ir.sizes import upper
 from ascforge.ir.value import Value
@@ -27,6 +28,7 @@ SCATTERS = {
     "minimum": "scatter_min",
 }
 """By the op that folds an update into its element."""
+SEGMENT_FOLDS = {"add": "segment_sum", "maximum": "segment_max", "minimum": "segment_min"}
 MOST_PAIRED = 256
 """Up to this many indices, comparing all pairs is the quickest way to find the repeats."""
 
@@ -99,10 +101,13 @@ def places(indices: Value, extent: int, *, drops: bool) -> Value:
     at = indices.cast(DType.I32)
     if not drops:
         return (at < 0).select(at + extent, at)
-    inside = (at >= 0) & (at < extent)
-    if indices.dtype is DType.I64:  # the cast wraps
-        inside = inside & (indices.cast(DType.F32).op("abs") < 2.0**31)
-    return inside.select(at, extent)
+    return within(indices, 0, extent).select(at, extent)
+
+
+def within(indices: Value, low: int, end: int) -> Value:
+    """Narrowing i64 would wrap, and A2 compares it only on the scalar unit. So it is compared as f32."""
+    at = indices.cast(DType.F32) if indices.dtype is DType.I64 and upper(end) < 2**24 else indices
+    return (at >= low) & (at < end)
 
 
 def last_writes(at: Value, extent: int) -> Value:
@@ -190,6 +195,36 @@ _declare("add", np.add, _add_gradient, Saves.INPUTS)
 _declare("mul", np.multiply, _product_gradient, Saves.INPUTS)
 _declare("maximum", np.maximum, _extremum_gradient, Saves.BOTH)
 _declare("minimum", np.minimum, _extremum_gradient, Saves.BOTH)
+
+
+def _segments_type(
+    updates: TensorType, order: TensorType, starts: TensorType, *base: TensorType, axis: int
+) -> TensorType:
+    return TensorType(updates.dtype, (updates.shape[0], starts.size - 1, updates.shape[2]))
+
+
+def _fold_segments(fold: str, updates: Array, order: Array, starts: Array, *base: Array, axis: int) -> Array:
+    """Along the middle one of three axes, row r folds the updates `order[starts[r] : starts[r + 1]]`."""
+    lengths: Array = np.diff(starts.astype(np.int64))
+    rows = np.arange(lengths.size).repeat(lengths)
+    shape = len(updates), lengths.size, updates.shape[2]
+    data = base[0] if base else np.full(shape, identity(fold, DType.F32), np.float32)
+    terms = updates[:, order[: rows.size]]
+    return np.asarray(lookup(SCATTERS[fold]).numpy(data, rows, terms, axis=axis, drops=False, unique=False))
+
+
+for _fold, _name in SEGMENT_FOLDS.items():
+    register(
+        OpSchema(
+            _name,
+            Kind.INDEXED,
+            _segments_type,
+            partial(_fold_segments, _fold),
+            Amp.KEEP_INPUT,
+            indices=1,
+            fold=_fold,
+        )
+    )
 
 
 def around(shape: Sequence[int], axis: int) -> tuple[int, int, int]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from ascforge.ir.dtypes import DType
+from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.expr import Expr, round_up
 from ascforge.ir.graph import Node
 from ascforge.ir.target import BLOCK_BYTES, Unit
@@ -66,8 +66,8 @@ class IndexedStage(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Scatter(IndexedStage):
-    """An indexed store. The sources are the indices and the updates, which the box is a part of.
+class IndexedStore(IndexedStage):
+    """A copy for each index. The sources are the indices and the updates, which the box is a part of.
 
     The result holds its earlier values already. No position may repeat, unless the stores fold.
     """
@@ -77,10 +77,48 @@ class Scatter(IndexedStage):
     wraps: bool
     """Whether a negative index counts from the end. An update that lands outside the axis is skipped."""
 
+    @property
+    def keyword(self) -> str:
+        return "scatter"
+
     def describe(self, names: Mapping[Node, str]) -> str:
         indices, updates = (names[source.base] for source in self.sources)
         folding = f"{self.fold} " if self.fold else ""
         return f"store {folding}{names[self.result]}[o, {indices}[a], i] = {updates}[o, a, i]"
+
+
+@dataclass(frozen=True, eq=False)
+class SlabScatter(IndexedStage):
+    """Holds the data's whole second axis in UB, while the indices and updates pass `piece` rows at a time.
+
+    The sources are those three, and the box is a part of the updates.
+    """
+
+    fold: str | None
+    piece: int
+    slab_slots: int
+
+    def describe(self, names: Mapping[Node, str]) -> str:
+        data, indices, updates = (names[source.base] for source in self.sources)
+        write = f"{self.fold or 'set'} [o, {indices}[o, a, i], i] by {updates}[o, a, i]"
+        return (
+            f"store {names[self.result]}[o, :, i] = {data}[o, :, i] after {write}, in pieces of {self.piece}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class SegmentFold(IndexedStage):
+    """Folds the updates that go to one row of the result, in f32. The box is a part of that row.
+
+    The sources are the updates, their order, where each row's turn starts in that, and perhaps a base.
+    """
+
+    fold: str
+
+    def describe(self, names: Mapping[Node, str]) -> str:
+        updates, order, starts, *base = (names[source.base] for source in self.sources)
+        terms = *(f"{x}[o, a, i]" for x in base), f"{updates}[o, {order}[{starts}[a] : {starts}[a + 1]], i]"
+        return f"store {names[self.result]}[o, a, i] = {self.fold} of {' and '.join(terms)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,26 +158,30 @@ class Merge(IndexedStage):
 
 @dataclass(frozen=True, eq=False)
 class Scan(IndexedStage):
-    """Running sums along the whole of the box's second axis, `piece` positions at a time."""
+    """Running sums or extremes along the whole of the box's second axis, `piece` positions at a time."""
 
     piece: int
     """A power of two."""
+    fold: str
+    positions: bool
+    """Whether it stores where each extreme comes from, and not its value."""
 
     @staticmethod
-    def transposes(result: Node) -> bool:
+    def transposes(terms: TensorType) -> bool:
         """Whether the axis is the last, and has to be turned down the rows of UB."""
-        return result.shape[2] == 1 and result.dtype is not DType.I64
+        return terms.shape[2] == 1 and terms.dtype is not DType.I64
 
     @staticmethod
-    def lanes(result: Node, rows: int, columns: int) -> int:
-        """The sums that a box of so many rows and columns runs side by side, with their padding."""
-        if Scan.transposes(result):
+    def lanes(terms: TensorType, rows: int, columns: int) -> int:
+        """The lines that a box of so many rows and columns runs side by side, with their padding."""
+        if Scan.transposes(terms):
             return max(1 << (rows - 1).bit_length(), 8)
-        return round_up(columns, BLOCK_BYTES // result.dtype.size)
+        return round_up(columns, BLOCK_BYTES // terms.dtype.size)
 
     def describe(self, names: Mapping[Node, str]) -> str:
+        what = "sum" if self.fold == "add" else "position of the " * self.positions + self.fold
         terms = f"{names[self.sources[0].base]}[o, : a + 1, i]"
-        return f"store {names[self.result]}[o, a, i] = sum of {terms}, in pieces of {self.piece}"
+        return f"store {names[self.result]}[o, a, i] = {what} of {terms}, in pieces of {self.piece}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ascforge.ir.errors import VerifyError
 from ascforge.ir.expr import Expr, ceil_div, evaluate, round_up
-from ascforge.ir.isa.arrange import Brcb, Copy, CreateVecIndex, Duplicate, Gather, WholeReduce
+from ascforge.ir.isa.arrange import Brcb, Copy, CreateVecIndex, Duplicate, Gather, Scatter, WholeReduce
 from ascforge.ir.isa.atomic import SetAtomic
 from ascforge.ir.isa.base import Instruction, Window
 from ascforge.ir.isa.cache import SetL2CacheHint
@@ -170,7 +170,7 @@ class CostTable:
             case Elementwise(extent=count) | Compare(count=count):
                 assert not isinstance(count, Repeats)
                 slope = self._in_banks(call, slope, ((1, 8),) * 3, 8)
-            case Cast() | Select() | Gather() | Duplicate() | CreateVecIndex() | HighLevel():
+            case Cast() | Select() | Gather() | Scatter() | Duplicate() | CreateVecIndex() | HighLevel():
                 count = call.count
             case _:
                 raise _unknown(call)

@@ -24,7 +24,7 @@ _SLOW_ELEMENTS = {
     Arch.A950: {"Exp": 16, "Ln": 16, "Sqrt": 16, "Div": 16},
 }
 """The calls that take this many elements in a cycle whatever their width."""
-_SLOW_REPEATS = {Arch.A2: {"WholeReduce": 7}, Arch.A950: {"Gather": 2}}
+_SLOW_REPEATS = {Arch.A2: {"WholeReduce": 7}, Arch.A950: {"Gather": 2, "Scatter": 2}}
 """The calls that take this many cycles for a repeat. Any other takes one."""
 SLOW_ON_INTEGERS = frozenset({"Abs", "Add", "Adds", "Sub", "Mul", "Muls", "Cast", "CreateVecIndex"})
 """On 950 these take two cycles for a repeat of integers. So does rounding within a float type."""

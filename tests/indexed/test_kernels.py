@@ -3,35 +3,16 @@
 import numpy as np
 import pytest
 from graph_tools import normal
-from program_tools import checked, compiled
+from indexed_tools import calls, integers, ops_of, run
+from program_tools import compiled
 
 from ascforge.compiler.frontend.sorting import top_k
 from ascforge.ir.dtypes import DType, TensorType, widen
-from ascforge.ir.kernel import instructions
 from ascforge.ir.ops.scatter import scatter
 from ascforge.ir.timing import time_program
-from ascforge.runtime.launch import collect_outputs
-from ascforge.runtime.sim import run_sim
 
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-45, -1e-45, 3.4028235e38, -3.4028235e38, -np.nan, 1.0]
 UFUNCS = {"add": np.add, "mul": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
-
-
-def run(function, target="a2", ub_bytes=None, **inputs):
-    program = checked(function, target, None, ub_bytes, **inputs)
-    return list(collect_outputs(program, run_sim(program, inputs)).values()), program
-
-
-def integers(low, high, *shape, dtype=np.int32):
-    return np.random.default_rng([high, *shape]).integers(low, high, shape, dtype)
-
-
-def calls(program):
-    return {type(x).__name__ for k in program.kernels for s in k.sections for x in instructions(s.body)}
-
-
-def ops_of(program):
-    return {node.op for kernel in program.kernels for node in kernel.reference.nodes}
 
 
 @pytest.mark.parametrize(
@@ -150,6 +131,32 @@ def test_cumsum(dtype, shape, axis, target):
         np.testing.assert_allclose(widen(y), exact, rtol=2**-8 * (dtype.size == 2), atol=1e-4)
     else:
         assert np.array_equal(y, np.cumsum(x, axis, x.dtype))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "axis", "fold", "target"),
+    [
+        ("F32", (19, 70), 1, "minimum", "a2"),
+        ("BF16", (3, 50, 37), 1, "maximum", "950pr"),
+        ("I32", (90, 5), 0, "minimum", "a2"),
+        ("F16", (1, 2100), 1, "maximum", "950pr"),
+        ("U32", (2, 9), 1, "maximum", "a2"),
+        ("BOOL", (40, 5, 3), 1, "minimum", "a2"),
+    ],
+)
+def test_running_extremes_and_their_positions_are_those_of_pytorch(dtype, shape, axis, fold, target):
+    torch, dtype, rng = pytest.importorskip("torch"), DType[dtype], np.random.default_rng(0)
+    if dtype.is_float:
+        x = np.round(normal(*shape) * 4)
+        x.flat[rng.choice(x.size, 6)] = [np.nan, np.nan, np.nan, np.inf, -np.inf, -0.0]
+    else:
+        x = rng.choice(np.array([*dtype.extremes, 0, 1, 7, 8], np.int64), shape)
+    x, name = x.astype(dtype.numpy), f"cum{fold[:3]}"
+    found, _ = run(lambda x: (x.op(name, axes=(axis,)), x.op("cumarg", axes=(axis,), fold=fold)), target, x=x)
+    for ours, theirs in zip(
+        found, getattr(torch, name)(torch.tensor(x.astype(np.float64)), axis), strict=True
+    ):
+        np.testing.assert_array_equal(ours.astype(np.float64), theirs)
 
 
 def test_a_running_sum_keeps_what_comes_before_an_infinity_and_the_sign_of_zero():

@@ -1,4 +1,4 @@
-"""The hardware's rules for atomic stores and for sorting, in both backends."""
+"""The hardware's rules for atomic stores, `Scatter` and sorting, in both backends."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from kernel_tools import SYNC, Bench, copy
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import KernelError
 from ascforge.ir.expr import CORE, equal
+from ascforge.ir.isa.arrange import Scatter
 from ascforge.ir.isa.atomic import SetAtomic
 from ascforge.ir.isa.sort import MrgSort, Sort32
 from ascforge.ir.kernel import If
@@ -65,6 +66,23 @@ def test_a_sort_that_breaks_a_rule(call, kind):
     x = bench.given(np.arange(64, dtype=np.float32))
     with pytest.raises(KernelError) as fault:
         bench.compute(call(bench.wanted(F32, 4, room=128), x))
+    assert fault.value.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("target", "offsets", "kind"),
+    [
+        ("950pr", [8, 0, 8], "overlap"),
+        ("950pr", [2], "alignment"),
+        ("950pr", [32], "bounds"),
+        ("a2", [0], "dtype"),
+    ],
+)
+def test_a_scatter_call_that_breaks_a_rule(target, offsets, kind):
+    bench = Bench(target)
+    sources = bench.given(np.ones(8, np.float32)), bench.given(np.array(offsets, np.uint32))
+    with pytest.raises(KernelError) as fault:
+        bench.compute(Scatter(bench.wanted(F32, 8), sources, len(offsets)))
     assert fault.value.kind == kind
 
 

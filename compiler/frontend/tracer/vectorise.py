@@ -190,8 +190,10 @@ class BatchVectoriser(_Vectoriser[Value]):
         if node.op == "concat":
             return self.builder.op("concat", *map(self.every_trip, node.inputs), axis=attrs["axis"] + 1)
         first, *others = node.inputs
-        if node.op == "gather_elements":
-            return self.builder.op(node.op, *map(self.every_trip, node.inputs), axis=attrs["axis"] + 1)
+        if node.op in ("gather_elements", "scatter_elements"):
+            return self.builder.op(
+                node.op, *map(self.every_trip, node.inputs), **attrs | {"axis": attrs["axis"] + 1}
+            )
         if ops.overwrites(node) and others[0] not in self.varying:
             operands = self.every_trip(first), Value(self.builder, others[0]), self.every_trip(others[1])
             return self.builder.op(node.op, *operands, **{**attrs, "axis": attrs["axis"] + 1})

@@ -15,6 +15,8 @@ from ascforge.ir.isa.copies import DataCopyPad
 from ascforge.ir.isa.scalar import ReadScalar
 from ascforge.ir.isa.vector import Cast, Compare, Elementwise
 from ascforge.ir.kernel import Statement
+from ascforge.ir.ops import lookup
+from ascforge.ir.ops.reductions import identity
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES, Arch, Memory
 
 
@@ -42,7 +44,7 @@ class BoxBuilder:
         count, nbytes, gm_gap, ub_gap = bursts(dst.dtype, rows, length, pitches)
         self.emit(DataCopyPad(dst, src, count, nbytes, ub_gap, gm_gap))
 
-    def read(self, name: str, src: Window, index: Expr, assumed: int = 0, *, misses: bool = False) -> Var:
+    def read(self, name: str, src: Window, index: Expr, assumed: Expr = 0, *, misses: bool = False) -> Var:
         var = Var(self.writer.names.fresh(name))
         self.emit(ReadScalar(var, src, index, assumed, misses))
         return var
@@ -57,17 +59,22 @@ class BoxBuilder:
         self.emit(Elementwise(dst, operands, name, count))
         return dst
 
-    def copy(self, dst: Window, src: Window, words: int) -> None:
-        """Adds 0 to the bits, as A2 has no `Copy` by count."""
-        self.call("Adds", dst.as_type(DType.I32), src.as_type(DType.I32), 0, count=words)
+    def fold(self, op: str, dst: Window, left: Window, right: Window, count: Expr) -> Window:
+        return self.call(lookup(op).call or "", dst, left, right, count=count)
+
+    def convert(self, dst: Window, src: Window, count: int) -> Window:
+        """Words of one type are copied by adding 0 to their bits, as A2 has no `Copy` by count."""
+        if dst.dtype is src.dtype:
+            self.call("Adds", dst.as_type(DType.I32), src.as_type(DType.I32), 0, count=count)
+        else:
+            self.emit(Cast(dst, (src,), cast_modes(src.dtype, dst.dtype, self.arch)[0], count))
+        return dst
 
     def cast(self, src: Window, dtype: DType, count: int) -> Window:
+        """An integer that does not fit saturates."""
         if src.dtype is dtype:
             return src
-        dst = self.buffer(f"{src.name.removesuffix('_ub')} {dtype}", dtype, count)
-        modes = cast_modes(src.dtype, dtype, self.arch)
-        self.emit(Cast(dst, (src,), modes[0], count))
-        return dst
+        return self.convert(self.buffer(f"{src.name.removesuffix('_ub')} {dtype}", dtype, count), src, count)
 
     def compare(self, label: str, left: Window, mode: str, right: Window | Scalar, count: int) -> Window:
         count = round_up(count, REPEAT_BYTES // left.dtype.size)
@@ -83,6 +90,19 @@ class BoxBuilder:
             with self.writer.loop("row", times - 1) as row:
                 self.call("Adds", table[row * count + count], table, 0, count=count)
         return table
+
+    def rows_of_lanes(self, width: int, count: int, lanes: Window | None = None) -> Window:
+        """The row of each lane, where rows are `width` long. A2 divides only floats."""
+        lanes = lanes or self.count_up("lane", DType.I32, count)
+        halves, rows = self.cast(lanes, DType.F32, count), self.buffer("row", DType.I32, count)
+        self.call("Adds", halves, halves, 0.5, count=count)
+        self.call("Muls", halves, halves, 1 / width, count=count)
+        self.emit(Cast(rows, (halves,), "CAST_FLOOR", count))
+        return rows
+
+
+def neutral(fold: str, dtype: DType) -> Scalar:
+    return Scalar(-0.0 if fold == "add" and dtype.is_float else identity(fold, dtype), dtype)
 
 
 def pitch_of(count: int, dtype: DType) -> int:

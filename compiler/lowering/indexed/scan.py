@@ -1,69 +1,126 @@
-"""Running sums. In UB the axis runs down the rows, so that a shift along it is a whole number of blocks."""
+"""Running sums and extremes. In UB the axis runs down the rows, so a shift along it is in whole blocks."""
 
-from ascforge.compiler.lowering.indexed.builder import BoxBuilder
+from ascforge.compiler.lowering.indexed.builder import BoxBuilder, neutral
 from ascforge.ir.dtypes import DType
-from ascforge.ir.expr import Expr, chunks
+from ascforge.ir.expr import Expr, ceil_div, chunks, round_up
 from ascforge.ir.isa.arrange import Duplicate, Gather
 from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.isa.scalar import ScalarLoop
+from ascforge.ir.isa.vector import Select
+from ascforge.ir.target import REPEAT_BYTES
 from ascforge.ir.tile.indexed import Scan
 
-I32 = DType.I32
+F32, I32 = DType.F32, DType.I32
 
 
 def select_scan(builder: BoxBuilder, stage: Scan) -> None:
     writer, (outer, along, inner), (source,) = builder.writer, stage.box, stage.sources
-    stored, (_, extent, row) = stage.result.dtype, stage.result.shape
-    dtype = DType.F32 if stored.is_float else stored
-    lanes = Scan.lanes(stage.result, outer.size, inner.size)
-    size, transposes = lanes * stage.piece, Scan.transposes(stage.result)
+    given, (_, extent, row) = stage.result.inputs[0].type, stage.result.shape
+    dtype, rows = F32 if given.dtype.is_float else given.dtype, stage.piece
+    lanes, transposes = Scan.lanes(given, outer.size, inner.size), Scan.transposes(given)
+    size = lanes * rows
 
-    carry = builder.buffer("carry", dtype, lanes)
-    zero = Scalar(-0.0 if dtype.is_float else 0, dtype)
-    builder.emit(
-        ScalarLoop("copy", carry, (zero,), lanes) if dtype is DType.I64 else Duplicate(carry, (zero,), lanes)
-    )
-    with writer.loop("piece", chunks(along.count, stage.piece), -(-along.size // stage.piece)) as number:
-        piece = along.piece(writer.let, ("first", "terms"), number, stage.piece)
+    def turned(dst: Window, src: Window, height: int, width: int) -> Window:
+        builder.emit(Gather(dst, (src, _transposing(builder, height, width)), size))
+        return dst
+
+    values = _Running(builder, "running", stage.fold, dtype, lanes, rows)
+    leaders = _Running(builder, "leader", "maximum", I32, lanes, rows) if stage.positions else None
+    with writer.loop("piece", chunks(along.count, rows), ceil_div(along.size, rows)) as number:
+        piece = along.piece(writer.let, ("first", "terms"), number, rows)
         if transposes:
-            shape, strides, pitch = (piece.count, outer.count), (source.outer_stride, extent), stage.piece
+            shape, strides, pitch = (piece.count, outer.count), (source.outer_stride, extent), rows
         else:
             shape, strides, pitch = (inner.count, piece.count), (source.stride, row), lanes
-        terms = builder.buffer("x", stored, size)
+        x = builder.buffer("x", given.dtype, size)
         first = builder.memory[source.base][source.address(outer.start, piece.start, inner.start)]
-        builder.load(terms, first, *shape, (strides[0], pitch))
+        builder.load(x, first, *shape, (strides[0], pitch))
         if dtype is DType.I64:
-            sums = _one_by_one(builder, terms, carry, piece.count, inner.count, lanes, size)
+            y = values.one_by_one(x, piece.count, inner.count)
         else:
-            sums = builder.cast(
-                _in_steps(builder, builder.cast(terms, dtype, size), carry, zero, stage), stored, size
-            )
+            terms = builder.buffer("terms", dtype, size) if leaders else values.terms
+            if transposes:
+                turned(terms, builder.cast(x, dtype, size), lanes, rows)
+            else:
+                builder.convert(terms, x, size)
+            if leaders:
+                builder.convert(values.terms, terms, size)
+                _mark_leaders(builder, leaders.terms, terms, values.in_steps(), piece.start, lanes, rows)
+            found = (leaders or values).in_steps()
+            if transposes:
+                y = builder.cast(
+                    turned(builder.buffer("y", found.dtype, size), found, rows, lanes),
+                    stage.result.dtype,
+                    size,
+                )
+            else:
+                y = builder.convert(builder.buffer("y", stage.result.dtype, size), found, size)
         first = builder.memory[stage.result][(outer.start * extent + piece.start) * row + inner.start]
-        builder.store(first, sums, *shape, (strides[1], pitch))
+        builder.store(first, y, *shape, (strides[1], pitch))
 
 
-def _in_steps(builder: BoxBuilder, terms: Window, carry: Window, zero: Scalar, stage: Scan) -> Window:
-    """Each step adds the sums from twice as far up. Rows of zeros stand above the first."""
-    lanes, rows = Scan.lanes(stage.result, stage.box.outer.size, stage.box.inner.size), stage.piece
-    size, transposes = lanes * rows, Scan.transposes(stage.result)
+class _Running:
+    """Folds down the rows of one piece after another. It starts afresh where it is made."""
+
+    def __init__(
+        self, builder: BoxBuilder, label: str, fold: str, dtype: DType, lanes: int, rows: int
+    ) -> None:
+        self.builder, self.fold, self.lanes, self.rows = builder, fold, lanes, rows
+        self.carry, start, above = (
+            builder.buffer("carry", dtype, lanes),
+            neutral(fold, dtype),
+            lanes * rows // 2,
+        )
+        if dtype is DType.I64:
+            builder.emit(ScalarLoop("copy", self.carry, (start,), lanes))
+            return
+        builder.emit(Duplicate(self.carry, (start,), lanes))
+        with builder.once():
+            sides = [
+                builder.buffer(label, dtype, above + round_up(lanes * rows, REPEAT_BYTES // dtype.size))
+                for _ in range(2)
+            ]
+            builder.emit(*(Duplicate(side, (start,), above) for side in sides))
+        self.terms, self.spare = (side[above] for side in sides)
+
+    def in_steps(self) -> Window:
+        """Each step folds in what stands twice as far up. Neutral rows stand above the first of `terms`."""
+        builder, lanes, size = self.builder, self.lanes, self.lanes * self.rows
+        totals, other = builder.fold(self.fold, self.terms, self.terms, self.carry, lanes), self.spare
+        for step in range(self.rows.bit_length() - 1):
+            totals, other = builder.fold(self.fold, other, totals, totals[-lanes * 2**step], size), totals
+        builder.convert(self.carry, totals[size - lanes], lanes)
+        return totals
+
+    def one_by_one(self, terms: Window, rows: Expr, width: Expr) -> Window:
+        """A2 has i64 only on the scalar unit."""
+        builder, lanes = self.builder, self.lanes
+        totals = builder.buffer("y", terms.dtype, lanes * self.rows)
+        builder.emit(ScalarLoop(self.fold, totals, (self.carry, terms), width))
+        with builder.writer.loop("row", rows - 1) as row:
+            above, own = row * lanes, row * lanes + lanes
+            builder.emit(ScalarLoop(self.fold, totals[own], (totals[above], terms[own]), width))
+        builder.emit(ScalarLoop("copy", self.carry, (totals[(rows - 1) * lanes],), width))
+        return totals
+
+
+def _mark_leaders(
+    builder: BoxBuilder, marks: Window, terms: Window, extremes: Window, start: Expr, lanes: int, rows: int
+) -> None:
+    """The position of each term that is the extreme so far or NaN, and 0 for the rest."""
+    size = lanes * rows
     with builder.once():
-        sides = [builder.buffer("sums", zero.dtype, size // 2 + size) for _ in range(2)]
-        builder.emit(*(Duplicate(side, (zero,), size // 2) for side in sides))
-    sums, other = (side[size // 2] for side in sides)
-    if transposes:
-        builder.emit(Gather(sums, (terms, _transposing(builder, lanes, rows)), size))
-    else:
-        builder.copy(sums, terms, size)
-    builder.call("Add", sums, sums, carry, count=lanes)
-    for step in range(rows.bit_length() - 1):
-        sums, other = builder.call("Add", other, sums, sums[-lanes * 2**step], count=size), sums
-    builder.copy(carry, sums[size - lanes], lanes)
-    result = builder.buffer("y", zero.dtype, size)
-    if transposes:
-        builder.emit(Gather(result, (sums, _transposing(builder, rows, lanes)), size))
-    else:
-        builder.copy(result, sums, size)
-    return result
+        table = builder.rows_of_lanes(lanes, size)
+    # A2 selects only floats, which moves any bits.
+    own = builder.call("Adds", builder.buffer("position", I32, size), table, start, count=size).as_type(F32)
+    marks = marks.as_type(F32)
+    builder.emit(
+        Select(marks, (builder.compare("leads", terms, "EQ", extremes, size), own, Scalar(0, F32)), size)
+    )
+    if terms.dtype.is_float:
+        builder.emit(
+            Select(marks, (builder.compare("is number", terms, "EQ", terms, size), marks, own), size)
+        )
 
 
 def _transposing(builder: BoxBuilder, height: int, width: int) -> Window:
@@ -75,19 +132,3 @@ def _transposing(builder: BoxBuilder, height: int, width: int) -> Window:
         builder.call("Muls", column, column, (count - 1) * I32.size, count=count)
         builder.call("Muls", offsets, offsets, width * I32.size, count=count)
         return builder.call("Sub", offsets, offsets, column, count=count).as_type(DType.U32)
-
-
-def _one_by_one(
-    builder: BoxBuilder, terms: Window, carry: Window, rows: Expr, width: Expr, lanes: int, size: int
-) -> Window:
-    """A2 adds i64 only on the scalar unit."""
-    sums = builder.buffer("y", terms.dtype, size)
-    builder.emit(ScalarLoop("add", sums, (carry, terms), width))
-    with builder.writer.loop("row", rows - 1) as row:
-        builder.emit(
-            ScalarLoop(
-                "add", sums[row * lanes + lanes], (sums[row * lanes], terms[row * lanes + lanes]), width
-            )
-        )
-    builder.emit(ScalarLoop("copy", carry, (sums[(rows - 1) * lanes],), width))
-    return sums

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ascforge.compiler.tiling.indexed.gather import SlabWork
 from ascforge.compiler.tiling.indexed.scan import ScanWork
-from ascforge.compiler.tiling.indexed.scatter import ScatterWork
+from ascforge.compiler.tiling.indexed.scatter import ScatterWork, SegmentWork
+from ascforge.compiler.tiling.indexed.slabs import SlabGatherWork, SlabScatterWork
 from ascforge.compiler.tiling.indexed.sort import MergeWork, SortWork
 from ascforge.compiler.tiling.indexed.suppress import SuppressWork
 from ascforge.compiler.tiling.indexed.work import IndexedWork
@@ -12,7 +12,16 @@ from ascforge.ir.graph import Node
 
 _PLANNERS: dict[str, type[IndexedWork]] = {
     op: work
-    for work in (ScatterWork, SortWork, MergeWork, ScanWork, SlabWork, SuppressWork)
+    for work in (
+        ScatterWork,
+        SortWork,
+        MergeWork,
+        ScanWork,
+        SegmentWork,
+        SlabGatherWork,
+        SlabScatterWork,
+        SuppressWork,
+    )
     for op in work.ops
 }
 

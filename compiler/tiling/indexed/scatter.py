@@ -1,4 +1,4 @@
-"""Plans a scatter: the cores share out its updates."""
+"""Plans the scatters of whole rows. The cores share out the updates, or with segments the result."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,10 +8,10 @@ from ascforge.compiler.tiling.indexed.work import IndexedWork, halvings, padded_
 from ascforge.ir import ops
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.isa.copies import MAX_BURSTS
-from ascforge.ir.ops.scatter import SCATTERS, around
+from ascforge.ir.ops.scatter import SCATTERS, SEGMENT_FOLDS, around
 from ascforge.ir.sizes import upper
-from ascforge.ir.target import BLOCK_BYTES
-from ascforge.ir.tile.indexed import AxisRanges, RowSource, Scatter
+from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES
+from ascforge.ir.tile.indexed import AxisRanges, IndexedStore, RowSource, SegmentFold
 from ascforge.ir.timing.constants import Chip
 
 _SHORTEST_PART = 2048
@@ -31,10 +31,10 @@ class ScatterWork(IndexedWork):
         _, indices, updates = self.node.inputs
         return self.source(indices, (1, self.space[1], 1)), self.source(updates, self.space)
 
-    def stage(self, box: AxisRanges, block: Shape) -> Scatter:
+    def stage(self, box: AxisRanges, block: Shape) -> IndexedStore:
         node = self.node
         extent, fold = node.shape[node.attrs["axis"]], ops.lookup(node.op).fold
-        return Scatter(node, self.sources, box, extent, fold, wraps=not node.attrs["drops"])
+        return IndexedStore(node, self.sources, box, extent, fold, wraps=not node.attrs["drops"])
 
     def choices(self) -> Sequence[Iterable[int]]:
         outer, count, inner = map(upper, self.space)
@@ -52,3 +52,29 @@ class ScatterWork(IndexedWork):
         lines, count, width = block
         each = max(chip.scalar_element, lines * chip.row_cycles)
         return count * each, math.prod((lines, count, padded_bytes(width, self.node.dtype.size)))
+
+
+class SegmentWork(IndexedWork):
+    ops = tuple(SEGMENT_FOLDS.values())
+
+    @property
+    def space(self) -> Shape:
+        return self.node.shape
+
+    def stage(self, box: AxisRanges, block: Shape) -> SegmentFold:
+        sources = tuple(
+            self.source(x, x.shape if x.type.rank == 3 else (1, x.type.size, 1)) for x in self.node.inputs
+        )
+        return SegmentFold(self.node, sources, box, ops.lookup(self.node.op).fold or "")
+
+    def choices(self) -> Sequence[Iterable[int]]:
+        return [1], [1], halvings(self.space[2], REPEAT_BYTES // 2)
+
+    def ub_bytes(self, block: Shape) -> int:
+        """Two slots for an update, for the base and for the result, and two rows of f32."""
+        return (block[2] + REPEAT_BYTES) * (6 * self.node.dtype.size + 8)
+
+    def cost(self, block: Shape, chip: Chip) -> tuple[float, int]:
+        rows, call = self.node.inputs[0].shape[1] / self.space[1] + 1, chip.simple_call
+        each = max(2 * (call.fixed + block[2] * 4 / REPEAT_BYTES * call.slope), chip.load_latency / 2)
+        return rows * each, int(rows * block[2] * self.node.dtype.size)

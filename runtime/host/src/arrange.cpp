@@ -22,6 +22,25 @@ void check_apart(const uint8_t* dst, int64_t dst_bytes, const uint8_t* src, int6
     if (dst < src + src_bytes && src < dst + dst_bytes) fail("overlap", "dst overlaps src");
 }
 
+struct Places {
+    std::vector<int64_t> bytes;
+    int64_t reach = 0;
+};
+
+// Where a table of offsets puts each element.
+Places read_places(const View& offsets, const char* role, int64_t base, int64_t count, int64_t size) {
+    Places places{std::vector<int64_t>(count)};
+    load(kU32, read_ub(offsets, role, {count * size_of(kU32)}), count, places.bytes.data());
+    for (int64_t& place : places.bytes) {
+        if (kIs950 && size < 4) check_range("an offset", place, 0, (size << 16) - 1);
+        place += base;
+        if (place % size)
+            fail("alignment", "the offset %" PRId64 " is not a multiple of the element's size", place);
+        places.reach = larger(places.reach, place + size);
+    }
+    return places;
+}
+
 // Sixteen blocks as the rows of a matrix; its columns, one after the other, are the result.
 void transpose_rows(uint8_t* const* dst, const uint8_t* const* src, int64_t size) {
     uint8_t columns[kSide * kBlock];
@@ -68,21 +87,26 @@ void gather(const View& dst, const View& src, const View& offsets, int64_t base,
     const int64_t size = size_of(src.type);
     // On A2 this count form keeps its repeats in a byte.
     if (!kIs950) check_range("the count in repeats", count * size / (8 * kBlock), 0, UINT8_MAX);
-    const uint8_t* stored_offsets = read_ub(offsets, "srcOffset", {count * size_of(kU32)});
-    std::vector<int64_t> places(count);
-    load(kU32, stored_offsets, count, places.data());
-    int64_t reach = 0;
-    for (int64_t& place : places) {
-        if (kIs950 && size < 4) check_range("an offset", place, 0, (size << 16) - 1);
-        place += base;
-        if (place % size)
-            fail("alignment", "the offset %" PRId64 " is not a multiple of the element's size", place);
-        reach = larger(reach, place + size);
-    }
+    const auto [places, reach] = read_places(offsets, "srcOffset", base, count, size);
     const uint8_t* elements = read_ub(src, "src", {reach});
     uint8_t* result = write_ub(dst, {count * size});
     check_apart(result, count * size, elements, reach);
     for (int64_t i = 0; i < count; ++i) std::memcpy(result + i * size, elements + places[i], size);
+}
+
+void scatter(const View& dst, const View& src, const View& offsets, int64_t base, int64_t count, Site site) {
+    if (!begin_vector("Scatter", count, site)) return;
+    const int64_t size = size_of(src.type);
+    const auto [places, reach] = read_places(offsets, "dstOffset", base, count, size);
+    const uint8_t* elements = read_ub(src, "src", {count * size});
+    uint8_t* result = write_ub(dst, {reach});
+    check_apart(result, reach, elements, count * size);
+    std::vector<bool> written(reach / size);
+    for (int64_t i = 0; i < count; ++i) {
+        if (written[places[i] / size]) fail("overlap", "dstOffset names byte %" PRId64 " twice", places[i]);
+        written[places[i] / size] = true;
+        std::memcpy(result + places[i], elements + i * size, size);
+    }
 }
 
 void transpose_tile(const View& dst, const View& src, Site site) {

@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 
-from ascforge.compiler.frontend.arrange import align, positions
 from ascforge.compiler.frontend.compositions import arg_extremum
 from ascforge.compiler.frontend.sorting import top_k
 from ascforge.compiler.frontend.torch.call import AtenCall, converts, resolve_axis, resolve_dims
 from ascforge.ir.dtypes import DType
-from ascforge.ir.ops.moves import pad_axis
-from ascforge.ir.sizes import upper
 from ascforge.ir.value import Value
 
 Dims = int | Sequence[int] | None
@@ -74,18 +71,9 @@ def running_total(call: AtenCall, x: Value, dim: int) -> Value:
 
 @converts("cummax", "cummin")
 def running_extremum(call: AtenCall, x: Value, dim: int) -> list[Value]:
-    """Each step looks twice as far back. The later of equals wins, and NaN beats any number."""
     x, axis = _along(x, dim)
-    extent, largest = x.shape[axis], call.name == "cummax"
-    at = align(positions(x, extent), axis, x.rank).broadcast(x.shape)
-    for step in range((upper(extent) - 1).bit_length()):
-        earlier, earlier_at = (
-            pad_axis(value, axis, 2**step, 0, fill).slice(axis, 0, extent)
-            for value, fill in ((x, x.dtype.extremes[not largest]), (at, 0))
-        )
-        stays = (x >= earlier if largest else x <= earlier) | x.op("isnan")
-        x, at = stays.select(x, earlier), stays.select(at, earlier_at)
-    return [x, at]
+    fold = "maximum" if call.name == "cummax" else "minimum"
+    return [x.op(call.name, axes=(axis,)), x.op("cumarg", axes=(axis,), fold=fold)]
 
 
 @converts("topk")

@@ -51,6 +51,7 @@ void count_up(const View& dst, const void* first, int64_t count, Site site);
 void spread(const View& dst, const View& src, int64_t times, const AscendC::BrcbRepeatParams& params,
             Site site);
 void gather(const View& dst, const View& src, const View& offsets, int64_t base, int64_t count, Site site);
+void scatter(const View& dst, const View& src, const View& offsets, int64_t base, int64_t count, Site site);
 void transpose_tile(const View& dst, const View& src, Site site);
 void transpose_blocks(const View* dst, const View* src, const AscendC::TransDataTo5HDParams& params,
                       Site site);
@@ -115,6 +116,13 @@ void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTen
             const uint32_t srcBaseOffset, const uint32_t count, ASCFORGE_SITE) {
     ASCFORGE_TAKES(Gather, T, ascforge::kFillTypes);
     ascforge::gather(dst.view_, src.view_, srcOffset.view_, srcBaseOffset, count, site);
+}
+
+template <typename T>
+void Scatter(const LocalTensor<T>& dst, const LocalTensor<T>& src, const LocalTensor<uint32_t>& dstOffset,
+             const uint32_t dstBaseAddr, const uint32_t count, ASCFORGE_SITE) {
+    ASCFORGE_TAKES(Scatter, T, ascforge::legal(0, ascforge::kFillTypes));
+    ascforge::scatter(dst.view_, src.view_, dstOffset.view_, dstBaseAddr, count, site);
 }
 
 template <typename T>

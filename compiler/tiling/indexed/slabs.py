@@ -1,14 +1,16 @@
-"""Plans a gather from a slab in UB."""
+"""Plans the gathers and scatters that hold a *slab* in UB: the whole indexed axis, for some columns."""
 
 from collections.abc import Iterable, Sequence
 
 from ascforge.compiler.tiling.indexed.work import IndexedWork, halvings, padded_bytes
 from ascforge.ir.dtypes import Shape, TensorType
-from ascforge.ir.expr import ceil_div
+from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.isa.copies import MAX_BURSTS
+from ascforge.ir.ops import lookup
+from ascforge.ir.ops.elements import SLAB_SCATTERS
 from ascforge.ir.sizes import is_fixed, upper
 from ascforge.ir.target import BLOCK_BYTES, REPEAT_BYTES
-from ascforge.ir.tile.indexed import AxisRanges, SlabGather
+from ascforge.ir.tile.indexed import AxisRanges, SlabGather, SlabScatter
 from ascforge.ir.timing.constants import Chip
 
 MOST_SLAB_BYTES = 2**17
@@ -41,7 +43,7 @@ def _slots(slab_bytes: int) -> int:
     return 1 if slab_bytes > _DOUBLED_BYTES else 2
 
 
-class SlabWork(IndexedWork):
+class SlabGatherWork(IndexedWork):
     ops = ("slab_gather",)
 
     @property
@@ -85,3 +87,53 @@ class SlabWork(IndexedWork):
             rows * data.dtype.size + loaded * indices.dtype.size
         )
         return work + bursts * chip.row_cycles, nbytes
+
+
+def scatter_widths(data: TensorType, ub_bytes: int) -> list[int]:
+    """The columns that the slab of a scatter may have, the most first."""
+    widths = halvings(data.shape[2], BLOCK_BYTES // data.dtype.size)
+    return [width for width in widths if _scatter_bytes(data, width, 1) <= ub_bytes]
+
+
+def _scatter_slab(data: TensorType, width: int) -> int:
+    return (data.shape[1] + 2) * padded_bytes(width, data.dtype.size)
+
+
+def _scatter_bytes(data: TensorType, width: int, piece: int) -> int:
+    slab = _scatter_slab(data, width)
+    if data.dtype.size == 2 and slab > MOST_SLAB_BYTES:
+        return 2**31
+    lanes = round_up(piece * round_up(width, BLOCK_BYTES // 2), REPEAT_BYTES)
+    return _slots(slab) * slab + lanes * (_BYTES_PER_INDEX + 2 * data.dtype.size)
+
+
+class SlabScatterWork(IndexedWork):
+    ops = tuple(SLAB_SCATTERS.values())
+
+    @property
+    def space(self) -> Shape:
+        return self.node.inputs[1].shape
+
+    def stage(self, box: AxisRanges, block: Shape) -> SlabScatter:
+        sources = tuple(self.source(x, x.shape) for x in self.node.inputs)
+        slots = _slots(_scatter_slab(self.node.type, block[2]))
+        return SlabScatter(self.node, sources, box, lookup(self.node.op).fold, block[3], slots)
+
+    def choices(self) -> Sequence[Iterable[int]]:
+        count = self.space[1]
+        return [1], [count], scatter_widths(self.node.type, 2**30), halvings(min(count, MAX_BURSTS))
+
+    def ub_bytes(self, block: Shape) -> int:
+        return _scatter_bytes(self.node.type, *block[2:])
+
+    def cost(self, block: Shape, chip: Chip) -> tuple[float, int]:
+        _, count, width, piece = block
+        call, size = chip.vector["Scatter"], self.node.dtype.size
+        calls, repeats = 3 if lookup(self.node.op).fold else 1, ceil_div(width * 4, REPEAT_BYTES)
+        work = (
+            count * calls * (call.fixed + repeats * call.slope)
+            + 8 * count * width * 4 / REPEAT_BYTES * call.slope
+        )
+        work += ceil_div(count, piece) * max(9 * call.fixed, chip.load_latency / 2)
+        streamed = count * width * (size + self.node.inputs[1].dtype.size)
+        return work, 2 * _scatter_slab(self.node.type, width) + streamed

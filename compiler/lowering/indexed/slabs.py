@@ -1,17 +1,16 @@
-"""A gather from a slab in UB: the indices become byte offsets for `Gather`."""
+"""Gathers and scatters within a slab in UB: the indices become byte offsets for `Gather` and `Scatter`."""
 
 from ascforge.compiler.lowering.indexed.builder import BoxBuilder, pitch_of
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, ceil_div, chunks, maximum, minimum
-from ascforge.ir.isa.arrange import Gather
+from ascforge.ir.isa.arrange import Gather, Scatter
 from ascforge.ir.isa.base import Window
 from ascforge.ir.isa.copies import MAX_BURSTS
-from ascforge.ir.isa.vector import Cast
 from ascforge.ir.sizes import upper
-from ascforge.ir.tile.indexed import SlabGather
+from ascforge.ir.tile.indexed import SlabGather, SlabScatter
 from ascforge.ir.tile.ranges import Range
 
-F32, I32 = DType.F32, DType.I32
+I32 = DType.I32
 
 
 def select_slab_gather(builder: BoxBuilder, stage: SlabGather) -> None:
@@ -45,14 +44,52 @@ def select_slab_gather(builder: BoxBuilder, stage: SlabGather) -> None:
         builder.store(first, picked, *shape(outer.count, piece.count, count * row, pitch))
 
 
+def select_slab_scatter(builder: BoxBuilder, stage: SlabScatter) -> None:
+    """`Scatter` forbids repeated offsets, so each call takes one row of updates, whose columns all differ.
+
+    The slab has a spare row at each end, for the indices that are out of range.
+    """
+    writer, (outer, along, inner), (data, indices, updates) = builder.writer, stage.box, stage.sources
+    dtype, (_, extent, row) = stage.result.dtype, stage.result.shape
+    slab_pitch = pitch_of(inner.size, dtype)
+    pitch = pitch_of(slab_pitch, I32)
+    size, parts = (
+        stage.piece * pitch,
+        [(start, min(extent - start, MAX_BURSTS)) for start in range(0, extent, MAX_BURSTS)],
+    )
+
+    slab = builder.buffer("slab", dtype, (extent + 2) * slab_pitch)
+    writer.needs.slots[slab.name] = stage.slab_slots
+    for start, rows in parts:
+        first = builder.memory[data.base][data.address(outer.start, start, inner.start)]
+        builder.load(slab[(start + 1) * slab_pitch], first, inner.count, rows, (data.stride, slab_pitch))
+    with writer.loop("piece", chunks(along.count, stage.piece), ceil_div(along.size, stage.piece)) as number:
+        piece = along.piece(writer.let, ("first", "rows"), number, stage.piece)
+        at, new = builder.buffer("indices", indices.base.dtype, size), builder.buffer("updates", dtype, size)
+        for place, source in ((at, indices), (new, updates)):
+            first = builder.memory[source.base][source.address(outer.start, piece.start, inner.start)]
+            builder.load(place, first, inner.count, piece.count, (source.stride, pitch))
+        offsets = _from_start(builder, at, extent, size)
+        for name, operand in (("Maxs", -1), ("Mins", extent), ("Adds", 1), ("Muls", slab_pitch * dtype.size)):
+            builder.call(name, offsets, offsets, operand, count=size)
+        builder.call("Add", offsets, offsets, _columns(builder, pitch, dtype.size, 1, size), count=size)
+        with writer.loop("row", piece.count) as line:
+            own, places = new[line * pitch], offsets.as_type(DType.U32)[line * pitch]
+            if stage.fold:
+                held = builder.buffer("held", dtype, pitch)
+                builder.emit(Gather(held, (slab, places), inner.count))
+                own = builder.fold(stage.fold, held, held, own, inner.count)
+            builder.emit(Scatter(slab, (own, places), inner.count))
+    for start, rows in parts:
+        first = builder.memory[stage.result][(outer.start * extent + start) * row + inner.start]
+        builder.store(first, slab[(start + 1) * slab_pitch], inner.count, rows, (row, slab_pitch))
+
+
 def _offsets(
     builder: BoxBuilder, at: Window, extent: int, inner: Range, size: int, shape: tuple[int, int]
 ) -> Window:
     count, width = shape[0] * shape[1], inner.size
-    at, offsets = builder.cast(at, I32, count), builder.buffer("offsets", I32, count)
-    builder.call("ShiftRight", offsets, at, 31, count=count)
-    builder.call("Muls", offsets, offsets, -extent, count=count)
-    builder.call("Add", offsets, offsets, at, count=count)
+    offsets = _from_start(builder, at, extent, count)
     builder.call("Muls", offsets, offsets, width * size, count=count)
     if width > 1:
         columns = _columns(builder, width, size, *shape)
@@ -67,14 +104,19 @@ def _offsets(
     return offsets.as_type(DType.U32)
 
 
+def _from_start(builder: BoxBuilder, at: Window, extent: int, count: int) -> Window:
+    """The indices as i32, with the negative ones counted from the end."""
+    at, offsets = builder.cast(at, I32, count), builder.buffer("offsets", I32, count)
+    builder.call("ShiftRight", offsets, at, 31, count=count)
+    builder.call("Muls", offsets, offsets, -extent, count=count)
+    return builder.call("Add", offsets, offsets, at, count=count)
+
+
 def _columns(builder: BoxBuilder, width: int, size: int, lines: int, pitch: int) -> Window:
-    """Each lane's column, in bytes. A2 divides only floats."""
+    """Each lane's column, in bytes."""
     with builder.once():
         count, columns = lines * pitch, builder.count_up("column", I32, pitch, lines)
-        halves, rows = builder.cast(columns, F32, count), builder.buffer("row", I32, count)
-        builder.call("Adds", halves, halves, 0.5, count=count)
-        builder.call("Muls", halves, halves, 1 / width, count=count)
-        builder.emit(Cast(rows, (halves,), "CAST_FLOOR", count))
+        rows = builder.rows_of_lanes(width, count, columns)
         builder.call("Muls", rows, rows, width, count=count)
         builder.call("Sub", columns, columns, rows, count=count)
         return builder.call("Muls", columns, columns, size, count=count)
