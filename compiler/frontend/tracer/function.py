@@ -14,6 +14,7 @@ import numpy as np
 from ascforge.compiler.frontend.tracer.declaration import Declaration, bind_free_axes
 from ascforge.compiler.frontend.tracer.dtypes import (
     Axis,
+    TileOpFormat,
     as_array,
     converted,
     default_dtype,
@@ -266,6 +267,8 @@ def function(name: str, *args: Any) -> Iterator[range]:
             tensor._was_read = tensor._was_written = False
             tensor._is_argument = True
     trace = replace(outer, probes=[], frame=frame, notes=dict(outer.notes))
+    for label in (x for x, tensor in tensors.items() if tensor.format is TileOpFormat.TILEOP_NZ):
+        trace.note(f"the kernels take {label!r} row-major; for NZ memory, use a jit function")
     with tracing(trace):
         yield range(1)  # PyPTO's programs may put the body in a loop over this
     tensors = {label: _frozen(tensor) for label, tensor in tensors.items()}
