@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -38,10 +39,11 @@ def load_function(
     else:
         known = {**weights, **given}
         dtypes = {name: _DTYPES[array.dtype] for name, array in known.items() if array.dtype in _DTYPES}
-        shapes = _with_ranges(hints.input_shapes(tensors, known), options.shapes, tensors)
-        traced = function.trace_declared(
-            shapes, options.dims, dtypes, _request(function, known, options, hints)
-        )
+        # A build folder has its shapes at the upper ends, and the arrays have theirs at any size.
+        shapes = _with_ranges(hints.input_shapes(tensors, {}), options.shapes, tensors)
+        shapes |= _with_ranges({x: known[x].shape for x in tensors if x in known}, options.shapes, tensors)
+        request = replace(_request(function, known, options, hints), weights=frozenset(weights))
+        traced = function.trace_declared(shapes, options.dims, dtypes, request)
     notes = list(traced.notes)
     weights = {name: array for name, array in weights.items() if name not in traced.fixed}
     values = _parameter_values(traced, weights, options.seed, notes)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cli_tools import cli, refused, save_model
+from host_tools import needs_compiler
 from onnx import helper
 
 import ascforge as af
@@ -264,3 +265,12 @@ def test_names_from_the_examples_of_its_manual():
     with pytest.raises(af.error.FeError, match="declared as"):
         called(source, X[:2], y)
     assert af.ConvReLuType.RELU is af.ReLuType.RELU
+
+
+@needs_compiler
+def test_a_build_for_a_range_runs_without_a_sample_of_its_output():
+    source = "def f(x: pypto.Tensor([-1, 32]), y: pypto.Tensor([-1, 32])): y[:] = x * 2"
+    np.savez("in.npz", x=X)
+    cli("compile", saved(source), "--shape", "x=1..20x32", "-o", "build")
+    cli("run", "kernel.py", "--build", "build", "--inputs", "in.npz", "-o", "out.npz")
+    np.testing.assert_array_equal(np.load("out.npz")["y"], X * 2)

@@ -9,7 +9,7 @@ import numpy as np
 
 from ascforge.compiler.frontend.tracer.dtypes import DYNAMIC, STATIC, Axis, TileOpFormat
 from ascforge.compiler.frontend.tracer.scalar import SymbolicScalar, as_size
-from ascforge.compiler.frontend.tracer.state import current, follows_pypto
+from ascforge.compiler.frontend.tracer.state import follows_pypto
 from ascforge.ir.dtypes import DType, Shape, TensorType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.isa.cube import FRACTAL_ROWS, block_elements
@@ -77,6 +77,17 @@ class Declaration:
         )
         return TensorType(type.dtype, (*batch, *matrix))
 
+    def layout_note(self, name: str, type: TensorType) -> str | None:
+        """If an NZ tensor is given by rows, the device's own pointer to it would be misread."""
+        if self.format is not TileOpFormat.TILEOP_NZ or self.logical(type) != type:
+            return None
+        way_out = "declare its axes"
+        if self.is_nz_matrix:
+            (*batch, rows, columns), width = type.shape, block_elements(type.dtype)
+            counts = (-(-columns // width), -(-rows // FRACTAL_ROWS))
+            way_out = f"give it as {format_shape((*batch, *counts, FRACTAL_ROWS, width))}"
+        return f"the kernels take {name!r} row-major, as it is given; for NZ memory, {way_out}"
+
     def check(self, name: str, type: TensorType, dims: dict[str, int]) -> None:
         """`dims` collects the lengths of named axes, which must agree between tensors."""
         type = self.logical(type)
@@ -96,23 +107,16 @@ class Declaration:
         return f"{self.dtype or ''}[{','.join([*map(str, self.axes), *['...'] * self.open])}]"
 
 
-def by_rows(argument: Value, name: str, declaration: Declaration) -> Value:
+def by_rows(argument: Value, declaration: Declaration) -> Value:
     """The argument, or a view of it by row and column if it is given in fractals."""
     shape = declaration.logical(argument.type).shape
-    if shape != argument.shape:
-        *batch, strips, row_groups, height, width = argument.shape
-        rows, columns = len(batch), len(batch) + 1
-        padded = argument.reshape((*batch, strips, row_groups * height, width)).move_axis(rows, columns)
-        padded = padded.reshape((*batch, row_groups * height, strips * width))
-        return padded.slice(rows, 0, shape[rows]).slice(columns, 0, shape[columns])
-    if declaration.format is TileOpFormat.TILEOP_NZ:
-        way_out = "declare its axes"
-        if declaration.is_nz_matrix:
-            width = block_elements(argument.dtype)
-            counts = (-(-shape[-1] // width), -(-shape[-2] // FRACTAL_ROWS))
-            way_out = f"give it as {format_shape((*shape[:-2], *counts, FRACTAL_ROWS, width))}"
-        current().note(f"the kernels take {name!r} row-major, as it is given; for NZ memory, {way_out}")
-    return argument
+    if shape == argument.shape:
+        return argument
+    *batch, strips, row_groups, height, width = argument.shape
+    rows, columns = len(batch), len(batch) + 1
+    padded = argument.reshape((*batch, strips, row_groups * height, width)).move_axis(rows, columns)
+    padded = padded.reshape((*batch, row_groups * height, strips * width))
+    return padded.slice(rows, 0, shape[rows]).slice(columns, 0, shape[columns])
 
 
 def bind_free_axes(

@@ -166,7 +166,7 @@ class Function:
 
     def _trace(self, call: CallArguments, *, probing: bool = False, sizes: Mapping[str, int] = {}) -> Traced:
         """`sizes` has ranges for some of the dynamic axes."""
-        request = TraceRequest(self._notes, call.arrays, probing, optional_ranges=True)
+        request = TraceRequest(self._notes, call.arrays, probing=probing, optional_ranges=True)
         return trace_call(
             self._function, with_shapes(call.bound, lambda x: call.shape_with(x, sizes)), request
         )

@@ -91,6 +91,8 @@ class TraceRequest:
     """Those that the function's decorator has earned."""
     data: Mapping[str, Constant] = field(default_factory=dict)
     """Values of arguments, to be compiled in only if a bound, an offset or a branch depends on them."""
+    weights: frozenset[str] = frozenset()
+    """The arguments that the caller will bind as constants."""
     probing: bool = False
     dump: tuple[str, ...] = ()
     """Variables of the function that become outputs too."""
@@ -128,7 +130,7 @@ class _Retracer:
             state = self._state(plan)
             try:
                 with with_symbolic_extrema(self.function) if self.dims else nullcontext():
-                    traced = _trace_once(self.function, self.call, state, self.fixed, self.request.dump)
+                    traced = _trace_once(self.function, self.call, state, self.fixed, self.request)
                 _check_sizes_show(traced.graph)
             except (NeedsValues, Exception) as error:
                 following = self._without_culprit(plan, state, error)
@@ -198,7 +200,7 @@ class _Retracer:
         try:
             with self.outer.environment():
                 state = self._state(LoopPlan("it is run as plain Python", MAX_RUNS))
-                return _trace_once(self.function, call, state, {**self.fixed, **tables}, self.request.dump)
+                return _trace_once(self.function, call, state, {**self.fixed, **tables}, self.request)
         except NeedsValues as need:
             raise AscforgeError(f"that run needs the values of {need.names[0]!r}", need.where) from None
         finally:
@@ -258,7 +260,7 @@ def _trace_once(
     call: inspect.BoundArguments,
     trace: TracerState,
     fixed: Mapping[str, Array],
-    dump: Sequence[str],
+    request: TraceRequest,
 ) -> Traced:
     origin = definition(function)
     arguments: dict[str, Tensor] = {}
@@ -277,7 +279,9 @@ def _trace_once(
             )
         else:
             inputs[name] = trace.builder.input(name, given.type).node
-            tensor = Tensor._of(by_rows(Value(trace.builder, inputs[name]), name, given.declaration).node)
+            tensor = Tensor._of(by_rows(Value(trace.builder, inputs[name]), given.declaration).node)
+            if name not in request.weights and (note := given.declaration.layout_note(name, given.type)):
+                trace.note(note)
             tensor._is_loaded = trace.plan is not None and name in trace.plan.loaded
         tensor.name, tensor._declaration, tensor._is_argument = name, given.declaration, True
         arguments[name] = tensor
@@ -302,7 +306,7 @@ def _trace_once(
                 result,
                 trace,
                 _may_go_unused(function, arguments),
-                variables(trace, dump),
+                variables(trace, request.dump),
             )
 
 
