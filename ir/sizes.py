@@ -294,7 +294,7 @@ def _divide(a: int, b: int) -> int:
         return -((b - 1 - a) // b)
     if is_fixed(b) and not (is_fixed(rest) or _rises(whole)) and _rises(a):
         whole, rest = 0, a  # apart, they would have loose bounds
-    if not is_fixed(rest) and _leading(rest)[1] < 0:
+    if not is_fixed(rest) and _leading(rest)[1] < 0 and (is_fixed(b) or _leading(b)[0] not in _terms(rest)):
         return whole - (b - 1 - rest) // b
     if not is_fixed(b):
         carry = next((x for x in (0, -1) if lower(rest - x * b) >= 0 and upper(rest - x * b - b) < 0), None)
@@ -408,19 +408,23 @@ def _bounds(size: Size) -> tuple[int, int]:
         return low, high
     pivots = [] if _rises(size) else [x for x in size.dims.values() if x.high - x.low < _MOST_ENUMERATED]
     found = [_interval(size, pivot) for pivot in pivots] or [_interval(size, None)]
-    if not _rises(size) and len(pivots) < len(size.dims):
-        found += _by_remainder(size)
-    return max(int(np.min(low)) for low, _ in found), min(int(np.max(high)) for _, high in found)
+    low, high = max(int(np.min(low)) for low, _ in found), min(int(np.max(high)) for _, high in found)
+    if not _rises(size) and (len(pivots) < len(size.dims) or (len(pivots) > 1 and low < 0 < high)):
+        for least, most in _by_remainder(size):
+            low, high = max(low, least), min(high, most)
+    return low, high
 
 
 def _by_remainder(size: Size) -> list[tuple[int, int]]:
-    """For a range too wide to go through: `a // b` is `(a - r) / b` for some `r`, and `a` may then cancel."""
-    for monomial, factor in size.terms.items():
-        atom = monomial[0] if len(monomial) == 1 else None
+    """Where no one dim can be gone through: `a // b` is `(a - r) / b` for some `r`, and `a` may then
+    cancel."""
+    for atom in (atom for monomial in size.terms for atom in monomial):
         if isinstance(atom, Compound) and atom.op == "//" and is_fixed(atom.right):
-            rest = cast(int, size) - factor * _of_atom(atom)
-            scaled = rest * atom.right + factor * (atom.left - dim(f"{atom} left", 0, atom.right - 1))
-            return [(-(-lower(scaled) // atom.right), upper(scaled) // atom.right)]
+            factor = _long_division(cast(int, size), _of_atom(atom))
+            if all(atom not in monomial for monomial in _terms(factor)):
+                rest = cast(int, size) - factor * _of_atom(atom)
+                scaled = rest * atom.right + factor * (atom.left - dim(f"{atom} left", 0, atom.right - 1))
+                return [(-(-lower(scaled) // atom.right), upper(scaled) // atom.right)]
     return []
 
 

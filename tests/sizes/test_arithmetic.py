@@ -59,6 +59,16 @@ def test_a_remainder_is_bounded_in_a_range_of_any_width():
     assert (lower(padding), upper(padding), lower(wide % 7), upper(wide % 7)) == (0, 23, 0, 6)
 
 
+def test_the_upper_halves_of_two_axes_have_their_least_area():
+    assert lower((H - H // 2) * (W - W // 2)) == 36
+
+
+def test_a_quotient_by_a_size_ends_where_both_have_one_leading_term():
+    rounds = -((W // 2 - W) // 7)
+    quotient = (W + 47 * -rounds) // (48 * rounds)
+    assert [bind(quotient, {"W": w}) for w in (12, 200)] == [(12 - 47) // 48, (200 - 47 * 15) // (48 * 15)]
+
+
 def test_nothing_takes_a_value_unnoticed():
     assert N >= 1 and H > N and N != 1
     for needs_value in (int, float, range, np.zeros, lambda n: n > 1, lambda n: n / 2, lambda n: n * 0.5):
