@@ -11,9 +11,11 @@ from ascforge.compiler.fusion.merge import Merger
 from ascforge.compiler.fusion.tune import Trial, Tuner
 from ascforge.compiler.tiling.partition import too_large
 from ascforge.compiler.tiling.plan import LAUNCH_WORTH_US, Plan, PlanError, Schedule
+from ascforge.ir import ops
 from ascforge.ir.graph import Node
 from ascforge.ir.ops.loops import run_of
 from ascforge.ir.program import Refusal
+from ascforge.ir.sizes import typical
 from ascforge.ir.target import Target, Unit
 from ascforge.ir.tile.map import Map
 
@@ -46,7 +48,7 @@ def fuse(schedule: Schedule, target: Target, *, across_ops: bool = True) -> Sche
     if across_ops:
         fuser.merge_producers(lambda *edge: fuser.read_once(*edge) and fuser.both_vector(*edge))
         fuser.merge_producers(lambda *edge: fuser.read_once(*edge) and fuser.one_product(*edge))
-        fuser.merge_producers(fuser.one_product)
+        fuser.merge_producers(lambda *edge: fuser.one_product(*edge) and not fuser.is_table(*edge))
         while fuser.merge_readers():
             pass
         fuser.merge_producers(lambda *edge: True)
@@ -96,7 +98,18 @@ class _Fuser:
             return False
         loads = [load for load in stage.nest.loads if load.node is pattern.reads[plan.reads.index(value)]]
         windowed = any(node.op == "window" for node in plan.nodes)
-        return len(loads) == 1 and not (windowed or loads[0].guards or loads[0].operands)
+        plain = len(loads) == 1 and not (windowed or loads[0].guards or loads[0].operands)
+        return plain and not self.is_table(value, reader)
+
+    def is_table(self, value: Node, reader: Node) -> bool:
+        """Whether reductions over fewer terms than its reader has elements make the value.
+
+        Merged, they would be repeated for each of the reader's tiles.
+        """
+        nodes = self.members[self.owner[value]]
+        terms = [x.inputs[0].type.size for x in nodes if ops.schema_of(x).kind is ops.Kind.REDUCE]
+        sizes = typical((value.type.size, *terms))
+        return bool(terms) and value.shape != () and max(sizes) < typical(reader.type.size)
 
     def merge_producers(self, allow: _Allow) -> None:
         """Each merge plans all of its ops afresh, so a large plan grows only once in a round."""
@@ -156,20 +169,24 @@ class _Fuser:
         pair = self.owner[edge[0]], self.owner[edge[1]]
         if pair not in self.refused:
             try:
-                self._commit(self._merged(*pair), pair)
+                self._commit(self._merged(*pair, repeats=self.is_table(*edge)), pair)
                 return True
             except PlanError as error:
                 self.refused[pair] = str(error)
         self.reasons[edge] = self.refused[pair]
         return False
 
-    def _merged(self, first: Plan, second: Plan) -> Plan:
+    def _merged(self, first: Plan, second: Plan, *, repeats: bool) -> Plan:
+        """A merge that `repeats` work has to be faster outright."""
         feeds = self.dag.has_edge(first, second)
         if self._has_detour(first, second) or (not feeds and self._has_detour(second, first)):
             raise PlanError(_CYCLE)
         merged = self.merger.plan(dict.fromkeys((*self.members[first], *self.members[second])))
         together, apart = merged.estimate_us, first.estimate_us + second.estimate_us
-        if together >= apart + _allowance((first, second)) and not self._models_faster(merged, first, second):
+        # Plans that only stand side by side can share a launch, which is better than nesting their loops.
+        repeats |= not feeds and len(merged.work.space) > max(len(x.work.space) for x in (first, second))
+        allowed = apart if repeats else apart + _allowance((first, second))
+        if together >= allowed and not self._models_faster(merged, first, second):
             raise PlanError(f"one kernel is estimated at {together:.1f} us, and the two at {apart:.1f} us")
         return merged
 
