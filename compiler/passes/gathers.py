@@ -1,7 +1,5 @@
 """Finds a better way for a gather than one copy for each element."""
 
-import math
-
 from ascforge.compiler.tiling.indexed.slabs import least_ub_bytes, slab_widths
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import DType, TensorType
@@ -15,6 +13,8 @@ _MANY = 64
 """Copies saved for each index, from which a transposing kernel pays for itself."""
 _MANY_ELEMENTS = 4096
 """Copies saved in all, from which a kernel that nothing fuses with pays for itself."""
+_COMPUTED_INDEX = 4
+"""About how many copies an element is worth whose position has to be worked out first."""
 _BYTES_PER_COPY = 512
 """About what a core loads in the time that it takes to start a copy."""
 
@@ -57,7 +57,7 @@ def from_slab(data: Value, indices: Value, target: Target, *, axis: int) -> Valu
     outer, count, inner = around(indices.shape, axis)
     held = DType.F16 if data.dtype.size == 1 else data.dtype
     shape = (outer, data.shape[axis], inner)
-    if not _slab_pays(TensorType(held, shape), count, math.prod(indices.shape), target):
+    if not _slab_pays(TensorType(held, shape), count, _COMPUTED_INDEX * indices.type.size, target):
         if inner == 1:
             return None
         last = data.rank - 1

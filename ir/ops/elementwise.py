@@ -235,7 +235,9 @@ def _cast(x: Array, *, dtype: DType) -> Array:
 
 
 def _simplify_cast(x: Value, *, dtype: DType) -> Value | None:
-    """Widening a float and narrowing it again changes nothing."""
+    """Widening a float and narrowing it again changes nothing. Nor does a way through i64."""
+    if x.node.op == "cast" and x.dtype is DType.I64 is not dtype and x.operands[0].dtype is DType.I32:
+        return x.operands[0].cast(dtype)
     if x.node.op == "cast" and x.dtype is DType.F32 and dtype.is_float and x.operands[0].dtype is dtype:
         return x.operands[0]
     return x if x.dtype is dtype else None

@@ -190,6 +190,8 @@ class SlabGather(IndexedStage):
 
     piece: int
     slab_slots: int
+    packs_lines: bool
+    """Whether each position of the first axis has so few picks that one call serves them all."""
 
     @property
     def shares_indices(self) -> bool:

@@ -175,6 +175,8 @@ def test_a_running_sum_keeps_what_comes_before_an_infinity_and_the_sign_of_zero(
         ("BF16", (4096, 19), (230, 19), 0, "950pr"),
         ("I32", (4200, 9), (500, 9), 0, "a2"),
         ("U8", (300,), (5000,), 0, "950pr"),
+        ("F16", (1001, 19), (1001, 3), 1, "950pr"),
+        ("F32", (301, 9, 3), (301, 2, 3), 1, "a2"),
     ],
 )
 def test_gather_elements_picks_from_a_slab(dtype, shape, picked, axis, target):

@@ -30,6 +30,9 @@ def select_slab_gather(builder: BoxBuilder, stage: SlabGather) -> None:
     for start in range(0, upper(extent), step):
         part = shape(outer.count, maximum(minimum(step, extent - start), 0), data.outer_stride, slab_pitch)
         builder.load(slab[start * width], first[start * row], *part)
+    if stage.packs_lines:
+        _pick_packed(builder, stage, slab, slab_pitch)
+        return
     with writer.loop("piece", chunks(along.count, stage.piece), ceil_div(along.size, stage.piece)) as number:
         piece = along.piece(writer.let, ("first", "picks"), number, stage.piece)
         at = builder.buffer("indices", indices.base.dtype, lines.size * pitch)
@@ -42,6 +45,23 @@ def select_slab_gather(builder: BoxBuilder, stage: SlabGather) -> None:
             builder.emit(Gather(picked[line * pitch], sources, piece.count * width))
         first = builder.memory[stage.result][(outer.start * count + piece.start) * row + inner.start]
         builder.store(first, picked, *shape(outer.count, piece.count, count * row, pitch))
+
+
+def _pick_packed(builder: BoxBuilder, stage: SlabGather, slab: Window, slab_pitch: int) -> None:
+    """The picks of all lines lie end to end, for one copy each way and one `Gather`."""
+    (outer, _, inner), indices, dtype = stage.box, stage.sources[1], stage.result.dtype
+    line = stage.piece * inner.size
+    size, count = outer.size * line, outer.count * line
+    at = builder.buffer("indices", indices.base.dtype, size)
+    builder.load(at, builder.memory[indices.base][indices.address(outer.start, 0)], count)
+    offsets = _offsets(builder, at, stage.result.inputs[0].shape[1], inner, dtype.size, (1, size))
+    with builder.once():
+        starts = builder.rows_of_lanes(line, size)
+        builder.call("Muls", starts, starts, slab_pitch * dtype.size, count=size)
+    builder.call("Add", offsets.as_type(I32), offsets.as_type(I32), starts, count=size)
+    picked = builder.buffer("y", dtype, size)
+    builder.emit(Gather(picked, (slab, offsets), count))
+    builder.store(builder.memory[stage.result][outer.start * line], picked, count)
 
 
 def select_slab_scatter(builder: BoxBuilder, stage: SlabScatter) -> None:

@@ -7,6 +7,7 @@ from functools import cached_property
 from ascforge.compiler.tiling.indexed.work import IndexedWork, halvings, padded_bytes
 from ascforge.ir import ops
 from ascforge.ir.dtypes import Shape
+from ascforge.ir.expr import round_up
 from ascforge.ir.isa.copies import MAX_BURSTS
 from ascforge.ir.ops.scatter import SCATTERS, SEGMENT_FOLDS, around
 from ascforge.ir.sizes import upper
@@ -72,7 +73,7 @@ class SegmentWork(IndexedWork):
 
     def ub_bytes(self, block: Shape) -> int:
         """Two slots for an update, for the base and for the result, and two rows of f32."""
-        return (block[2] + REPEAT_BYTES) * (6 * self.node.dtype.size + 8)
+        return round_up(block[2], REPEAT_BYTES // 2) * (6 * self.node.dtype.size + 8)
 
     def cost(self, block: Shape, chip: Chip) -> tuple[float, int]:
         rows, call = self.node.inputs[0].shape[1] / self.space[1] + 1, chip.simple_call

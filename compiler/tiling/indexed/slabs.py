@@ -52,7 +52,13 @@ class SlabGatherWork(IndexedWork):
 
     def stage(self, box: AxisRanges, block: Shape) -> SlabGather:
         sources = tuple(self.source(x, x.shape, dense_rows=True) for x in self.node.inputs)
-        return SlabGather(self.node, sources, box, self._piece(block), _slots(self._slab_bytes(block)))
+        packs = self._packs(block) and sources[1].outer_stride == block[1] * block[2]
+        return SlabGather(self.node, sources, box, self._piece(block), _slots(self._slab_bytes(block)), packs)
+
+    def _packs(self, block: Shape) -> bool:
+        whole = (self._piece(block), block[2]) == self.space[1:] and self.node.inputs[1].shape[0] != 1
+        short = block[0] > 1 and block[1] * block[2] * 4 < REPEAT_BYTES
+        return whole and short and self._slab_bytes(block) <= MOST_SLAB_BYTES
 
     def choices(self) -> Sequence[Iterable[int]]:
         outer, count, _ = map(upper, self.space)
@@ -81,7 +87,9 @@ class SlabGatherWork(IndexedWork):
         gather, call, pieces = chip.vector["Gather"], chip.simple_call, ceil_div(count, self._piece(block))
         repeats, loaded = count * width * 4 / REPEAT_BYTES, 1 if indices.shape[0] == 1 else rows
         work = rows * repeats * gather.slope + 6 * loaded * repeats * call.slope
-        work += pieces * max(6 * call.fixed + rows * call.fixed / 3, chip.load_latency / 2)
+        work += pieces * max(
+            6 * call.fixed + rows * call.fixed / 3 * (not self._packs(block)), chip.load_latency / 2
+        )
         bursts = (upper(data.shape[1]) + 2 * count) * (width != self.space[2])
         nbytes = self._slab_bytes(block) + count * width * (
             rows * data.dtype.size + loaded * indices.dtype.size
