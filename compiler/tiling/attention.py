@@ -17,7 +17,7 @@ from statistics import fmean
 from typing import cast
 
 from ascforge.compiler.lowering.landing import find_landing
-from ascforge.compiler.tiling.blocking import fill_tile, without_lone_tail
+from ascforge.compiler.tiling.blocking import fill_tile
 from ascforge.compiler.tiling.chain import IndexWriter
 from ascforge.compiler.tiling.estimate import estimate_us
 from ascforge.compiler.tiling.inline import inline
@@ -269,10 +269,7 @@ class Attention(Work):
 
     def rank(self, target: Target, ub_bytes: int, *, thorough: bool) -> list[tuple[float, Tiling]]:
         cores = min(target.cube_cores, target.vector_cores // 2)
-        queries = self.op.queries
-        heights = dict.fromkeys(_piece(queries, most) for most in _ROW_SIZES)
-        if is_fixed(queries):
-            heights = dict.fromkeys(without_lone_tail(queries, height) for height in heights)
+        heights = dict.fromkeys(_piece(self.op.queries, most) for most in _ROW_SIZES)
         # Narrower forms serve a short length, while a block that is too narrow takes a further trip.
         share = min(upper(self._share), round_up(_FREE_REACH * typical(self._share), FRACTAL_ROWS))
         widths = dict.fromkeys(_piece(share, most) for most in _KEY_SIZES)

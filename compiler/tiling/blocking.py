@@ -82,28 +82,21 @@ def _tiles(product: Product, most: int) -> Iterator[tuple[int, int]]:
         usual, _ = _tile(typical(height), typical(width), most)
         yield larger(usual * typical(width) // width, 1), width
     if isinstance(product.a, Matrix) or upper(width) > most:
-        yield 1, max(_even_split(typical(width), most, FRACTAL_ROWS), 2) if width != 1 else 1
+        yield 1, _even_split(typical(width), most, FRACTAL_ROWS) if width != 1 else 1
 
 
 def _tile(height: int, width: int, most: int) -> tuple[int, int]:
-    """At most `most` pixels. No tail is a single pixel, which would switch `Mmad` to GEMV mode."""
+    """At most `most` pixels."""
     if width > most:
-        return 1, without_lone_tail(width, _even_split(width, most, FRACTAL_ROWS))
-    rows = _even_split(height, most // width, 1)
-    return without_lone_tail(height, rows) if width == 1 else rows, width
-
-
-def without_lone_tail(extent: int, piece: int) -> int:
-    while extent % piece == 1 and piece > 2:
-        piece -= 1
-    return piece
+        return 1, _even_split(width, most, FRACTAL_ROWS)
+    return _even_split(height, most // width, 1), width
 
 
 def fill_tile(
     product: Product, height: int, width: int, columns: int, target: Target, l1_share: float = 1
 ) -> Blocking | None:
-    """The deepest step and chunk that suit a tile, if it fits and leaves no tail of a single pixel."""
-    if _last_rows(product, height, width) == 1 and not product.is_gemv:
+    """The deepest step and chunk that suit a tile, if it fits."""
+    if height * width == 1 and not product.is_gemv:
         return None
     if product.bias and columns * DType.F32.size > target.capacity(Memory.BT):
         return None
@@ -158,10 +151,6 @@ def neighbours(product: Product, blocking: Blocking, target: Target) -> Iterator
 def _divisors(extent: int, most: int, unit: int) -> list[int]:
     """Those that are multiples of `unit`, the largest first."""
     return [size for size in range(most, 0, -unit) if extent % size == 0]
-
-
-def _last_rows(product: Product, height: int, width: int) -> int:
-    return ((product.height - 1) % height + 1) * ((product.width - 1) % width + 1)
 
 
 def _step_unit(product: Product) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ascforge.compiler.lowering.landing import find_landing
-from ascforge.compiler.tiling.blocking import fill_tile, without_lone_tail
+from ascforge.compiler.tiling.blocking import fill_tile
 from ascforge.compiler.tiling.chain import IndexWriter
 from ascforge.compiler.tiling.estimate import estimate_us
 from ascforge.compiler.tiling.loop_stages import StageCutter, Step, VectorStep
@@ -170,19 +170,10 @@ class RolledLoop(Work):
         else:
             assert isinstance(x.left, Load)
             left = self._matrix(x.left, ranges, x.depth, self.terms.row)
-        ragged = self.terms.row is not None and self.loop.owns(self.terms.lengths[self.terms.row])
         right = self._matrix(x.right, ranges, x.depth, x.columns)
         result = Rows(x.result.node, 0 - rows.start * x.result.pitch, x.result.pitch)
         return Dot(
-            left,
-            right,
-            result,
-            rows,
-            ranges[x.columns],
-            ranges[x.depth],
-            blocking,
-            condition=condition,
-            one_row=ragged,
+            left, right, result, rows, ranges[x.columns], ranges[x.depth], blocking, condition=condition
         )
 
     # The search
@@ -238,7 +229,7 @@ class RolledLoop(Work):
         counts |= {max(cores // others, ceil_div(rows, _MOST_ROWS))}
         heights = dict.fromkeys(ceil_div(rows, count) for count in sorted(counts))
         for height in heights:
-            yield without_lone_tail(rows, height) if self.products else height, 0
+            yield height, 0
         if not self.products and (strips := min(cores // (others * rows), columns // _LEAST_COLUMNS)) > 1:
             yield 1, round_up(ceil_div(columns, strips), _LEAST_COLUMNS // 2)
 

@@ -7,8 +7,6 @@ from functools import cached_property, lru_cache
 from itertools import islice
 from typing import Generic, TypeVar
 
-import numpy as np
-
 from ascforge.compiler.lowering.landing import find_landing
 from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours, panels, piece_of
 from ascforge.compiler.tiling.chain import chain_program, row_steps
@@ -19,16 +17,15 @@ from ascforge.compiler.tiling.plan import PlanError, Tiling, Work
 from ascforge.compiler.tiling.product import Product, describe
 from ascforge.compiler.tiling.tiles import as_tuned, even_share, propose_tiles
 from ascforge.ir import ops
-from ascforge.ir.dtypes import Array, Shape
-from ascforge.ir.expr import ceil_div, evaluate, round_up
+from ascforge.ir.dtypes import Shape
+from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.graph import Node
-from ascforge.ir.kernel import Let
 from ascforge.ir.sizes import is_fixed, larger, typical, upper
 from ascforge.ir.target import Arch, Target
 from ascforge.ir.tile.dot import Blocking, Dot, Image
 from ascforge.ir.tile.map import Map, Tile
 from ascforge.ir.tile.nest import Nest
-from ascforge.ir.tile.program import POINT, Grid, TileProgram
+from ascforge.ir.tile.program import Grid, TileProgram
 from ascforge.ir.timing import launch_us
 
 T = TypeVar("T")
@@ -165,7 +162,6 @@ class Chain(Work):
                 )
                 tiling = replace(tiling, blockings=tuple(pieces))
                 program = self.program(tiling)
-                _check_lone_rows(program)
             except PlanError as error:
                 failure = error
                 continue
@@ -241,26 +237,6 @@ def for_mixing(target: Target) -> Target:
     if target.vector_cores < 2:
         raise PlanError("a mix kernel takes two vector cores for each cube core")
     return replace(target, cube_cores=min(target.cube_cores, target.vector_cores // 2))
-
-
-def _check_lone_rows(program: TileProgram) -> None:
-    """A piece of one row would switch `Mmad` to GEMV mode.
-
-    A halo makes the rows vary, so all points are tried.
-    """
-    if not is_fixed([program.grid, *program.blocks.values(), *(x.shape for x in program.writes)]):
-        return
-    known: dict[str, int | Array] = {POINT.name: np.arange(program.grid.points)}
-    for statement in program.flat:
-        if isinstance(statement, Let):
-            known[statement.var.name] = evaluate(statement.value, known)
-        elif isinstance(statement, Dot) and statement.down.size * statement.across.size > 1:
-            piece = statement.blocking
-            tails = ((statement.down.count - 1) % piece.height + 1) * (
-                (statement.across.count - 1) % piece.width + 1
-            )
-            if np.any(evaluate(tails, known) == 1):
-                raise PlanError("a tile would end in a single row, which the cube reads in another way")
 
 
 def product_us(product: Product, target: Target) -> float:
@@ -408,11 +384,7 @@ def _agreeing_blockings(product: Product, strides: Shape, target: Target) -> lis
         for rows in _agreeing(count, strides):
             size = (rows // product.width, product.width) if rows >= product.width else (1, rows)
             shapes.update(dict.fromkeys([(*size, columns), (*size, upper(product.columns))]))
-    found = (
-        fill_tile(product, *shape, target)
-        for shape in shapes
-        if shape[0] <= upper(product.height) and (shape[:2] != (1, 1) or product.is_gemv)
-    )
+    found = (fill_tile(product, *shape, target) for shape in shapes if shape[0] <= upper(product.height))
     return list(filter(None, found))
 
 

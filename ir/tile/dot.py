@@ -216,8 +216,6 @@ class Dot:
     bias: Rows | None = None
     condition: Expr = 1
     """It is skipped where this is 0, as where a range is empty."""
-    one_row: bool = False
-    """Whether a piece may have a single row although it has room for more, whatever the run-time sizes."""
 
     unit: ClassVar[Unit] = Unit.CUBE
 

@@ -24,7 +24,7 @@ from ascforge.ir.isa.cube import FRACTAL_ROWS, ORDERED_FRACTALS, UNIT_FLIP, UNIT
 from ascforge.ir.isa.sync import Flag, PipeBarrier
 from ascforge.ir.kernel import Block, Comment
 from ascforge.ir.ops.cube import sum_dtype
-from ascforge.ir.sizes import is_fixed, upper
+from ascforge.ir.sizes import lower, upper
 from ascforge.ir.target import Arch, Memory, Pipe
 from ascforge.ir.tile.dot import Dot, Fractals, Image, JoinedRows, Matrix
 from ascforge.ir.tile.program import TileProgram
@@ -68,8 +68,6 @@ class DotSelector:
         # A piece that fills L0C is handed to Fixpipe and back by unit flags, block by block.
         # Every block that is summed then has to be stored.
         self.interlocks = alone and sum_slots == 1 and dot.whole_fractals and not landing
-        free = dot.one_row or not is_fixed((program.grid, dot.down, dot.across))
-        self.may_be_one_row = free and dot.across.size * dot.down.size != 1 and not dot.whole_fractals
 
         def buffer(label: str, memory: Memory, dtype: DType, elements: int, family: str | None) -> Window:
             window = writer.buffer(label, memory, dtype, elements)
@@ -185,11 +183,14 @@ class DotSelector:
                 piece, terms.start + k.start - self.dot.channels.start * self.dot.left.taps, k.count
             )
 
+    def _is_gemv(self, piece: Piece) -> bool:
+        return isinstance(self.dot.left, Matrix) and piece.across.size == 1
+
     def _left_block(self, places: Places, piece: Piece) -> LeftBlock:
         left, let = self.dot.left, self.writer.let
         route = Route(self.writer, self.arch, places[left.base], self.left_l1, self.left_l0)
         if isinstance(left, Matrix):
-            if piece.across.size == 1:
+            if self._is_gemv(piece):
                 return VectorBlock(route, left.offset + piece.across.start * left.pitch)
             return MatrixBlock(route, left, piece.across, piece.padded_m)
         down, slide_down = left.down.over(let, piece.down, ("y", "top", "bottom"))
@@ -217,8 +218,8 @@ class DotSelector:
     def _multiply(self, piece: Piece, done: Expr, k: Expr) -> None:
         """Adds `k` more terms to the `done` that are in the sums."""
         writer, dot, m, n = self.writer, self.dot, piece.m, piece.columns.count
-        if self.may_be_one_row:  # which would switch `Mmad` to GEMV mode
-            m = maximum(m, 2)
+        if not self._is_gemv(piece) and lower(piece.down.grain * piece.across.grain) < 2:
+            m = maximum(m, 2)  # one row would switch `Mmad` to GEMV mode
         first, mmad = equal(done, 0), Mmad(self.sums, self.left_l0, self.right_l0, m, n, k)
         if self.interlocks:
             last = writer.let("last", equal(done + k, dot.left.terms(dot.channels.count)))
