@@ -11,6 +11,7 @@ from ascforge.compiler.lowering.assemble import assemble
 from ascforge.compiler.passes.attention import form_attention
 from ascforge.compiler.passes.autocast import autocast
 from ascforge.compiler.passes.batch_picks import batch_picks
+from ascforge.compiler.passes.bf16_parts import multiply_in_parts
 from ascforge.compiler.passes.decompose import decompose
 from ascforge.compiler.passes.faster_forms import faster_forms
 from ascforge.compiler.passes.fold_scales import fold_scales
@@ -27,6 +28,7 @@ from ascforge.compiler.passes.shapes import infer_shapes
 from ascforge.compiler.passes.slice_writes import scatter_slice_writes
 from ascforge.compiler.passes.split_products import split_products
 from ascforge.compiler.passes.split_reductions import split_reductions
+from ascforge.compiler.passes.sum_products import sum_products
 from ascforge.compiler.passes.swapped_pairs import swap_by_shifts
 from ascforge.compiler.passes.tie_weights import store_by_columns, tie_weights
 from ascforge.compiler.tiling.partition import partition
@@ -112,12 +114,15 @@ def _lower(
     graph = _checked(faster_forms(graph, target))
     graph = _checked(swap_by_shifts(graph))
     graph = _checked(batch_picks(graph))
+    if fuse:
+        graph = _checked(sum_products(graph, target))
     graph = _checked(decompose(graph))
     graph = _checked(choose_layouts(graph))
     if fuse:
         graph = _checked(join_products(graph))
     graph = _checked(keep_quantised(graph, one_layout=bool(imported.dims)))
     graph = _checked(widen_gathers(graph, target))
+    graph = _checked(multiply_in_parts(graph, target))
     graph = _checked(split_products(graph, target))
     graph = _checked(pack_strips(graph, target, one_layout=bool(imported.dims)))
     graph = _checked(split_reductions(graph, target))

@@ -4,16 +4,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from ascforge.compiler.tiling.product import can_read
+from ascforge.compiler.tiling.strided import resolve
 from ascforge.ir import ops
 from ascforge.ir.affine import reshape_groups
 from ascforge.ir.builder import Builder, rewrite
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.graph import Graph, Node
+from ascforge.ir.isa.cube_loads import MAX_PITCH
 from ascforge.ir.ops import view_chain
-from ascforge.ir.sizes import upper
+from ascforge.ir.ops.cube import multiplies_of
+from ascforge.ir.sizes import is_fixed, upper
 from ascforge.ir.value import Value
 
 T = TypeVar("T")
+
+_MANY_USES = 1024
+"""Products for each element of an operand, from which it is loaded at least four times."""
 
 Order = Shape
 """A value's axes as they lie in memory, outermost first."""
@@ -45,7 +51,22 @@ def _copy_for_cube(builder: Builder, node: Node, operands: list[Value]) -> Value
         or operand.op("copy")
         for i, operand in enumerate(operands)
     ]
+    if node.op == "cube_matmul":
+        readable[:2] = (_with_short_rows(node, position, x) for position, x in enumerate(readable[:2]))
     return builder.replay(node, readable)
+
+
+def _with_short_rows(node: Node, position: int, x: Value) -> Value:
+    """Rows too far apart for `Nd2Nz` are loaded one by one. If that happens often, a transpose is faster."""
+    view, last = resolve(x.node), x.rank - 1
+    if view is None or not view.base.inputs or not is_fixed((node.shape, x.shape, view.strides)):
+        return x
+    along_k, other = last - position, last - 1 + position
+    apart = view.strides[other] > MAX_PITCH >= x.shape[other] > 1 and view.strides[along_k] == 1
+    if not apart or multiplies_of(node) < _MANY_USES * x.type.size:
+        return x
+    turned = x.move_axis(along_k, last - 1).op("copy").move_axis(last - 1, along_k)
+    return turned if can_read(node.op, position, turned.node) else x
 
 
 def _lighter_copies(x: Value) -> Iterator[Value]:

@@ -40,12 +40,15 @@ class NotAffineError(PlanError):
         self.node = node
 
 
-def inline(nodes: Collection[Node], writes: Sequence[Node]) -> Nest:
-    """Computes `nodes`, loads any other operand, and stores `writes`, given in graph order."""
+def inline(nodes: Collection[Node], writes: Sequence[Node], *, by_parts: bool = False) -> Nest:
+    """Computes `nodes`, loads any other operand, and stores `writes`, given in graph order.
+
+    With `by_parts`, a concat whose parts are computed from one another gets a store for each.
+    """
     pool = AxisPool()
     while True:
         try:
-            return Inliner(nodes, pool).nest(writes)
+            return Inliner(nodes, pool).nest(writes, by_parts)
         except SplitNeeded:
             pool.restart()
 
@@ -58,27 +61,47 @@ class Inliner:
         self.visited: dict[Node, dict[tuple[Index, Guards], Term]] = {}
         self.terms: dict[tuple[Any, ...], Term] = {}
 
-    def nest(self, writes: Sequence[Node]) -> Nest:
+    def nest(self, writes: Sequence[Node], by_parts: bool) -> Nest:
         # A reduction over part of an axis needs that axis split, so the other results follow it.
         ordered = sorted(writes, key=self._reduces_a_reshape)
-        stores = {node: self._store(node) for node in reversed(ordered)}
+        stores = {
+            node: self._part_stores(node) if by_parts and self._parts_feed(node) else [self._store(node)]
+            for node in reversed(ordered)
+        }
         if sum(isinstance(term, Choose) for term in self.terms.values()) > _MAX_CHOICES:
             raise PlanError(f"one kernel would join over {_MAX_CHOICES} parts of pads and concats")
-        return Nest(self.pool.extents, tuple(stores[node] for node in writes), self.requested)
+        return Nest(self.pool.extents, tuple(x for node in writes for x in stores[node]), self.requested)
 
     def _reduces_a_reshape(self, node: Node) -> bool:
         reduces = node in self.nodes and ops.lookup(node.op).kind is ops.Kind.REDUCE
         return reduces and node.inputs[0].op == "reshape"
 
+    def _parts_feed(self, node: Node) -> bool:
+        if node.op != "concat" or len({part.shape for part in node.inputs}) > 1:
+            return False
+        parts = [part for part in node.inputs if part in self.nodes]
+        return any(x is not part and x in parts for part in parts for x in self._same_walk(part))
+
+    def _part_stores(self, node: Node) -> list[Store]:
+        """Under a concat's guards, each part would compute the earlier ones again."""
+        index, axis = self._walk(node.inputs[0]), node.attrs["axis"]
+        step = node.inputs[0].shape[axis] * dense_strides(node.shape)[axis]
+        return [
+            Store(node, self.term(part, index, ()), flatten(index, node.shape) + number * step)
+            for number, part in enumerate(node.inputs)
+        ]
+
     def _store(self, node: Node) -> Store:
-        """Stores a value from where all of it, or of what it is made from, was already needed."""
+        index = self._walk(node)
+        return Store(node, self.term(node, index, ()), flatten(index, node.shape))
+
+    def _walk(self, node: Node) -> Index:
+        """Where all of a value, or of what it is made from, was already needed. Failing that, new axes."""
         walks = (walk for source in self._same_walk(node) for walk in self.visited.get(source, ()))
         for index, guards in walks:
             if not guards and self._covers_once(flatten(index, node.shape), node.type.size):
-                break
-        else:
-            index = tuple(self.pool.index(node.shape, tuple(range(node.type.rank)), frozenset()).values())
-        return Store(node, self.term(node, index, ()), flatten(index, node.shape))
+                return index
+        return tuple(self.pool.index(node.shape, tuple(range(node.type.rank)), frozenset()).values())
 
     def _same_walk(self, node: Node) -> Iterator[Node]:
         """The node, then those that it reads element by element, the nearest first."""

@@ -78,7 +78,8 @@ class Chain(Work):
             else:
                 vector_ops[-1] = group
         if not products:
-            return Chain((merge_short_axes(coalesce(inline(set(vector_ops[0]), writes))),))
+            nest = inline(set(vector_ops[0]), writes, by_parts=True)
+            return Chain((merge_short_axes(coalesce(nest)),))
         # A product counts among the nodes that follow it, so that a reshape splits their axes along its own.
         sources = [(), *((product.node,) for product in products)]
         early = [node for node in writes if node in vector_ops[0]]
@@ -226,7 +227,7 @@ class Chain(Work):
             reader = program.users(block)[-1]
             assert isinstance(reader, Map)
             tiles = tiling.tiles[:-1]
-            cut = self.program(replace(tiling, tiles=(*tiles, _best_tile(program, reader, target, room))))
+            cut = self.program(replace(tiling, tiles=(*tiles, best_tile(program, reader, target, room))))
             if landing := find_landing(cut, block):
                 landed = replace(tiling, tiles=(*tiles, landing.tile), landing_slots=slots)
                 yield estimate_us(self.program(landed), target, [block]), landed
@@ -247,7 +248,7 @@ def product_us(product: Product, target: Target) -> float:
 def fit_tiles(program: TileProgram, target: Target, ub_bytes: int) -> tuple[Tile, ...]:
     """The likeliest piece for each map of a mix program, which all get the same share of UB."""
     maps = [stage for stage in program.stages if isinstance(stage, Map)]
-    return tuple(_best_tile(program, stage, target, ub_bytes // len(maps)) for stage in maps)
+    return tuple(best_tile(program, stage, target, ub_bytes // len(maps)) for stage in maps)
 
 
 def _lone_core_us(nest: Nest | None, target: Target) -> float:
@@ -257,7 +258,7 @@ def _lone_core_us(nest: Nest | None, target: Target) -> float:
     return time - launch_us(target, "vector", 1)
 
 
-def _best_tile(program: TileProgram, stage: Map, target: Target, ub_bytes: int) -> Tile:
+def best_tile(program: TileProgram, stage: Map, target: Target, ub_bytes: int) -> Tile:
     sizes = {axis: stage.range(axis).size for axis in stage.nest.extents}
     block_nodes = tuple(node in program.blocks for node in stage.reads)
     key = (stage.nest.outline, *sizes.items(), *stage.ranges, block_nodes, program.grid)

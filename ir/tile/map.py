@@ -127,7 +127,7 @@ class Map:
 
     @property
     def writes(self) -> tuple[Node, ...]:
-        return tuple(store.node for store in self.nest.stores)
+        return tuple(dict.fromkeys(store.node for store in self.nest.stores))
 
     def range(self, axis: int) -> Range:
         return self.ranges.get(axis) or Range.whole(self.nest.extents[axis])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ascforge as af
+from ascforge.compiler.passes import layout
 from ascforge.ir.ops import filter_gradient
 
 torch = pytest.importorskip("torch")
@@ -51,3 +52,12 @@ def test_no_kernel_writes_the_patches_out():
     shape = [2, 32, 64, 64]
     program = gradient_program(shape, [32, 32, 5, 5], shape, [2] * 4, [1, 1], 1, "a2")
     assert max(kernel.footprint_bytes for kernel in program.kernels) < 5 * 4 * np.prod(shape)
+
+
+def test_an_operand_whose_rows_lie_too_far_apart_for_one_copy_is_transposed(monkeypatch):
+    monkeypatch.setattr(layout, "MAX_PITCH", 500)
+    monkeypatch.setattr(layout, "_MANY_USES", 64)
+    a, b = torch.randn(24, 608), torch.randn(608, 80)
+    jitted = af.jit(lambda a, b: af.relu(a) @ b, fuse=False)
+    assert len(jitted.compile(a, b).kernels) == 3
+    np.testing.assert_allclose(jitted(a, b), a.relu() @ b, atol=2e-4)

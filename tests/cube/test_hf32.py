@@ -68,7 +68,9 @@ def test_diff_does_not_allow_a_coarser_rounding():
 
 def test_a_large_product_is_several_times_faster_on_950():
     inputs = {name: np.broadcast_to(np.float32(0), (1024, 1024)) for name in "ab"}
-    plain, fast = (time_program(product("950pr", hf32, **inputs))[0].estimated_us for hf32 in (False, True))
+    plain, fast = (
+        sum(x.estimated_us for x in time_program(product("950pr", hf32, **inputs))) for hf32 in (False, True)
+    )
     assert fast < plain / 3
 
 
