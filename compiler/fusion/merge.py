@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import networkx as nx
 
+from ascforge.compiler.tiling.attention_operands import ONLY_KEYS
 from ascforge.compiler.tiling.chain import NEEDED_ELSEWHERE
 from ascforge.compiler.tiling.partition import Planner
 from ascforge.compiler.tiling.plan import Plan, PlanError, Schedule
@@ -62,19 +63,22 @@ class Merger:
             yield from ((reader, new) for reader in readers if reader is not new)
 
     def _right_operand(self, members: Collection[Node], writes: Collection[Node]) -> set[Node]:
-        """The members that work only towards the right operand of the one product."""
+        """The members that work only towards the one product's right operand, or attention's first three."""
         cubes = [node for node in members if ops.lookup(node.op).on_cube]
-        if len(cubes) != 1 or ops.lookup(cubes[0].op).tiled_whole:
+        if len(cubes) != 1 or ops.loops.is_loop(cubes[0]):
             return set()
-        left, operand, *_ = (view_chain(x)[0] for x in cubes[0].inputs)
-        if operand not in members or operand is left:
-            return set()
+        bases = [view_chain(x)[0] for x in cubes[0].inputs]
+        made, stored = (
+            (bases[:3], bases[3:]) if ops.schema_of(cubes[0]).tiled_whole else (bases[1:2], bases[::2])
+        )
+        operands = {x for x in made if x in members}
         flow = self.flow.subgraph(members)
-        right = {operand, *nx.ancestors(flow, operand)}
+        right = operands.union(*(nx.ancestors(flow, x) for x in operands))
         readers = {
             (node, reader) for node in right for reader in flow.successors(node) if reader not in right
         }
-        return right if readers == {(operand, cubes[0])} and right.isdisjoint(writes) else set()
+        handed = readers == {(x, cubes[0]) for x in operands} and right.isdisjoint(stored)
+        return right if handed and right.isdisjoint(writes) else set()
 
     def _stages(self, members: Collection[Node], writes: Collection[Node]) -> list[Collection[Node]]:
         """The vector work before each product, the product, and the vector work after the last."""
@@ -89,7 +93,7 @@ class Merger:
         for cube in cubes:
             before = nx.ancestors(flow, cube)
             if ops.lookup(cube.op).tiled_whole and (before or len(cubes) > 1):
-                raise PlanError("attention runs alone on the cube, and reads its operands from global memory")
+                raise PlanError(ONLY_KEYS)
             if not before.isdisjoint(view_chain(operand)[0] for operand in cube.inputs[1:]):
                 raise PlanError(ONLY_LEFT)
             if not placed <= before:
@@ -146,10 +150,11 @@ def _loads_in_step(plan: Plan, old: Node, new: Node) -> bool:
     if others or not isinstance(stage, Map) or stage.nest.reductions:
         return False
     nest = stage.nest
-    (store,) = (store for store in nest.stores if store.node is new)
+    store, *parts = (store for store in nest.stores if store.node is new)
     loads = {load for load in nest.loads if load.node is old}
     return (
-        all(load.address == store.address and not (load.guards or load.operands) for load in loads)
+        not parts
+        and all(load.address == store.address and not (load.guards or load.operands) for load in loads)
         and loads <= set(replace(nest, stores=(store,)).loads)
         and all(other.address.axes <= store.address.axes for other in nest.stores)
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import networkx as nx
@@ -18,6 +19,8 @@ from ascforge.ir.ops import view_chain
 from ascforge.ir.ops.attention import STATISTICS, Band, Blind, ScoreStep, normalise, part_length
 from ascforge.ir.sizes import is_fixed, typical, upper
 from ascforge.ir.target import KIB, Target
+from ascforge.ir.timing import launch_us
+from ascforge.ir.timing.constants import chip_of
 from ascforge.ir.value import Value
 
 _LEAST_UB = 32 * KIB
@@ -329,7 +332,7 @@ def _has_room(node: Node, target: Target) -> bool:
     # The kernel holds what it loads of these as tiles, which the narrow integers never are.
     plain = all(x.dtype.size != 2 or x.dtype.is_float for x in extras)
     depths = q.shape[-1], v.shape[-1]
-    fits = is_fixed(depths) and max(depths) <= _MOST_DEPTH and len(streamed) <= _MOST_EXTRAS
+    fits = is_fixed(depths) and depths[1] <= _MOST_DEPTH and len(streamed) <= _MOST_EXTRAS
     return fits and plain and target.vector_cores > 1 and target.ub_bytes >= _LEAST_UB
 
 
@@ -346,34 +349,64 @@ def _fit(operands: list[Value], attrs: dict[str, Any], target: Target) -> Value:
     if paged and (pages := resolve(k.node)) and pages.strides[-1] != 1:  # a page is loaded key by key
         operands[1] = k = k.op("copy")
 
-    def each(change: Any) -> None:
-        operands[:] = [x if x is table or x.rank == 0 else change(x) for x in operands]
+    def each(change: Callable[[Value], Value], of_keys: Callable[[Value], Value] | None = None) -> None:
+        for number, x in enumerate(operands):
+            if x is not table and x.rank:
+                operands[number] = (of_keys if of_keys and number in (1, 2) else change)(x)
 
     if shape and is_fixed(shape[-1]) and None in (resolve(k.node), resolve(v.node)):
         heads = shape[-1]
         for group in (size for size in range(2, heads) if heads % size == 0):
             if all(resolve(_split_heads(x, group).node) for x in (k, v)):
-                each(lambda x, group=group: _split_heads(x, group))
+                each(partial(_split_heads, group=group))
                 shape = (*shape[:-1], heads // group, group)
                 break
     last = len(shape) - 1
-    shares_keys = shape and shape[-1] != 1 and all(_is_shared(x, last) for x in operands[1:3])
-    if q.shape[-2] == 1 and shares_keys and not (paged and last == 0):
-        # With one query a head, the heads of a group can be the rows of one product.
-        k, v = (x.slice(last, 0, 1) for x in operands[1:3])
-        each(lambda x: x.move_axis(last, last + 1))
-        operands[1:3], shape = (k, v), (*shape[:-1], 1)
+    shares_keys = shape and operands[0].shape[-3] != 1 and all(_is_shared(x, last) for x in operands[1:3])
     keys = typical(operands[2].shape[-2] * (table.shape[1] if table else 1))
+    group, queries = 1, q.shape[-2]
+    if shares_keys and not (paged and last == 0) and _heads_are_better_rows(shape, q, v, keys, target):
+        group, shape = shape[-1], (*shape[:-1], 1)
+        each(lambda x: _heads_as_rows(x, group, queries), lambda x: x.slice(last, 0, 1))
+        if attrs.get("band", (None, None)) != (None, None):
+            attrs["group"] = group
     points = typical(math.prod(shape) * ceil_div(operands[0].shape[-2], _BLOCK_ROWS))
     parts = min(target.cube_cores // points, keys // _SHORTEST_PART)
     low, high = typical(attrs.get("band", (None, None)))
     # A band is worth splitting only where nearly all keys lie within it, as for a few tokens after many.
     wide = low is None and (high is None or attrs.get("lengths") is not None or 2 * high >= keys)
     if parts < 2 or not wide:
-        return operands[0].op("flash_attention", *operands[1:], **attrs).reshape(result_shape)
-    parts = ceil_div(keys, part_length(keys, parts))
-    shares = operands[0].op("flash_attention", *operands[1:], **attrs, parts=parts)
-    return _join_parts(shares, attrs["blind"]).cast(attrs["dtype"]).reshape(result_shape)
+        result = operands[0].op("flash_attention", *operands[1:], **attrs)
+    else:
+        parts = ceil_div(keys, part_length(keys, parts))
+        shares = operands[0].op("flash_attention", *operands[1:], **attrs, parts=parts)
+        result = _join_parts(shares, attrs["blind"]).cast(attrs["dtype"])
+    if group != 1 and queries != 1:
+        result = result.reshape((*shape[:-1], queries, group, -1)).move_axis(last, last + 1)
+    return result.reshape(result_shape)
+
+
+def _heads_are_better_rows(batch: Shape, q: Value, v: Value, keys: int, target: Target) -> bool:
+    """Whether the heads that share their keys should be the rows of one product, which loads those once.
+
+    With several queries to a head, that may take a kernel to reorder the queries and one for the result.
+    """
+    group, queries = batch[-1], q.shape[-2]
+    if queries == 1 or not is_fixed((group, queries)):
+        return queries == 1
+    spared = group * ceil_div(queries, _BLOCK_ROWS) - ceil_div(group * queries, _BLOCK_ROWS)
+    row_bytes = (q.shape[-1] + v.shape[-1]) * q.dtype.size * typical(math.prod(batch[:-1]))
+    gain_us = (spared * keys - 2 * group * queries) * row_bytes / chip_of(target).l2_rate
+    return gain_us > 2 * launch_us(target, "vector", target.vector_cores)
+
+
+def _heads_as_rows(x: Value, group: int, queries: int) -> Value:
+    """[..., group, queries, columns] as [..., 1, queries * group, columns], if it varies along either."""
+    *outer, heads, rows, columns = x.shape
+    if heads == rows == 1:
+        return x
+    by_query = x.broadcast((*outer, group, queries, columns)).move_axis(x.rank - 3, x.rank - 2)
+    return by_query.reshape((*outer, 1, queries * group, columns))
 
 
 def _split_heads(x: Value, group: int) -> Value:

@@ -6,6 +6,8 @@ for each block of keys, carrying peak, total and sums:
     part                = dot weights, values
     sums, total         = map sums * rescale + part, ...
 store sums / total
+
+If one block holds all the keys, there is no loop and the part is the sums.
 """
 
 import math
@@ -13,18 +15,21 @@ import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product as combinations
+from itertools import repeat
 from statistics import fmean
 from typing import cast
 
 from ascforge.compiler.lowering.landing import find_landing
+from ascforge.compiler.tiling.attention_operands import Parts, Prologue, unstored
 from ascforge.compiler.tiling.blocking import fill_tile
-from ascforge.compiler.tiling.chain import IndexWriter
+from ascforge.compiler.tiling.chain import UNCUT, IndexWriter
 from ascforge.compiler.tiling.estimate import estimate_us
 from ascforge.compiler.tiling.inline import inline
 from ascforge.compiler.tiling.online_softmax import BATCH, DEPTH, KEY, LENGTH, PART, ROW, OnlineSoftmax
 from ascforge.compiler.tiling.plan import PlanError, Tiling, Work
 from ascforge.compiler.tiling.product import BatchAxis, Product
 from ascforge.compiler.tiling.regions import with_coordinates
+from ascforge.compiler.tiling.search import best_tile
 from ascforge.compiler.tiling.strided import Strided
 from ascforge.ir.affine import Affine
 from ascforge.ir.dtypes import Shape
@@ -34,7 +39,7 @@ from ascforge.ir.isa.cube import FRACTAL_ROWS
 from ascforge.ir.ops.attention import part_length
 from ascforge.ir.sizes import gcd, is_fixed, lower, smaller, typical, upper
 from ascforge.ir.target import MAX_REPEATS, Arch, Memory, Target
-from ascforge.ir.tile.dot import Blocking, Dot, JoinedRows, Matrix, Pages, Rows
+from ascforge.ir.tile.dot import CUBE_SLOTS, Blocking, Dot, JoinedRows, Matrix, Pages, Rows
 from ascforge.ir.tile.map import MAX_GAP_BYTES, Map, Tile, lanes
 from ascforge.ir.tile.program import POINT, For, Grid, Read, Statement, TileProgram
 from ascforge.ir.tile.ranges import Range, unravel
@@ -48,7 +53,11 @@ _WIDTHS = 4
 _NARROWEST = 64
 """The softmax has at most that many forms, whose widths are multiples of this."""
 _LONGEST_ROW_BYTES = 1024
+_L1_SHARES = (3 / 4, 1 / 2)
 _FREE_REACH = 4
+_MOST_REPEATS = 2
+_PROLOGUE_SHARE = 4
+"""Each takes one part in this many of UB."""
 _WEIGHED = 3
 """How many sizes are tried along each of the two."""
 
@@ -56,6 +65,9 @@ _WEIGHED = 3
 @dataclass(frozen=True, eq=False)
 class Attention(Work):
     op: OnlineSoftmax
+    sources: Sequence[Parts] = ()
+    """Of the queries, the keys and the values, unless those are the op's own operands."""
+    prologues: Sequence[Prologue] = ()
 
     @staticmethod
     def of(groups: Sequence[Sequence[Node]], writes: Sequence[Node]) -> "Attention":
@@ -78,6 +90,10 @@ class Attention(Work):
             raise PlanError("the vector work would store attention's rows across, and not along")
         return Attention(OnlineSoftmax(node, nest))
 
+    def taking_in(self, nodes: Sequence[Node]) -> "Attention":
+        """`nodes` lead up to its operands."""
+        return Attention(self.op, *unstored(nodes, self.op))
+
     @property
     def space(self) -> Shape:
         return math.prod(self.op.batch) * self.op.queries, self.op.keys
@@ -94,10 +110,10 @@ class Attention(Work):
     def _keys_seen(self, rows: Range, length: Expr, part: Expr, size: int) -> tuple[Expr, Expr]:
         """The first key that some rows may see, which starts a block, and how many keys follow it."""
         low, high = self.op.band
-        first: Expr = 0 if low is None else maximum(rows.start + low, 0) // size * size
-        end, shift = length, self._shift(length)
+        first: Expr = 0 if low is None else maximum(rows.start // self.op.group + low, 0) // size * size
+        end = length
         if high is not None:
-            diagonal = maximum(rows.start + rows.count + shift + high, 0)
+            diagonal = maximum(self._queries_end(rows, length) + high, 0)
             end = minimum(diagonal if self.op.parts > 1 else chunks(diagonal, size) * size, end)
         if self.op.parts > 1:
             first, end = part * self._share, minimum((part + 1) * self._share, end)
@@ -116,7 +132,8 @@ class Attention(Work):
     def _pairs_rows(self, counts: Sequence[int]) -> bool:
         """Each block of rows has to have a trip, since its last one stores its result."""
         low, high = self.op.band
-        all_see = is_fixed(self._sizes) or (low is None and high is not None and lower(high) >= 0)
+        causal = low is None and high is not None and lower(high) >= 0 and self.op.group == 1
+        all_see = is_fixed(self._sizes) or causal
         uneven = len(counts) >= _FEWEST_PAIRED and 0 < min(counts) < max(counts)
         return self.op.extra("lengths") is None and self.op.parts == 1 and all_see and uneven
 
@@ -131,6 +148,13 @@ class Attention(Work):
             seen = round_up(self.op.queries, height) + height + 2 * high
             return smaller((seen + 2 * (width - gcd(height, width, high))) // width, 2 * most)
         return most if low is None or high is None else smaller(most, (height + high - low) // width + 2)
+
+    def _carries(self, width: int) -> bool:
+        """Otherwise each block of rows has exactly one block of keys."""
+        low, high = self.op.band
+        all_see = (low is None or lower(self.op.keys - self.op.queries - low) >= 0) and lower(high or 0) >= 0
+        one_block = lower(self.op.keys) > 0 and upper(self.op.keys) <= width and self.op.parts == 1
+        return not (one_block and all_see and self.op.extra("lengths") is None)
 
     @property
     def _sizes(self) -> object:
@@ -174,16 +198,18 @@ class Attention(Work):
             keys = Range(keys.start, index.let("keys", minimum(seen - trip * width, width)), width)
         ranges = {ROW: rows, KEY: keys, LENGTH: Range.at(length), PART: Range.at(part)}
         ranges |= {BATCH + axis: Range.at(number) for axis, number in enumerate(numbers)}
-        stages = self._stages(tiling, ranges, numbers, self._up_to_diagonal(index, rows, keys, length))
+        stages = self._stages(index, tiling, ranges, numbers, self._up_to_diagonal(index, rows, keys, length))
         final = self._final(tiling, ranges)
         even = min(counts) == most if is_fixed(self._sizes) else self.op.band == (None, None)
         uniform = not lengths and self.op.parts == 1 and not paired and even
         loop = For(_TRIP, most if uniform else count, most, (*index.lets[outer:], *stages), self.op.carried)
-        body: tuple[Statement, ...] = (loop, final)
+        body: tuple[Statement, ...] = (loop, final) if self._carries(width) else (*loop.body, final)
         if paired:
             last = replace(final, condition=equal(trip + 1, chunks(seen, width)))
             body = (replace(loop, body=(*loop.body, last), restarts=equal(trip, 0)),)
-        blocks = {self.op.blocks[name]: shape for name, shape in self.op.block_shapes(height, width).items()}
+        shapes = {self.op.blocks[name]: shape for name, shape in self.op.block_shapes(height, width).items()}
+        shapes |= {x.result: (width, x.row) for x in self.prologues}
+        blocks = {x: shape for x, shape in shapes.items() if any(x in stage.writes for stage in stages)}
         return TileProgram(Grid.dealt(math.prod(grid), tiling.cores), (*index.lets[:outer], *body), blocks)
 
     def _up_to_diagonal(self, index: IndexWriter, rows: Range, keys: Range, length: Expr) -> Range:
@@ -193,11 +219,13 @@ class Attention(Work):
         """
         if (high := self.op.band[1]) is None:
             return keys
-        ahead = rows.start + rows.count + self._shift(length) + high - keys.start
+        ahead = self._queries_end(rows, length) + high - keys.start
         return Range(keys.start, index.let("live_keys", minimum(keys.count, ahead)), keys.size)
 
-    def _shift(self, length: Expr) -> Expr:
-        return 0 if self.op.extra("lengths") is None else length - self.op.queries
+    def _queries_end(self, rows: Range, length: Expr) -> Expr:
+        """The position after that of the last of these rows."""
+        shift = 0 if self.op.extra("lengths") is None else length - self.op.queries // self.op.group
+        return chunks(rows.start + rows.count, self.op.group) + shift
 
     def _blocks_are_whole(self, width: int) -> bool:
         ends_on_diagonal = self.op.parts > 1 and self.op.band[1] is not None
@@ -206,9 +234,10 @@ class Attention(Work):
     def _matrices(self, numbers: Sequence[Expr]) -> tuple[Matrix, Matrix, Matrix]:
         """The queries, the keys and the values of one head."""
         table, matrices = self.op.extra("table"), []
-        for position, view in enumerate(self.op.views[:3]):
-            pitch = view.strides[-2] if view.shape[-2] != 1 else view.shape[-1]
-            matrix = Matrix(view.base, _offset(view, numbers), pitch, k_contiguous=position < 2)
+        for position, (view, *tail) in enumerate(self.sources or zip(self.op.views[:3])):
+            matrix = _matrix(view, numbers, k_contiguous=position < 2)
+            if tail:
+                matrix = replace(matrix, tail=(view.shape[-1], _matrix(tail[0], numbers, k_contiguous=True)))
             if view.strides[-1] != 1 and view.shape[-1] != 1:
                 matrix = replace(matrix, pitch=view.strides[-1], k_contiguous=False)
             if table and position:
@@ -220,9 +249,22 @@ class Attention(Work):
         return matrices[0], matrices[1], matrices[2]
 
     def _stages(
-        self, tiling: Tiling, ranges: Mapping[int, Range], numbers: Sequence[Expr], keys: Range
+        self,
+        index: IndexWriter,
+        tiling: Tiling,
+        ranges: Mapping[int, Range],
+        numbers: Sequence[Expr],
+        keys: Range,
     ) -> list[Dot | Map]:
         (q, k, v), rows, blocks = self._matrices(numbers), ranges[ROW], self.op.blocks
+        ahead: list[list[Map]] = [[], []]
+        for prologue, tile in zip(self.prologues, tiling.tiles[2:] or repeat(UNCUT), strict=False):
+            is_values = k.base is not prologue.result
+            ahead[is_values].append(prologue.stage(v if is_values else k, keys, tile, index.let))
+            k, v = (
+                prologue.in_block(x, keys, view.offset) if x.base is prologue.result else x
+                for x, view in zip((k, v), self.op.views[1:3], strict=True)
+            )
         if tiling.joined > 1:
             k, v = (
                 JoinedRows(**vars(x), joined=tiling.joined, group=tiling.blockings[0].columns) for x in (k, v)
@@ -233,14 +275,17 @@ class Attention(Work):
         scores = Rows(blocks["scores"], origin, pitch)
         weights = Matrix(blocks["weights"], origin, pitch, k_contiguous=True)
         part = Rows(blocks["part"], 0 - rows.start * part_pitch, part_pitch)
-        softmax, update = self.op.softmax(pitch), self.op.update
+        carries = self._carries(keys.size)
+        softmax = self.op.softmax(pitch, carries=carries)
         tile, in_runs = tiling.tiles[0], _in_runs(tiling)
         whole = Map(softmax, tile, {x: ranges[x] for x in softmax.extents}, in_runs=in_runs)
         return [
+            *ahead[0],
             Dot(q, k, scores, rows, keys, Range.whole(self.op.views[0].shape[-1]), tiling.blockings[0]),
             whole if tiling.landing_slots else self._narrowed(whole, keys.count),
+            *ahead[1],
             Dot(weights, v, part, rows, Range.whole(self.op.depth), keys, tiling.blockings[1]),
-            Map(update, tiling.tiles[1], {ROW: rows}, in_runs=in_runs),
+            *[Map(self.op.update, tiling.tiles[1], {ROW: rows}, in_runs=in_runs)] * carries,
         ]
 
     def _narrowed(self, softmax: Map, live: Expr) -> Map:
@@ -260,7 +305,7 @@ class Attention(Work):
         return replace(forms[0], narrower=tuple(forms[1:]))
 
     def _final(self, tiling: Tiling, ranges: Mapping[int, Range]) -> Map:
-        nest, axes = self.op.result
+        nest, axes = self.op.results[self._carries(tiling.block[1])]
         tile = replace(tiling.tiles[1], rows=axes[ROW], columns=axes[DEPTH], height=tiling.tiles[0].height)
         own_ranges = {own: ranges[axis] for axis, own in axes.items() if axis != DEPTH}
         return Map(nest, tile, own_ranges, in_runs=_in_runs(tiling))
@@ -274,17 +319,32 @@ class Attention(Work):
         share = min(upper(self._share), round_up(_FREE_REACH * typical(self._share), FRACTAL_ROWS))
         widths = dict.fromkeys(_piece(share, most) for most in _KEY_SIZES)
         blocks = sorted(combinations(heights, widths), key=lambda block: -math.prod(block))
+        if self.prologues and not (blocks := [x for x in blocks if self._repeats(x[0]) <= _MOST_REPEATS]):
+            raise PlanError("so many queries would compute the keys again and again")
+        each = ub_bytes // _PROLOGUE_SHARE
+        ub_bytes -= each * len(self.prologues)
         fitting = [x for block in blocks if (x := self._tiling(block, cores, target, ub_bytes))]
         if not fitting:
             fitting = [x for block in blocks[-1:] if (x := self._tiling(block, cores, target, None))]
         if not fitting:
             raise PlanError("no block of this attention fits the cube's buffers")
-        ranked = [
-            timed
-            for tiling in fitting[: _WEIGHED**2 * (1 + thorough)]
-            for timed in self._timed(self._with_joined_rows(tiling, target), target, ub_bytes)
-        ]
+        tilings = (
+            self._with_prologues(x, target, each) if self.prologues else self._with_joined_rows(x, target)
+            for x in fitting[: _WEIGHED**2 * (1 + thorough)]
+        )
+        ranked = [timed for tiling in tilings for timed in self._timed(tiling, target, ub_bytes)]
         return sorted(ranked, key=lambda pair: pair[0])
+
+    def _repeats(self, height: int) -> float:
+        """How often each key is computed."""
+        matrices = typical(math.prod(self.op.batch) * ceil_div(self.op.queries, height))
+        return matrices / min(x.shape[0] * x.shape[2] for x in self.prologues)
+
+    def _with_prologues(self, tiling: Tiling, target: Target, ub_bytes: int) -> Tiling:
+        program = self.program(tiling)
+        stages = (program.users(x.result)[0] for x in self.prologues)
+        tiles = (best_tile(program, x, target, ub_bytes) for x in stages if isinstance(x, Map))
+        return replace(tiling, tiles=(*tiling.tiles, *tiles))
 
     def _with_joined_rows(self, tiling: Tiling, target: Target) -> Tiling:
         """For few queries, where copying the keys takes the time, and only if their order does not matter."""
@@ -297,7 +357,7 @@ class Attention(Work):
         if target.arch is not Arch.A2 or tiling.block[0] > FRACTAL_ROWS or not (unordered and dense):
             return tiling
         most, page = min(first.columns, second.chunk), k.pages.size if k.pages else 0
-        if first.chunk < k.pitch or second.columns < v.pitch:
+        if k.tail or first.chunk < k.pitch or second.columns < v.pitch:
             return tiling
         for joined in (4, 2):
             short = joined * k.pitch * k.base.dtype.size <= _LONGEST_ROW_BYTES
@@ -324,7 +384,9 @@ class Attention(Work):
         """With the tallest pieces that leave room for the blocks. One slot makes the two units take turns."""
 
         def cut(height: int) -> Tiling:
-            return replace(tiling, tiles=tuple(replace(x, height=height) for x in tiling.tiles))
+            return replace(
+                tiling, tiles=(*(replace(x, height=height) for x in tiling.tiles[:2]), *tiling.tiles[2:])
+            )
 
         program, half = self.program(cut(tiling.tiles[0].height)), ceil_div(tiling.block[0], 2)
         landed = [x for x in (self.op.blocks["scores"], self.op.blocks["part"]) if find_landing(program, x)]
@@ -361,6 +423,7 @@ class Attention(Work):
         nbytes = sum(2 * math.prod(program.blocks[x]) * x.dtype.size for x in crossing if x not in landed)
         keys = program.blocks[self.op.blocks["scores"]][1]
         nbytes += sum(keys * view.shape[-1] * view.base.dtype.size for view in self.op.views[1:3])
+        nbytes += sum(2 * keys * x.row * x.result.dtype.size for x in self.prologues)
         return self._all_trips(program, tiling) * typical(nbytes) / chip_of(target).l2_rate
 
     def _ub_bytes(self, block: Shape, height: int, landed: Collection[Node] = ()) -> int:
@@ -371,7 +434,8 @@ class Attention(Work):
         narrow = sum(node.dtype.size < 4 for node in copied if node is not self.op.blocks["weights"])
         each = 2 * sum(node.dtype.size for node in copied if node not in landed) + 4 * narrow
         each += 0 if landed and self.op.band == (None, None) else 4  # registers hold an unmasked chain
-        return ceil_div(block[0], 2) * self.op.depth * 4 + height * max(block[1], self.op.depth) * each
+        sums = ceil_div(block[0], 2) * self.op.depth * 4 * self._carries(block[1])
+        return sums + height * max(block[1], self.op.depth) * each
 
     def _tiling(self, block: Shape, cores: int, target: Target, ub_bytes: int | None) -> Tiling | None:
         """With the tallest pieces that fit. Without a budget they have one row."""
@@ -383,31 +447,41 @@ class Attention(Work):
         )
         if ub_bytes and self._ub_bytes(block, height) > ub_bytes:
             return None
-        q, k, v = self._matrices([0] * len(self.op.batch))
-        first = self._blocking(q, k, rows, width, self.op.views[0].shape[-1], target)
-        second = self._blocking(
-            replace(q, base=self.op.blocks["weights"]), v, rows, self.op.depth, width, target
-        )
-        if first is None or second is None:
+        blockings = next(filter(None, (self._blockings(block, target, share) for share in _L1_SHARES)), None)
+        if blockings is None:
             return None
-        step = max(map(lanes, (self.op.softmax(FRACTAL_ROWS), self.op.update, self.op.result[0])))
+        step = max(map(lanes, (self.op.softmax(FRACTAL_ROWS), self.op.update, self.op.results[True][0])))
         step = max(step, FRACTAL_ROWS)
         taller = height
-        if rows % (2 * height) == height % step == 0 and round_up(self.op.depth, FRACTAL_ROWS) % step == 0:
+        whole = rows % (2 * height) == height % step == round_up(self.op.depth, FRACTAL_ROWS) % step == 0
+        if whole and self._carries(width):
             most = max(height * width // self.op.depth, height)
             taller = next(h for h in range(most // height * height, 0, -height) if half % h == 0)
         tiles = (Tile(ROW, KEY, height, width, step), Tile(ROW, DEPTH, taller, self.op.depth, step))
-        return Tiling(cores, tiles, (first, second), block)
+        return Tiling(cores, tiles, blockings, block)
 
-    def _blocking(
-        self, a: Matrix, b: Matrix, rows: int, columns: int, terms: int, target: Target
-    ) -> Blocking | None:
-        """All the rows, and as many columns as leave room in L0C for a second piece."""
-        columns = round_up(columns, FRACTAL_ROWS)
+    def _blockings(self, block: Shape, target: Target, l1_share: float) -> tuple[Blocking, ...] | None:
+        """The two dots take turns in the same slots of L1, but a left operand that stays has its own."""
+        (rows, width), (q, k, v) = block, self._matrices([0] * len(self.op.batch))
+        dots = (
+            (q, k, width, self.op.views[0].shape[-1]),
+            (Matrix(self.op.blocks["weights"], 0, width, k_contiguous=True), v, self.op.depth, width),
+        )
         most = min(target.capacity(Memory.L0C) // 8 // round_up(rows, FRACTAL_ROWS), 256)
-        alone = Product(self.op.node, a, b, None, (BatchAxis(2, 1, 1),), 1, rows, 1, columns, terms)
-        piece = _piece(columns, most // FRACTAL_ROWS * FRACTAL_ROWS)
-        return fill_tile(alone, 1, rows, piece, target, l1_share=3 / 4)
+        blockings, own, shared = [], 0, 0
+        for a, b, columns, terms in dots:
+            # All the rows, and as many columns as leave room in L0C for a second piece.
+            strips = round_up(columns, FRACTAL_ROWS)
+            piece = _piece(strips, most // FRACTAL_ROWS * FRACTAL_ROWS)
+            head = b.tail[0] if b.tail and 2 * b.tail[0] > terms else terms  # its chunks then start on lines
+            alone = Product(self.op.node, a, b, None, (BatchAxis(2, 1, 1),), 1, rows, 1, strips, head)
+            if not (blocking := fill_tile(alone, 1, rows, piece, target, l1_share)):
+                return None
+            blockings.append(blocking)
+            left, stays = a.held(1, rows, blocking.chunk), piece < columns and terms <= blocking.chunk
+            own, shared = own + left * stays, max(shared, piece * blocking.chunk + left * (not stays))
+        fits = CUBE_SLOTS * (own + shared) * q.base.dtype.size <= target.capacity(Memory.L1)
+        return tuple(blockings) if fits else None
 
 
 def _in_runs(tiling: Tiling) -> bool:
@@ -420,6 +494,11 @@ def _piece(extent: int, most: int) -> int:
     usual = typical(extent)
     piece = round_up(ceil_div(usual, ceil_div(usual, most)), FRACTAL_ROWS)
     return min(piece, upper(extent))
+
+
+def _matrix(view: Strided, numbers: Sequence[Expr], *, k_contiguous: bool) -> Matrix:
+    pitch = view.strides[-2] if view.shape[-2] != 1 else view.shape[-1]
+    return Matrix(view.base, _offset(view, numbers), pitch, k_contiguous)
 
 
 def _offset(view: Strided, numbers: Sequence[Expr]) -> Expr:

@@ -53,6 +53,12 @@ class OnlineSoftmax:
         return band
 
     @property
+    def group(self) -> int:
+        """The neighbouring rows that the band takes for one query."""
+        rows: int = self.node.attrs.get("group", 1)
+        return rows
+
+    @property
     def batch(self) -> Shape:
         return self.node.shape[: -2 - (self.parts > 1)]
 
@@ -125,17 +131,20 @@ class OnlineSoftmax:
         low, high = self.band
         if (low, high) == (None, None):
             return scores
-        ahead = Affine.of(0, {KEY: 1, ROW: -1})
+        group, reach = self.group, upper(self.queries + self.keys)
+        ahead = Affine.of(0, {KEY: group, ROW: -1})
         if self.extra("lengths"):
-            ahead += Affine.of(self.queries, {LENGTH: -1})
-        reach = upper(self.queries + self.keys)
+            ahead += Affine.of(self.queries, {LENGTH: -group})
         low, high = -reach if low is None else low, reach if high is None else high
+        low, high = group * (low - 1) + 1, group * high
         masked = replace(scores.node, origin=self.node.origin)
         hidden = Splat(masked, (), -math.inf)
         return Choose(masked, (scores, hidden), (Guard(ahead + -low, high - low + 1),))
 
-    def softmax(self, pitch: int) -> Nest:
-        scores, earlier = self._scores(pitch), self._load("peak")
+    def softmax(self, pitch: int, *, carries: bool = True) -> Nest:
+        """Unless it `carries` a peak from block to block, one block holds all the keys."""
+        scores, least = self._scores(pitch), Splat(self.blocks["peak"], (), LEAST_PEAK)
+        earlier = self._load("peak") if carries else least
         peak = self._compose(lambda a, b: a.op("maximum", b), earlier, self._along_keys("reduce_max", scores))
         weights, rescale = (
             self._compose(lambda x, top: (x - top).op("exp"), x, peak) for x in (scores, earlier)
@@ -150,7 +159,7 @@ class OnlineSoftmax:
         )
         extents = {ROW: self.queries, KEY: self.keys, LENGTH: self.keys + 1}
         extents |= dict(enumerate(self.batch, BATCH))
-        used = Nest(extents, stores, {})
+        used = Nest(extents, stores if carries else stores[:2], {})
         axes = {ROW, KEY}.union(*(affine.axes for affine in used.maps()))
         return replace(used, extents={axis: extents[axis] for axis in sorted(axes)})
 
@@ -166,7 +175,11 @@ class OnlineSoftmax:
         return Nest({ROW: self.queries, DEPTH: self.depth}, stores, {})
 
     @cached_property
-    def result(self) -> tuple[Nest, dict[int, int]]:
+    def results(self) -> dict[bool, tuple[Nest, dict[int, int]]]:
+        """By whether sums are carried from block to block."""
+        return {True: self._result("sums", "total"), False: self._result("part", "row_sum")}
+
+    def _result(self, dividend: str, divisor: str) -> tuple[Nest, dict[int, int]]:
         """The nest that stores the result, and its own axis for each of the program's."""
         ours = (*range(BATCH, BATCH + len(self.batch)), *[PART] * (self.parts > 1), ROW, DEPTH)
         axes, extents = {axis: axis for axis in ours}, dict(zip(ours, self.node.shape, strict=True))
@@ -175,8 +188,8 @@ class OnlineSoftmax:
             placed = zip(ours, self.epilogue.coordinates, strict=True)
             axes = {axis: min(at.axes, default=spare + axis) for axis, at in placed}
         extents = {axes[axis]: extent for axis, extent in (extents | {DEPTH: self.depth}).items()}
-        sums = self._load("sums", round_up(self.depth, FRACTAL_ROWS), axes[ROW], axes[DEPTH])
-        peak, total = (self._load(name, row=axes[ROW]) for name in ("peak", "total"))
+        sums = self._load(dividend, round_up(self.depth, FRACTAL_ROWS), axes[ROW], axes[DEPTH])
+        peak, total = (self._load(name, row=axes[ROW]) for name in ("peak", divisor))
         index = [Affine.axis(axes[axis]) for axis in ours]
         address, attrs = flatten(index, self.node.shape), self.node.attrs
         stores: tuple[Store, ...]

@@ -58,7 +58,7 @@ class Planner:
     ) -> Plan:
         """Each group is one stage, in graph order: vector ops, or a product with the views of its operands.
 
-        `right` is the ops that make a product's right operand.
+        `right` is the ops that make a product's right operand, or attention's operands.
         """
         nodes = tuple(dict.fromkeys(node for group in (right, *groups) for node in group))
         outline, numbers = outline_of(nodes)
@@ -87,6 +87,8 @@ def _work(groups: Sequence[Sequence[Node]], writes: Sequence[Node], right: Seque
     first = ops.lookup(groups[0][-1].op)
     planner = RolledLoop if first.kind is ops.Kind.LOOP else Attention if first.tiled_whole else Chain
     work: Work = planner.of(groups, writes)
+    if right and isinstance(work, Attention):
+        return work.taking_in(right)
     return with_right_operand(right, work) if right and isinstance(work, Chain) else work
 
 

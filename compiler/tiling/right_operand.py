@@ -12,13 +12,12 @@ from ascforge.compiler.tiling.plan import PlanError, Tiling, Work
 from ascforge.compiler.tiling.product import Product
 from ascforge.compiler.tiling.regions import Region, narrow
 from ascforge.compiler.tiling.search import Chain, Ranked, fit_tiles, for_mixing
-from ascforge.compiler.tiling.strided import Strided, resolve
+from ascforge.compiler.tiling.strided import Strided, resolve, resolve_among
 from ascforge.ir import ops
 from ascforge.ir.dtypes import Shape, dense_strides
 from ascforge.ir.expr import Var, less
 from ascforge.ir.graph import Node
 from ascforge.ir.kernel import Let
-from ascforge.ir.ops import view_chain
 from ascforge.ir.sizes import is_fixed, typical
 from ascforge.ir.target import Target
 from ascforge.ir.tile.dot import Dot, Fractals, Matrix
@@ -63,17 +62,6 @@ class _AroundChain(Work):
         return self.chain.tile(tiling)
 
 
-def _locate(operand: Node, nodes: Sequence[Node]) -> Strided | None:
-    """A view that is not among `nodes` has been stored."""
-    chain = view_chain(operand)
-    start = max(number for number, node in enumerate(chain) if node not in nodes)
-    view = replace(chain[start], inputs=())
-    for node in chain[start + 1 :]:
-        view = replace(node, inputs=(view,))
-    found = resolve(view)
-    return replace(found, base=chain[start]) if found else None
-
-
 def _open(program: TileProgram) -> tuple[IndexWriter, Dot]:
     """A writer that goes on from the program's index arithmetic, and its dot."""
     index = IndexWriter()
@@ -101,7 +89,7 @@ class Picking(_AroundChain):
     def of(nodes: Sequence[Node], chain: Chain) -> "Picking":
         (product,) = chain.products
         gather, view = product.b.base, resolve(product.node.inputs[1])
-        stack, indices = (_locate(operand, nodes) for operand in gather.inputs)
+        stack, indices = (resolve_among(operand, nodes) for operand in gather.inputs)
         if not (view and stack and indices) or stack.strides != dense_strides(stack.shape):
             raise PlanError(
                 "the gather reads its stack or its indices through a view that the cube cannot follow"

@@ -1,5 +1,6 @@
 """Follows a chain of views down to the dense tensor that it reads."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -47,6 +48,17 @@ def resolve(node: Node) -> Strided | None:
         else:
             index = found
     return _strided(base, node.shape, flatten(index, base.shape))
+
+
+def resolve_among(operand: Node, nodes: Collection[Node]) -> Strided | None:
+    """A view that is not among `nodes` has been stored."""
+    chain = ops.view_chain(operand)
+    start = max((number for number, node in enumerate(chain) if node not in nodes), default=0)
+    view = replace(chain[start], inputs=())
+    for node in chain[start + 1 :]:
+        view = replace(node, inputs=(view,))
+    found = resolve(view)
+    return replace(found, base=chain[start]) if found else None
 
 
 def _strided(base: Node, shape: Shape, address: Affine) -> Strided:

@@ -64,7 +64,8 @@ def _multiplies(q: TensorType, k: TensorType, v: TensorType, *extras: TensorType
     keys, batches = k.shape[-2], [x.shape[:-2] for x in (q, k, v)]
     if table is not None:
         keys, batches = keys * extras[table].shape[1], batches[:1]
-    query = np.arange(q.shape[-2]) + (0 if attrs.get("lengths") is None else keys - q.shape[-2])
+    query = np.arange(q.shape[-2]) // attrs.get("group", 1)
+    query += 0 if attrs.get("lengths") is None else keys - q.shape[-2] // attrs.get("group", 1)
     first = np.zeros_like(query) if low is None else np.maximum(query + low, 0)
     end = keys if high is None else np.minimum(query + high + 1, keys)
     pairs = int(np.maximum(end - first, 0).sum()) * math.prod(np.broadcast_shapes(*batches))
@@ -85,18 +86,20 @@ def flash_attention(
     lengths: int | None = None,
     table: int | None = None,
     parts: int = 1,
+    group: int = 1,
 ) -> Value:
     """softmax(steps(q k^T)) v, with q k^T rounded to `products`.
 
     `lengths` and `table` are places among the `extras`. The first says how many keys there are; the band then
     counts as if the last query stood at the last key. With the second, [batch, pages], the first axis of the
     keys and the values counts pages. With several `parts`, each share of the keys gives f32 sums and
-    `STATISTICS` of its own, along a new axis before that of the queries.
+    `STATISTICS` of its own, along a new axis before that of the queries. For the band, each `group` of
+    neighbouring rows counts as one query.
     """
     count = None if lengths is None else extras[lengths]
     if table is not None:
         k, v = (_gather_pages(x, extras[table], count) for x in (k, v))
-    queries, keys = q.shape[-2], k.shape[-2]
+    queries, keys = q.shape[-2] // group, k.shape[-2]
     key = q.builder.iota(keys, DType.I32)
     if count is not None:
         count = count.op("maximum", 0).op("minimum", q.builder.size(keys, count.dtype)).cast(DType.I32)
@@ -104,7 +107,9 @@ def flash_attention(
     scores = apply_steps(
         [q.op("matmul", k.move_axis(k.rank - 1, k.rank - 2), dtype=products), *extras], steps
     )
-    query = q.builder.iota(queries, DType.I32).reshape((queries, 1))
+    query = (
+        q.builder.iota(queries, DType.I32).reshape((queries, 1)).broadcast((queries, group)).reshape((-1, 1))
+    )
     if count is not None:
         scores, query = (
             (key < count).select(scores, -math.inf),

@@ -97,6 +97,8 @@ class Matrix:
     pitch: int
     k_contiguous: bool
     pages: Pages | None = None
+    tail: "tuple[int, Matrix] | None" = None
+    """The term from which a matrix that is contiguous along k goes on in another one, and that one."""
 
     taps: ClassVar[int] = 1
 
@@ -227,7 +229,12 @@ class Dot:
     @property
     def reads(self) -> tuple[Node, ...]:
         table = [self.right.pages.table] if self.right.pages else []
-        return (self.left.base, self.right.base, *table, *([self.bias.base] if self.bias else []))
+        operands = (self.left, self.right, *self._tails)
+        return (*(x.base for x in operands), *table, *([self.bias.base] if self.bias else []))
+
+    @property
+    def _tails(self) -> list[Matrix]:
+        return [x.tail[1] for x in (self.left, self.right) if isinstance(x, Matrix) and x.tail]
 
     @property
     def writes(self) -> tuple[Node, ...]:
@@ -261,6 +268,6 @@ class Dot:
 
     def expressions(self) -> Iterator[Expr]:
         yield from (x.offset for x in (self.left, self.right, self.right.pages, self.result, self.bias) if x)
-        yield self.condition
+        yield from (self.condition, *(x.offset for x in self._tails))
         for part in (self.down, self.across, self.columns, self.channels):
             yield from (part.start, part.count)

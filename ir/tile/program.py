@@ -144,4 +144,5 @@ class TileProgram:
         """Whether a product's right operand is loaded to L1 only once."""
         fits = dot.trips[2] == 1 and upper(dot.channels.size) <= dot.blocking.chunk
         where = (dot.columns.start, dot.columns.count, dot.channels.start, dot.channels.count)
-        return fits and not dot.right.pages and self.stands_still(dot.right.base, dot.right.offset, *where)
+        in_one_place = not (dot.right.pages or dot.right.tail)
+        return fits and in_one_place and self.stands_still(dot.right.base, dot.right.offset, *where)

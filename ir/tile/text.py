@@ -124,6 +124,8 @@ def _operand(operand: Matrix | Image, other: str, names: Mapping[Node, str]) -> 
     paged = f" in pages of {pages.size} by {names[pages.table]}[{format_expr(pages.offset)}]" if pages else ""
     if isinstance(operand, JoinedRows):
         paged += f", {operand.joined} rows at a time"
+    if operand.tail:
+        paged += f" and from k = {operand.tail[0]} on {_operand(operand.tail[1], other, names)}"
     return f"{name}[{_address(operand.offset, **{outer: operand.pitch, inner: 1})}]{paged}"
 
 

@@ -6,7 +6,9 @@ import pytest
 from host_tools import needs_compiler
 
 import ascforge as af
+from ascforge.compiler.passes import attention as passes
 from ascforge.compiler.tiling import attention as tiling
+from ascforge.compiler.tiling import attention_operands
 from ascforge.testing import assert_matches
 
 torch = pytest.importorskip("torch")
@@ -59,7 +61,8 @@ def test_prime_lengths(dtype, sizes, causal, target):
 
 
 @pytest.mark.parametrize("queries", [193, 224, 256])
-def test_a_causal_point_takes_a_short_row_of_blocks_and_a_long_one(queries):
+def test_a_causal_point_takes_a_short_row_of_blocks_and_a_long_one(queries, monkeypatch):
+    monkeypatch.setattr(tiling, "_KEY_SIZES", (64,))
     arrays = draw("f32", 1, 2, 2, queries, queries, 128)
     expected = in_torch(*arrays, is_causal=True)
     program = check(
@@ -194,6 +197,82 @@ def test_decode_copies_several_keys_as_one_row(backend, page, depth):
     )
     program = check(functions[page > 0], arrays, expected, backend=backend, cores=4)
     assert "++set" in program.kernels[0].source
+
+
+@both_chips
+@pytest.mark.parametrize("kind", ["causal", "window", "mask", "pages"])
+def test_a_few_queries_of_the_heads_of_a_group_are_the_rows_of_one_product(kind, target, monkeypatch):
+    monkeypatch.setattr(passes, "_heads_are_better_rows", lambda *_: True)
+    if kind == "pages":
+        q, k, v, lengths, expected = cached(3, [2, 61, 149], 24, causal=True)
+        arrays = [q, lengths, *in_pages(k, v, lengths, 24)]
+        function = lambda q, n, k, v, t: af.attention(q, k, v, causal=True, lengths=n, block_table=t)  # noqa: E731
+    else:
+        arrays, behind = draw("f32", 2, 6, 2, 7, 131, 24), np.arange(124, 131)[:, None] - np.arange(131)
+        seen = (behind >= 0) & {"causal": True, "window": behind < 19, "mask": behind % 3 != 1}[kind]
+        expected, function = in_torch(*arrays, seen), lambda q, k, v: af.attention(q, k, v, seen)
+    jitted = af.jit(function, target=target, cores=2, fuse=False)
+    np.testing.assert_allclose(jitted(*arrays), expected, atol=TOLERANCES["f32"])
+    (kernel,) = (kernel for kernel in jitted.compile(*arrays).kernels if kernel.unit == "mix")
+    assert kernel.tile[0] > arrays[0].shape[2]
+
+
+@pytest.mark.parametrize(
+    ("target", "backend", "dtype", "queries", "depths"),
+    [
+        ("a2", "sim", "f16", 33, (512, 72)),
+        ("950pr", "sim", "f32", 1, (48, 5)),
+        pytest.param("950pr", "host", "bf16", 19, (32, 24), marks=needs_compiler),
+    ],
+)
+def test_the_cube_reads_the_parts_of_a_concat_where_they_lie(target, backend, dtype, queries, depths):
+    q, k, _ = draw(dtype, 2, 1, 1, queries, 77, sum(depths))
+
+    def latent(q, q_rope, k, k_rope):
+        keys = af.concat([k, k_rope], -1)
+        return af.attention(af.concat([q, q_rope], -1), keys, keys[..., : depths[0]])
+
+    arrays = [part.copy() for x in (q, k) for part in np.split(x, depths[:1], -1)]
+    check(latent, arrays, in_torch(q, k, arrays[2]), dtype, target=target, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("target", "backend"), [("950pr", "sim"), pytest.param("a2", "host", marks=needs_compiler)]
+)
+def test_gathered_keys_and_values_are_never_stored(target, backend, monkeypatch):
+    monkeypatch.setattr(attention_operands, "_SMALLEST_BYTES", 0)
+    q, k, v = draw("f16", 3, 2, 2, 21, 150, 40, 24)
+    at = np.random.default_rng(0).integers(-900, 900, (3, 2, 211), np.int32)
+    k, v = k.reshape(900, -1), v.reshape(900, -1)
+    function = lambda q, k, v, at: af.attention(q, af.index_select(k, 0, at), af.index_select(v, 0, at))  # noqa: E731
+    check(function, [q, k, v, at], in_torch(q, k[at], v[at]), "f16", target=target, backend=backend, cores=2)
+
+
+@both_chips
+def test_a_quantised_cache_is_widened_block_by_block(target, monkeypatch):
+    monkeypatch.setattr(attention_operands, "_SMALLEST_BYTES", 0)
+    monkeypatch.setattr(tiling, "_KEY_SIZES", (64,))
+    (q, *_), rng = draw("f16", 2, 4, 2, 1, 1, 32), np.random.default_rng(0)
+    codes, scales = rng.integers(-128, 128, (2, 203, 2, 64), np.int8), rng.random((2, 203, 2, 1)) / 64
+    scales, lengths = scales.astype(np.float16), np.int32([203, 70])
+
+    def decode(q, codes, scales, lengths):
+        cache = (codes.cast(af.DT_FP16) * scales).transpose(1, 2)
+        return af.attention(q, cache[..., :32], cache[..., 32:], lengths=lengths)
+
+    seen = np.arange(203) < lengths.reshape(2, 1, 1, 1)
+    expected = in_torch(q, *np.split((codes * scales).swapaxes(1, 2), 2, -1), seen)
+    check(decode, [q, codes, scales, lengths], expected, "f16", target=target, cores=2)
+
+
+def test_deep_heads_and_many_queries_fit_l1():
+    q, k = (af.Tensor([1, heads, 256, 256], af.DT_BF16) for heads in (64, 4))
+
+    @af.jit
+    def prefill(q: q, k: k, v: k):
+        return af.attention(q, k, v, causal=True)
+
+    assert len(af.compile(prefill, "950pr").kernels) == 1
 
 
 def test_a_mask_goes_with_lengths():

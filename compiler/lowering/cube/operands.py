@@ -56,12 +56,16 @@ class MatrixBlock:
     matrix: Matrix
     lines: Range
     padded_lines: Expr
+    """1 for a left operand of one row. `Mmad` then works in GEMV mode, and reads it as a plain vector."""
 
     def to_l1(self, k: Range) -> None:
         route, pitch = self.route, self.matrix.pitch
         outer, inner = (self.lines, k) if self.matrix.k_contiguous else (k, self.lines)
         strip = self.padded_lines if self.matrix.k_contiguous else padded(k.count, route.side)
         source, pages, writer = route.gm[self.matrix.offset + inner.start], self.matrix.pages, route.writer
+        if self.padded_lines == 1:
+            route.copy_rows(route.l1, source[outer.start * pitch], 1, k.count, 1, 1)
+            return
         if pages is None:
             route.copy_rows(route.l1, source[outer.start * pitch], outer.count, inner.count, pitch, strip)
             return
@@ -80,12 +84,21 @@ class MatrixBlock:
 
     def to_l0(self, held: Expr, k: Range) -> None:
         """`k` counts from the start of the `held` terms that are in L1."""
-        if self.matrix.k_contiguous:
+        if self.padded_lines == 1:
+            self.route.writer.emit(self._vector(k))
+        elif self.matrix.k_contiguous:
             self.route.writer.emit(self._straight(k))
         elif self.route.gm.dtype.size == 1 and self.route.arch is not Arch.A950:
             self._transpose_bytes(held, k)
         else:
             self.route.writer.emit(self._transposed(held, k))
+
+    def _vector(self, k: Range) -> Load2D | Load2DV2:
+        route = self.route
+        source, fractals = route.l1[k.start], chunks(k.count, FRACTAL_ROWS * route.block)
+        if route.arch is Arch.A950:
+            return Load2DV2(route.l0, source, 1, fractals, 1, 1)
+        return Load2D(route.l0, source, fractals)
 
     def _straight(self, k: Range) -> Load2D | Load2DV2 | Load3D:
         route, lines = self.route, self.padded_lines
@@ -120,6 +133,24 @@ class MatrixBlock:
             route.writer.emit(
                 LoadSquares(route.l0[strip * side * lines], source, lines // side, chunks(held, side))
             )
+
+
+@dataclass(frozen=True)
+class TwoPartBlock(MatrixBlock):
+    """Some lines of a matrix with a tail. The strips of both parts follow one another in L1."""
+
+    tail_gm: Window
+
+    def to_l1(self, k: Range) -> None:
+        assert self.matrix.tail is not None
+        (start, tail), route, writer = self.matrix.tail, self.route, self.route.writer
+        head = writer.let("head_terms", maximum(minimum(start - k.start, k.count), 0))
+        with writer.when(less(0, head)):
+            super().to_l1(Range(k.start, head, k.size))
+        rest = replace(route, gm=self.tail_gm, l1=route.l1[head * self.padded_lines])
+        with writer.when(less(head, k.count)):
+            terms = Range(k.start + head - start, k.count - head, k.size)
+            MatrixBlock(rest, tail, self.lines, self.padded_lines).to_l1(terms)
 
 
 @dataclass(frozen=True)
@@ -174,25 +205,6 @@ class JoinedBlock(MatrixBlock):
                 source = route.l1[(n * matrix.pitch + k.start + strip * route.block) * height]
                 place = route.l0[(strip * matrix.group + n * height) * route.block]
                 writer.emit(Load2D(place, source, height // FRACTAL_ROWS))
-
-
-@dataclass(frozen=True)
-class VectorBlock:
-    """A left operand of one row. `Mmad` then works in GEMV mode, and reads it as a plain vector."""
-
-    route: Route
-    offset: Expr
-
-    def to_l1(self, k: Range) -> None:
-        self.route.copy_rows(self.route.l1, self.route.gm[self.offset + k.start], 1, k.count, 1, 1)
-
-    def to_l0(self, held: Expr, k: Range) -> None:
-        route = self.route
-        source, fractals = route.l1[k.start], chunks(k.count, FRACTAL_ROWS * route.block)
-        if route.arch is Arch.A950:
-            route.writer.emit(Load2DV2(route.l0, source, 1, fractals, 1, 1))
-        else:
-            route.writer.emit(Load2D(route.l0, source, fractals))
 
 
 @dataclass(frozen=True)

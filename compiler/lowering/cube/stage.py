@@ -9,7 +9,7 @@ from ascforge.compiler.lowering.cube.operands import (
     JoinedBlock,
     MatrixBlock,
     Route,
-    VectorBlock,
+    TwoPartBlock,
     padded,
 )
 from ascforge.compiler.lowering.landing import Landing
@@ -30,7 +30,7 @@ from ascforge.ir.tile.dot import Dot, Fractals, Image, JoinedRows, Matrix
 from ascforge.ir.tile.program import TileProgram
 from ascforge.ir.tile.ranges import Range, unravel
 
-LeftBlock = ImageBlock | MatrixBlock | VectorBlock
+LeftBlock = ImageBlock | MatrixBlock
 Places = Mapping[Node, Window]
 
 
@@ -190,9 +190,10 @@ class DotSelector:
         left, let = self.dot.left, self.writer.let
         route = Route(self.writer, self.arch, places[left.base], self.left_l1, self.left_l0)
         if isinstance(left, Matrix):
-            if self._is_gemv(piece):
-                return VectorBlock(route, left.offset + piece.across.start * left.pitch)
-            return MatrixBlock(route, left, piece.across, piece.padded_m)
+            lines = 1 if self._is_gemv(piece) else piece.padded_m
+            if left.tail:
+                return TwoPartBlock(route, left, piece.across, lines, places[left.tail[1].base])
+            return MatrixBlock(route, left, piece.across, lines)
         down, slide_down = left.down.over(let, piece.down, ("y", "top", "bottom"))
         across, slide_across = left.across.over(let, piece.across, ("x", "left", "right"))
         corner = left.offset + down.start * left.row_pitch + across.start * left.pitch
@@ -204,6 +205,8 @@ class DotSelector:
         route = Route(self.writer, self.arch, places[right.base], self.right_l1, self.right_l0, table)
         if isinstance(right, JoinedRows):
             return JoinedBlock(route, right, columns, self._strips(columns))
+        if right.tail:
+            return TwoPartBlock(route, right, columns, self._strips(columns), places[right.tail[1].base])
         kind = FractalBlock if isinstance(right, Fractals) else MatrixBlock
         return kind(route, right, columns, self._strips(columns))
 
