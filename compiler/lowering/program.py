@@ -176,7 +176,7 @@ class _VectorCores(_Cores):
         ):
             self.locate(self.stages, 0)
             with writer.into([]) as work:
-                first.select(self.places(first.stage, 0), {}, self.member, self.team, only_once=True)
+                first.select(self.places(self.stages[0], 0), {}, self.member, self.team, only_once=True)
         else:
             with writer.into([]) as work:
                 self.loop()

@@ -6,7 +6,7 @@ from itertools import permutations
 
 from ascforge.ir.affine import Affine
 from ascforge.ir.sizes import is_fixed, typical
-from ascforge.ir.tile.nest import Choose, GroupReduce, Guard, Guards, Load, Nest, Reduce, Term
+from ascforge.ir.tile.nest import GroupReduce, Nest, Reduce, Term
 
 _LONGEST_GROUP = 8
 """Each term of a sum takes a `Gather` over the tile."""
@@ -78,15 +78,7 @@ def _without(nest: Nest, extents: dict[int, int]) -> Nest:
     def affine(old: Affine) -> Affine:
         return Affine(old.constant, tuple(term for term in old.terms if term[0] in extents))
 
-    def guards(old: Guards) -> Guards:
-        return tuple(Guard(affine(guard.position), guard.extent) for guard in old)
-
     def change(term: Term) -> Term:
-        if isinstance(term, Load):
-            return replace(term, address=affine(term.address), guards=guards(term.guards))
-        if isinstance(term, Choose):
-            return replace(term, guards=guards(term.guards))
         return replace(term, over=term.over.intersection(extents)) if isinstance(term, Reduce) else term
 
-    stores = tuple(replace(store, address=affine(store.address)) for store in nest.map_terms(change).stores)
-    return Nest(extents, stores, nest.requested, tuple(map(affine, nest.coordinates)))
+    return replace(nest.map_affines(affine).map_terms(change), extents=extents)

@@ -11,6 +11,7 @@ from functools import lru_cache
 
 from ascforge.compiler.lowering.registers.estimate import register_cycles
 from ascforge.compiler.lowering.vector.transfers import is_transposed
+from ascforge.compiler.tiling.halo import Tap, with_taps
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import ceil_div, round_up
@@ -82,15 +83,21 @@ class _Copies:
 
 def map_cycles(program: TileProgram, stage: Map, target: Target, landed: Collection[Node] = ()) -> float:
     """`stage` may be a stage of the program with another tile."""
-    tile, chip = stage.tile, chip_of(target)
+    stage, chip = with_taps(stage, frozenset(program.blocks)), chip_of(target)
     in_ub = {x for x in program.blocks if x in landed or all(isinstance(s, Map) for s in program.users(x))}
     grid, pieces = typical((program.grid, stage.pieces))
     turns = ceil_div(pieces, program.team(Unit.VECTOR))
     cores = grid.points * pieces / (grid.steps * turns)
     loads, stores, vector, from_hbm = _Copies(), _Copies(), 0.0, 0.0
-    counts = _trips(stage, _runs(program, stage) * turns)
-    fused = register_cycles(stage.nest, tile) if target.arch is Arch.A950 else _summed_products(stage, chip)
-    for item, trips in counts:
+    counts = [(stage.tile, *found) for found in _trips(stage, _runs(program, stage) * turns)]
+    in_registers = target.arch is Arch.A950
+    fused = register_cycles(stage.nest, stage.tile) if in_registers else _summed_products(stage, chip)
+    for tap, trips in [(item, trips) for _, item, trips in counts if isinstance(item, Tap)]:
+        tile, halos = tap.tile(stage.tile), ceil_div(trips, stage.count(tap.tap_axes))
+        counts += [(tile, term, halos) for term in tap.source.terms if not isinstance(term, Splat)]
+        fused |= register_cycles(tap.source, tile) if in_registers else {}
+        fused[tap] = _tap_cycles(stage.tile, tap, chip)
+    for tile, item, trips in counts:
         if isinstance(item, Store):
             axes = tile.spanned(item.address.axes)
             run = tile.size(axes[-1]) if axes and item.address.stride(axes[-1]) == 1 else 1
@@ -115,7 +122,7 @@ def map_cycles(program: TileProgram, stage: Map, target: Target, landed: Collect
     loading = loads.cycles(load_rate, chip)
     storing = stores.cycles(min(chip.store_rate, chip.l2_rate / cores / target.clock_mhz), chip)
     shared = cores * (from_hbm / chip.hbm_rate + (loads.nbytes - from_hbm + stores.nbytes) / chip.l2_rate)
-    trips = max(trips for _, trips in counts)
+    trips = max(trips for *_, trips in counts)
     # With two slots, two loads are under way. Only the first and last trips fail to overlap the pipes.
     busiest = max(loading, vector, storing)
     steady = max(
@@ -126,6 +133,14 @@ def map_cycles(program: TileProgram, stage: Map, target: Target, landed: Collect
 
 def _gather_cycles(elements: int, chip: Chip) -> float:
     return chip.vector["Gather"].fixed + elements * 4 / REPEAT_BYTES * chip.vector["Gather"].slope
+
+
+def _tap_cycles(tile: Tile, tap: Tap, chip: Chip) -> float:
+    elements = tile.elements(tap.axes)
+    if tile.columns in tap.shifts:
+        return _gather_cycles(elements, chip)
+    is_view = all(shift.stride == 1 for shift in tap.shifts.values())
+    return 0 if is_view else chip.simple_call.fixed + elements * tap.dtype.size / REPEAT_BYTES
 
 
 def _transpose_cycles(tile: Tile, size: int, chip: Chip) -> float:

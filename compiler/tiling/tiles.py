@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import permutations
 
+from ascforge.compiler.tiling.halo import find_shifts
 from ascforge.compiler.tiling.plan import PlanError
 from ascforge.ir.expr import ceil_div, round_up
 from ascforge.ir.sizes import is_fixed, typical, upper
 from ascforge.ir.target import MAX_REPEATS
-from ascforge.ir.tile.map import MAX_GAP_BYTES, Map, Tile, lanes
+from ascforge.ir.tile.map import MAX_GAP_BYTES, Halo, Map, Tile, lanes
 from ascforge.ir.tile.nest import Nest, Term
 
 _SMALLEST = 256
@@ -18,6 +19,8 @@ _SMALLEST = 256
 _FEW_ADJACENT = 8
 _GATHER_BYTES = 12
 """For each element: two tables of offsets, and a gathered copy."""
+_HALO_BYTES = 12
+"""For each element that a stride adds to a halo: two slots, and a masked copy."""
 _LINE_BLOCKS = 16
 """Split rows start on a multiple of this many blocks, which is a 512-byte line of global memory."""
 
@@ -46,6 +49,7 @@ def propose_tiles(nest: Nest, cores: int, ub_bytes: int, *, thorough: bool) -> l
             if beside and rows is not None:
                 height = min(nest.extents[rows], MAX_REPEATS)
             tiles[Tile(rows if height > 1 else None, columns, height, width, step)] = None
+        tiles |= dict.fromkeys(_with_halos(nest, rows, columns, step, ub_bytes, cores, thorough))
     for rows, columns in _interleaved_pairs(nest):
         height, room = (
             nest.extents[rows],
@@ -65,6 +69,23 @@ def propose_tiles(nest: Nest, cores: int, ub_bytes: int, *, thorough: bool) -> l
     if not whole:
         raise PlanError("no tile holds all the elements that a reduction mixes")
     return whole
+
+
+def _with_halos(
+    nest: Nest, rows: int | None, columns: int | None, step: int, ub_bytes: int, cores: int, thorough: bool
+) -> Iterator[Tile]:
+    for halo in (Halo.ROWS, Halo.BOTH) if nest.reductions and columns is not None else ():
+        if not (shifts := find_shifts(nest, rows, columns, halo)):
+            continue
+        more = _HALO_BYTES * (math.prod(shift.stride for shift in shifts.values()) - 1)
+        more += _GATHER_BYTES * (halo is Halo.BOTH)
+        room = max(ub_bytes // (bytes_per_element(nest, rows, columns) + more), step)
+        for height, width in _sizes(nest, rows, columns, step, room, cores, thorough):
+            if rows in shifts:
+                most = max((MAX_REPEATS - shifts[rows].reach(1)) // shifts[rows].stride + 1, 1)
+                height = ceil_div(nest.extents[rows], ceil_div(nest.extents[rows], min(height, most)))
+            if height > 1 or halo is Halo.BOTH:
+                yield Tile(rows if height > 1 else None, columns, height, width, step, halo)
 
 
 def even_share(nest: Nest, tile: Tile, cores: int) -> int | None:

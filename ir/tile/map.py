@@ -1,5 +1,6 @@
 """The vector cores' stage: part of a loop nest, cut into two-dimensional pieces."""
 
+import enum
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -29,6 +30,14 @@ def lanes(nest: Nest) -> int:
     return 2 * BLOCK_BYTES if any(load.int4 for load in nest.loads) else BLOCK_BYTES // min(4, *sizes)
 
 
+class Halo(enum.Enum):
+    """Along which of its axes a piece loads the reach of overlapping windows at once, and not tap by tap."""
+
+    NONE = ""
+    ROWS = "rows"
+    BOTH = "rows and columns"
+
+
 @dataclass(frozen=True)
 class Tile:
     """The shape of a piece. Along every axis but two it is one element thick."""
@@ -39,6 +48,7 @@ class Tile:
     height: int
     width: int
     lanes: int
+    halo: Halo = Halo.NONE
 
     @property
     def pitch(self) -> int:

@@ -155,6 +155,17 @@ class Nest:
             new[term] = change(replace(term, operands=tuple(new[operand] for operand in term.operands)))
         return replace(self, stores=tuple(replace(store, term=new[store.term]) for store in self.stores))
 
+    def map_affines(self, change: Callable[[Affine], Affine]) -> "Nest":
+        """Changes every address, guard and coordinate."""
+
+        def in_term(term: Term) -> Term:
+            if isinstance(term, Load | Choose):
+                term = replace(term, guards=tuple(Guard(change(x.position), x.extent) for x in term.guards))
+            return replace(term, address=change(term.address)) if isinstance(term, Load) else term
+
+        stores = tuple(replace(x, address=change(x.address)) for x in self.map_terms(in_term).stores)
+        return replace(self, stores=stores, coordinates=tuple(map(change, self.coordinates)))
+
     @cached_property
     def terms(self) -> tuple[Term, ...]:
         return operands_first(store.term for store in self.stores)

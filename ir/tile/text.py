@@ -72,6 +72,7 @@ def _map(stage: Map, names: Mapping[Node, str]) -> tuple[str, Iterator[str]]:
     condition += "".join(f", {names[x]} from {format_expr(at)}" for x, at in stage.origins.items())
     condition += "" if stage.stored_if == 1 else f", storing globally if {format_expr(stage.stored_if)}"
     condition += "".join(f", or {x.tile.width} wide if {format_expr(x.condition)}" for x in stage.narrower)
+    condition += f", with a halo of {stage.tile.halo.value}" if stage.tile.halo.value else ""
     condition += ", in runs" * stage.in_runs
     values = {term: f"t{n}" for n, term in enumerate(t for t in nest.terms if not isinstance(t, Splat))}
     shown = {term: str(term.value) for term in nest.terms if isinstance(term, Splat)} | values

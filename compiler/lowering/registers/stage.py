@@ -52,7 +52,7 @@ class RegisterSelector(MapSelector):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.planned: set[tuple[LoopBody, Term]] = set()
-        self.reduction_loops = 0
+        self.open_reductions = 0
 
     def _compute(self, term: Term) -> UbValue:
         scope = self.builder.scope
@@ -67,7 +67,7 @@ class RegisterSelector(MapSelector):
     def _stored_from_here(self) -> dict[Term, Axes]:
         """Results that share operands should share a function. Each has the axes of its store's own loop."""
         scope, nest = self.builder.scope, self.stage.nest
-        if self.reduction_loops or not scope.starts:
+        if self.open_reductions or not scope.starts:
             return {}
         loops = {x.term: self.stage.looped(x.address.axes - nest.parallel) for x in nest.stores}
         if PIECE in scope.starts:
@@ -79,7 +79,7 @@ class RegisterSelector(MapSelector):
         builder, (source,) = self.builder, term.operands
         by_rows = reduces_rows(term, self.tile)
         by_lanes = term.dtype.is_float and not self.tile.spanned(term.over) and register_form(source)
-        self.reduction_loops += 1
+        self.open_reductions += 1
         if not self.stage.looped(term.over) or not (by_rows or by_lanes):
             result = super()._reduce(term)
         else:
@@ -98,10 +98,10 @@ class RegisterSelector(MapSelector):
                 else Apply(node("cast"), (source,))
             )
             step = Apply(node(fold), (earlier, part))
-            with self._loop("part", term.over):
+            with self._reduction_loops(term):
                 self._fuse({step: frozenset()}, {part, step}, {earlier: total, step: total})
             result = cast(builder, total, term.dtype)
-        self.reduction_loops -= 1
+        self.open_reductions -= 1
         return result
 
     # Planning

@@ -163,8 +163,12 @@ def rearrange(
     layout: Layout,
     strides: tuple[int, int],
     first: int = 0,
+    shift: Expr = 0,
 ) -> UbValue:
-    """Element (row, column) of the result is `source[first + row * strides[0] + column * strides[1]]`."""
+    """Element (row, column) of the result is `source[first + row * strides[0] + column * strides[1]]`.
+
+    `shift` moves all of that, and the `elements` that may be read, further into the source.
+    """
     size = source.dtype.size
     _check_reach(builder, size, elements)
     key = (size, elements, layout, strides, first)
@@ -172,7 +176,15 @@ def rearrange(
     result = builder.new(source.dtype, layout)
     moved = DType.I32 if size == 8 else source.dtype
     count = builder.size(layout) * (size // moved.size)
-    gather_window(builder, result.window.as_type(moved), source.as_type(moved), offsets, count)
+    gather_window(builder, result.window.as_type(moved), source.as_type(moved), offsets, count, shift * size)
+    return result
+
+
+def take_rows(builder: VectorBuilder, source: Window, step: int) -> UbValue:
+    """The tile, from rows of its own pitch that lie `step` rows apart."""
+    result, pitch = builder.new(source.dtype, Layout.FULL), builder.tile.pitch
+    walks = [Stride2D(result.window, pitch), Stride2D(source, step * pitch)]
+    sweep(builder.writer, walks, builder.tile.height, pitch, lambda w, repeats: Copy(w[0], (w[1],), repeats))
     return result
 
 
@@ -283,6 +295,8 @@ def _offsets(
     builder: VectorBuilder, size: int, elements: int, layout: Layout, strides: tuple[int, int], first: int
 ) -> Window:
     """Byte offsets for `Gather`, with those of the padding lanes clamped into the source."""
+    if not layout:
+        return _fill(builder, Scalar(first * size, DType.I32), layout).window
     parts = []
     for axis, stride in zip((Layout.ROWS, Layout.COLUMNS), strides, strict=True):
         if axis in layout:

@@ -115,8 +115,10 @@ class VectorBuilder:
         """What new buffers are named after."""
         self.spent: list[UbValue] = []
         """Operands that nothing reads after the op that is being selected, if that is a single call."""
+        self.spare_bytes = 0
+        """After each buffer, if whole repeats will be read from places within it."""
         self.lent: set[str] = set()
-        """Buffers that hold blocks.
+        """Buffers that hold blocks or halos.
 
         No store reads them, as only the vector pipe is ordered with their users.
         """
@@ -177,7 +179,7 @@ class VectorBuilder:
 
     def buffer(self, dtype: DType, elements: int, role: str = "") -> Window:
         """Rounded up to whole repeats, which `Compare` always reads."""
-        elements = round_up(elements, REPEAT_BYTES // dtype.size)
+        elements = round_up(elements, REPEAT_BYTES // dtype.size) + self.spare_bytes // dtype.size
         return self.writer.buffer(f"{self.label} {role}", Memory.UB, dtype, elements)
 
     def result(self, dtype: DType, layout: Layout, role: str = "") -> UbValue:

@@ -31,9 +31,11 @@ from ascforge.compiler.lowering.vector.folds import (
     on_other_banks,
 )
 from ascforge.compiler.lowering.vector.guards import Box, clear_tail, guarded_box, keep_band, keep_box
+from ascforge.compiler.lowering.vector.halos import enter_halo, is_filter, load_filter, take_tap
 from ascforge.compiler.lowering.vector.logic import to_bits
 from ascforge.compiler.lowering.vector.rounds import apply_rounds
 from ascforge.compiler.lowering.writer import SectionWriter
+from ascforge.compiler.tiling.halo import Tap, taps_of, with_taps
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
 from ascforge.ir.expr import Expr, ceil_div, chunks, less
@@ -74,6 +76,7 @@ class MapSelector:
         arch: Arch,
         names: Mapping[Node, str],
     ) -> None:
+        stage = with_taps(stage, frozenset(blocks))
         self.builder = VectorBuilder(writer, stage, arch)
         self.stage, self.tile, self.blocks, self.names = stage, stage.tile, blocks, names
         nest = stage.nest
@@ -142,6 +145,13 @@ class MapSelector:
             self._bind(scope, axes, trip, axes)
             with self._body(scope, 1, axes):
                 yield
+
+    @contextmanager
+    def _reduction_loops(self, term: Reduce) -> Iterator[None]:
+        """The taps that share a halo go innermost."""
+        taps = term.over & frozenset[int]().union(*(tap.tap_axes for tap in taps_of(self.stage.nest)))
+        with self._loop("part", term.over - taps), self._loop("tap", taps):
+            yield
 
     @contextmanager
     def _body(self, scope: LoopBody, wanted: Expr, axes: Iterable[int]) -> Iterator[None]:
@@ -273,10 +283,15 @@ class MapSelector:
         builder = self.builder
         if isinstance(term, Reduce):
             return self._reduce(term)
+        if isinstance(term, Tap):
+            home = builder.scope.home(term.term.axes)
+            return take_tap(builder, term, builder.once(home, (term, "halo"), lambda: self._halo(term)))
         operands = [self.value(operand) for operand in term.operands]
         if isinstance(term, Load):
             if block := self.in_ub.get(term.node):
                 return transfers.borrow(builder, term, self.places[term.node], block.elements, block.strides)
+            if term.node not in self.blocks and is_filter(self.stage, term, builder.arch):
+                return load_filter(builder, self.stage, term, self._window(term))
             self.unread.subtract(term.operands)
             index = expand(builder, operands[0], joint_layout(*operands)) if operands else None
             value = transfers.load(builder, term, self._window(term), index)
@@ -304,6 +319,15 @@ class MapSelector:
             return to_bits(builder, keep_box(builder, box, inside, outside, owned=True))
         return keep_box(builder, box, operands[0], operands[1], owned=self._owns(term.operands[0]))
 
+    def _halo(self, tap: Tap) -> UbValue:
+        """By a selector of its own, since all that is made for it has the larger tile's shape."""
+        builder = self.builder
+        stage = Map(tap.source, tap.tile(self.tile))
+        inner = type(self)(builder.writer, stage, (), builder.arch, self.names)
+        inner.places = self.places
+        enter_halo(inner.builder, builder, tap)
+        return expand(inner.builder, inner.value(tap.term), builder.layout(tap.axes))
+
     def _select_steps(self, steps: Graph, operands: Sequence[UbValue], in_place: bool) -> Sequence[UbValue]:
         return apply_steps(self.builder, steps, operands, in_place)
 
@@ -311,7 +335,7 @@ class MapSelector:
         """Whether nothing else reads the term's buffer. A cast may hand on its operand's."""
         if isinstance(term, Load) and term.node in self.in_ub and self.in_ub[term.node].strides is None:
             return False
-        return self.uses[term] == 1 and term.node.op != "cast" and not isinstance(term, Choose | Reduce)
+        return self.uses[term] == 1 and term.node.op != "cast" and not isinstance(term, Choose | Reduce | Tap)
 
     def _reduce(self, term: Reduce) -> UbValue:
         """Folds the tiles along the reduced axes into one, elementwise, and then folds that one."""
@@ -326,7 +350,7 @@ class MapSelector:
         if self.stage.looped(term.over):
             total = builder.new(dtype, layout, "total")
             fill_window(builder, total.window, neutral, builder.count(layout))
-            with self._loop("part", term.over):
+            with self._reduction_loops(term):
                 self._fold_part(term, fold, total, neutral)
         else:
             total = self._reducible(term, layout, neutral)
