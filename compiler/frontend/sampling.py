@@ -1,16 +1,10 @@
 """Sampling an image at the points of a grid: a weighted sum of gathered pixels."""
 
 import functools
-import itertools
 import math
 from typing import NamedTuple
 
-from ascforge.compiler.frontend.arrange import (
-    align,
-    index_dtype,
-    pick,
-    positions,
-)
+from ascforge.compiler.frontend.arrange import align, index_dtype, pick, positions
 from ascforge.ir.dtypes import FLOATS, dense_strides
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.schema import common_dtype
@@ -19,12 +13,12 @@ from ascforge.ir.value import Value
 _CUBIC_A = -0.75
 
 
-class _Tap(NamedTuple):
-    """One neighbour along one axis, for every point of the grid."""
+class _Neighbours(NamedTuple):
+    """Those along one axis, for every point of the grid. They lie along a leading axis of their own."""
 
-    position: Value
+    positions: Value
     """Always within the axis."""
-    weight: Value | None
+    weights: Value | None
     inside: Value | None
     """False where it reads the padding of zeros."""
 
@@ -42,47 +36,49 @@ def grid_sample(x: Value, grid: Value, mode: str, padding: str, corners: bool) -
     dtype, last = index_dtype(pixels.shape[0]), grid.rank - 1
     first = align(positions(x, batch, dtype) * math.prod(extents), 0, last)
     # The grid names the axes from the last to the first.
+    coordinates = (pick(grid.widen(), last, last - 2 - i) for i in range(len(extents)))
     axes = [
-        _taps(pick(grid.widen(), last, last - 2 - i), n, mode, padding, corners)
-        for i, n in enumerate(extents)
+        _neighbours(coordinate.with_rank(last + len(extents) - i), extent, mode, padding, corners)
+        for i, (coordinate, extent) in enumerate(zip(coordinates, extents, strict=True))
     ]
-    terms = []
-    for taps in itertools.product(*axes):
-        steps = zip(taps, dense_strides(tuple(extents)), strict=True)
-        at = sum((tap.position.cast(dtype) * stride for tap, stride in steps), first)
-        term = pixels.op("gather", at, axis=0).widen()
-        if weights := [tap.weight for tap in taps if tap.weight]:
-            term = term * align(functools.reduce(Value.__mul__, weights), 0, x.rank)
-        if insides := [tap.inside for tap in taps if tap.inside]:
-            term = align(functools.reduce(Value.__and__, insides), 0, x.rank).select(term, 0)
-        terms.append(term)
-    return functools.reduce(Value.__add__, terms).cast(x.dtype).move_axis(last, 1)
+    steps = zip(axes, dense_strides(tuple(extents)), strict=True)
+    at = sum((axis.positions.cast(dtype) * stride for axis, stride in steps), first)
+    terms = pixels.op("gather", at, axis=0).widen()
+    if weights := [axis.weights for axis in axes if axis.weights]:
+        terms = terms * align(functools.reduce(Value.__mul__, weights), 0, terms.rank)
+    if insides := [axis.inside for axis in axes if axis.inside]:
+        terms = align(functools.reduce(Value.__and__, insides), 0, terms.rank).select(terms, 0)
+    total = terms.reduce("sum", range(len(extents)), keepdims=False)
+    return total.cast(x.dtype).move_axis(last, 1)
 
 
-def _taps(coordinate: Value, extent: int, mode: str, padding: str, corners: bool) -> list[_Tap]:
+def _neighbours(coordinate: Value, extent: int, mode: str, padding: str, corners: bool) -> _Neighbours:
     at = (coordinate + 1) * ((extent - 1) / 2) if corners else ((coordinate + 1) * extent - 1) * 0.5
     if padding != "reflection":
         at = at.op("clip", -3, extent + 2)  # no tap is inside from there on, and an infinity gives no NaN
-    taps = []
-    for position, weight in _neighbours(at, mode):
-        if padding == "reflection":
-            low, span = (0.0, extent - 1) if corners else (-0.5, extent)
-            position = _reflected(position - low, max(span, 1)) + low
-        inside = ~((position < 0) | (position > extent - 1)) if padding == "zeros" else None
-        taps.append(_Tap((position > 0).select(position, 0).op("minimum", extent - 1), weight, inside))
-    return taps
+    near, weights = _interpolation(at, mode)
+    if padding == "reflection":
+        low, span = (0.0, extent - 1) if corners else (-0.5, extent)
+        near = _reflected(near - low, max(span, 1)) + low
+    inside = ~((near < 0) | (near > extent - 1)) if padding == "zeros" else None
+    return _Neighbours((near > 0).select(near, 0).op("minimum", extent - 1), weights, inside)
 
 
-def _neighbours(at: Value, mode: str) -> list[tuple[Value, Value | None]]:
+def _interpolation(at: Value, mode: str) -> tuple[Value, Value | None]:
+    """Positions and weights, along the first axis."""
+
+    def each(*numbers: float) -> Value:
+        return align(at.builder.const(numbers, at.dtype), 0, at.rank)
+
     if mode == "nearest":
-        return [(at.op("round"), None)]
+        return at.op("round"), None
     below = at.op("floor")
     past = at - below
     if mode == "linear":
-        return [(below, 1 - past), (below + 1, past)]
-    near = [(d * (_CUBIC_A + 2) - (_CUBIC_A + 3)) * d * d + 1 for d in (past, 1 - past)]
-    far = [d * (d - 1) * (d - 1) * _CUBIC_A for d in (past, 1 - past)]
-    return [(below - 1, far[0]), (below, near[0]), (below + 1, near[1]), (below + 2, far[1])]
+        return below + each(0, 1), past * each(-1, 1) + each(1, 0)
+    d = past * each(1, 1, -1, -1) + each(0, 0, 1, 1)
+    near, far = (d * (_CUBIC_A + 2) - (_CUBIC_A + 3)) * d * d + 1, d * (d - 1) * (d - 1) * _CUBIC_A
+    return below + each(-1, 0, 1, 2), (each(0, 1, 1, 0) > 0).select(near, far)
 
 
 def _reflected(x: Value, span: int) -> Value:

@@ -15,6 +15,8 @@ _MANY_ELEMENTS = 4096
 """Copies saved in all, from which a kernel that nothing fuses with pays for itself."""
 _COMPUTED_INDEX = 4
 """About how many copies an element is worth whose position has to be worked out first."""
+_SHORT_ROW, _MANY_ROWS = 32, 2**14
+"""`Gather` moves this many elements faster than a copy starts, and this many copies outlast two launches."""
 _BYTES_PER_COPY = 512
 """About what a core loads in the time that it takes to start a copy."""
 
@@ -24,6 +26,7 @@ def widen_gathers(graph: Graph, target: Target) -> Graph:
 
     %2 = gather(%0: f32[4096,50], %1, axis=1)      ->   %2 = slab_gather(%0, %1)
 
+    Many short rows of a small table are picked column by column, from its transpose.
     If the axis is too long for that, it goes outermost.
 
     %2 = gather(%0: f32[64,99999], %1, axis=1)     ->   %2 = copy(transpose(%0))
@@ -37,7 +40,19 @@ def widen_gathers(graph: Graph, target: Target) -> Graph:
         outer, extent, inner = around(data.shape, axis)
         run_bytes, count = upper(inner) * data.dtype.size, indices.type.size
         if run_bytes >= BLOCK_BYTES:
-            return None
+            short = (
+                outer == 1 and upper(inner) <= _SHORT_ROW and typical(count) >= max(_MANY_ROWS, upper(extent))
+            )
+            if not short or not _slab_pays(TensorType(data.dtype, (inner, extent, 1)), count, count, target):
+                return None
+            columns = data.reshape((extent, inner, 1)).transpose((1, 0, 2))
+            picks = columns.op("slab_gather", indices.reshape((1, count, 1)), axis=1)
+            return (
+                picks.reshape((inner, *indices.shape))
+                .move_axis(0, indices.rank)
+                .reshape(node.shape)
+                .op("copy")
+            )
         shape = (outer, extent, inner)
         if _slab_pays(TensorType(data.dtype, shape), count, outer * count, target):
             at = indices.reshape((1, count, 1)).broadcast((1, count, inner))
