@@ -9,6 +9,7 @@ ever baked in unnoticed. `==` compares formulas: a size that is 1 at times is no
 import math
 import operator
 from binascii import crc_hqx
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
@@ -92,11 +93,10 @@ class FixedSizeNeeded(AscforgeError):  # noqa: N818 (the compiler answers it by 
 
     def __init__(self, size: int, sign_of: int | None = None, where: str | None = None) -> None:
         self.dims, self.sign_of = tuple(dims_of(size).values()), sign_of
-        ranges = " and ".join(f"{x.name} = {x.low}..{x.high}" for x in self.dims)
         options = " ".join(f"--dim {x.name}={x.high}" for x in self.dims)
         advice = f"fix the axis, as with {options}" + (", or narrow its range" if sign_of else "")
         super().__init__(
-            f"it has no rule for a size that is known only at run time ({ranges}); {advice}", where
+            f"it has no rule for a size that is known only at run time ({format_dims(size)}); {advice}", where
         )
 
 
@@ -556,6 +556,20 @@ def _bound(size: Size, binding: tuple[tuple[str, int | tuple[int, int]], ...]) -
 def format_range(extent: int) -> str:
     """As `--dim` takes it."""
     return str(extent) if is_fixed(extent) else f"{lower(extent)}..{upper(extent)}"
+
+
+def format_dims(x: object) -> str:
+    return " and ".join(f"{name} = {axis.low}..{axis.high}" for name, axis in dims_of(x).items())
+
+
+def advice_to_lengthen(shortfall: int) -> str:
+    """For an axis that is too short wherever this size is positive."""
+    for name, x in dims_of(shortfall).items():
+        starts = range(x.low, x.high + 1)
+        at = bisect_left(starts, True, key=lambda low: upper(bind(shortfall, {name: (low, x.high)})) <= 0)
+        if at < len(starts):
+            return f"start the range of {name} at {starts[at]}"
+    return "make the axis longer"
 
 
 def whole(n: Any) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from ascforge.ir.dtypes import GRAPH_DTYPES, Array, DType, TensorType
 from ascforge.ir.errors import AscforgeError, UnequalExtentsError
 from ascforge.ir.ops.schema import Amp, Kind, OpSchema, Saves, check_axes, common_dtype, register
-from ascforge.ir.sizes import is_fixed, lower
+from ascforge.ir.sizes import advice_to_lengthen, format_dims, is_fixed, lower
 from ascforge.ir.value import Value
 
 Widths = tuple[tuple[int, int], ...]
@@ -101,9 +101,10 @@ def check_indices(indices: Array, extent: int) -> None:
     least = lower(extent)
     outside = indices[(indices < -least) | (indices >= least)]
     if outside.size and not is_fixed(extent):
+        needed = max(int(outside.max()) + 1, -int(outside.min()))
         raise AscforgeError(
-            f"index {outside[0]} is out of range where the axis, of {extent}, is as short as {least}; "
-            "take a slice, which may be empty, or give the axis a greater least length"
+            f"index {outside[0]} is out of range where {format_dims(extent)} makes its axis as short as "
+            f"{least}; {advice_to_lengthen(needed - extent)}, or take a slice, which may be empty"
         )
     if outside.size:
         raise AscforgeError(f"index {outside[0]} is out of range; use {-extent} to {extent - 1}")

@@ -12,7 +12,7 @@ from ascforge.ir.errors import AscforgeError, UnequalExtentsError
 from ascforge.ir.ops.adjoints import dilate, overlap_add, sum_to
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.schema import Amp, Kind, OpSchema, check_axes, register
-from ascforge.ir.sizes import lower, upper
+from ascforge.ir.sizes import advice_to_lengthen, format_dims, is_fixed, lower, upper
 from ascforge.ir.value import Value
 
 
@@ -153,6 +153,11 @@ def window_count(extent: int, size: int, stride: int, dilation: int) -> int:
     if min(size, stride, dilation) < 1:
         raise AscforgeError(f"window size {size}, stride {stride} and dilation {dilation} must be positive")
     span = (size - 1) * dilation + 1
+    if upper(span - extent) > 0 and not is_fixed(extent):
+        raise AscforgeError(
+            f"a window spans {span}, but {format_dims(extent)} makes its axis as short as {lower(extent)} "
+            f"with the padding; {advice_to_lengthen(span - extent)}, or pad more"
+        )
     if upper(span - extent) > 0:
         raise AscforgeError(
             f"a window spans {span} but its axis has only {lower(extent)}; use a larger input or pad"

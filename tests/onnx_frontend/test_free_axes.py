@@ -112,3 +112,21 @@ def test_a_range_takes_the_name_of_its_axis_and_wins_over_sample_data():
 def test_an_op_without_a_rule_names_the_axis(body):
     with pytest.raises(AscforgeError, match="as with --dim N=9"):
         import_onnx(model_of(body), dims={"N": N, "M": 4})
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (
+            "y = Gather(x, two)",
+            "index 2 is out of range where N = 1..9 makes its axis as short as 1; .* N at 3",
+        ),
+        (
+            "y = MaxPool<kernel_shape = [5, 1], pads = [1, 0, 0, 0]>(image)",
+            "short as 2 with the pad.* N at 4",
+        ),
+    ],
+)
+def test_a_range_that_starts_too_low_is_told_where_to_start(body, message):
+    with pytest.raises(AscforgeError, match=message):
+        import_onnx(model_of(body), dims={"N": N, "M": 4})

@@ -59,6 +59,8 @@ def test_a_cache_that_another_object_holds_too():
         (lambda _, x: x + 1 if x.shape[0] == 1 else x * 3, "does something else when x_0 is 1"),
         (lambda _, x: x.squeeze() + 1, r"squeeze: .*\(x_0 = 1..9\); fix the axis"),
         (lambda _, x: sum(x), "traced it for 3 alone on axis 0"),
+        (lambda _, x: x[-2:] + 1, "slice: .* start the range of x_0 at 2"),
+        (lambda _, x: x[:3] + 1, "only for lengths from 3 up; keep the range within those"),
     ],
 )
 def test_a_branch_on_a_size_is_not_compiled_in(forward, message):

@@ -158,6 +158,7 @@ def test_a_refusal_names_the_op_and_the_users_line(forward, message):
     forward.__code__ = forward.__code__.replace(co_name="forward")  # torch keeps no other frames
     with pytest.raises(AscforgeError, match=f"^test_loading.py:{forward.__code__.co_firstlineno}: {message}"):
         af.compile(Module(forward), example_inputs=[torch.ones(2, 2)])
+    assert not torch.overrides.has_torch_function([torch.ones(1)]), "a mode of the trace is still entered"
 
 
 def test_bad_files_and_arguments(tmp_path, monkeypatch):

@@ -96,6 +96,30 @@ def test_batch_norm_in_training_mode_uses_the_batch_and_keeps_its_averages(grad)
         assert_close(program.state[name], buffer)
 
 
+def test_batch_norm_without_a_momentum_averages_all_batches():
+    module = Module(lambda m, x: m.norm(x), norm=nn.BatchNorm1d(4, momentum=None))
+    program = af.compile(module, example_inputs=[torch.ones(8, 4)])
+    for x in torch.randn(3, 8, 4):
+        assert_close(*program.run({"x": x}, "reference").values(), module(x))
+    for name, buffer in module.named_buffers():
+        assert_close(program.state[name], buffer)
+
+
+def test_buffers_that_start_in_one_memory():
+    def replace_one(m, x):
+        m.a = m.a + x
+        return m.a * m.b
+
+    ones = torch.ones(4)
+    module = Module(replace_one, a=ones, b=ones)
+    program = af.compile(module, example_inputs=[ones])
+    assert module.a is module.b
+    for x in torch.randn(2, 4):
+        assert_close(program.run({"x": x}, "reference")["mul"], module(x))
+    with pytest.raises(af.AscforgeError, match="into 'a', which shares its memory with 'b'"):
+        af.compile(Module(lambda m, x: m.a.add_(x) * m.b, a=ones[:3], b=ones[1:]), example_inputs=[ones[:3]])
+
+
 def test_writes_that_torch_does_not_declare():
     def forward(m, x):
         m.total = m.total + x

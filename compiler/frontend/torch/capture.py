@@ -5,7 +5,6 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ from ascforge.compiler.frontend.arrange import replaced
 from ascforge.compiler.frontend.free_axes import Declared, bind_axes
 from ascforge.compiler.frontend.torch.free_axes import check_assumptions, exported_ranges, with_free_axes
 from ascforge.compiler.frontend.torch.locations import refusal
-from ascforge.compiler.frontend.torch.overrides import Overrides
+from ascforge.compiler.frontend.torch.overrides import overriding
 from ascforge.compiler.frontend.torch.symbols import size_of, solve
 from ascforge.compiler.frontend.torch.tensors import graph_dtype
 from ascforge.compiler.frontend.torch.tracing import (
@@ -25,10 +24,12 @@ from ascforge.compiler.frontend.torch.tracing import (
     following_aliases,
     has_writes,
     quietly,
+    replaced_twins,
     with_attributes,
+    with_own_copies,
 )
 from ascforge.compiler.frontend.torch.whole_ops import WHOLE_OPS
-from ascforge.compiler.frontend.torch.writes import with_aliases_shown, with_writes_as_results
+from ascforge.compiler.frontend.torch.writes import with_aliases_shown, with_writes_as_results, write_refusal
 from ascforge.compiler.frontend.tracer.dtypes import to_torch
 from ascforge.ir.dtypes import DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
@@ -176,20 +177,28 @@ class CapturedModel:
                 raise AscforgeError(f"axis {axis} of {name!r} is {formula}; give {length}, not {given}")
             types[name] = TensorType(types[name].dtype, replaced(types[name].shape, axis, length))
         for symbol, length in symbols.items():
-            _check_range(self._symbol_names[symbol], length, self.program.range_constraints.get(symbol))
+            allowed = self.program.range_constraints.get(symbol)
+            _check_range(self._symbol_names[symbol], length, allowed, self.module is not None)
         leaves = [types[x.name].shape if x.name in types else () for x in self.arguments]
         check_assumptions(self.exported, self.module, leaves)
         return types
 
 
-def _check_range(axis: str, length: int, allowed: Any) -> None:
+def _check_range(axis: str, length: int, allowed: Any, is_module: bool) -> None:
     """torch traces as if no size were 0 or 1, yet lets a program take them."""
     low, high = lower(length), upper(length)
     if allowed is not None and (high > allowed.upper or (low < allowed.lower and allowed.lower > 2)):
-        end = f"to {allowed.upper}" if allowed.upper < 2**63 else "up"
+        lengths = f"lengths from {allowed.lower} " + (
+            f"to {allowed.upper}" if allowed.upper < 2**63 else "up"
+        )
         raise AscforgeError(
-            f"{axis} is {format_range(length)}, but the model was exported for lengths "
-            f"from {allowed.lower} {end}; give one of those, or export it with a wider Dim"
+            f"{axis} is {format_range(length)}, but "
+            + (
+                f"an index, a slice or a window in forward makes its trace hold only for {lengths}; "
+                "keep the range within those, and compile the others apart"
+                if is_module
+                else f"the model was exported for {lengths}; give one of those, or export it with a wider Dim"
+            )
         )
 
 
@@ -271,19 +280,9 @@ def _captured(
         try:
             return CapturedModel(name, exported, module, re.findall(r"self\.([\w.]+)", texts), retrace)
         except Exception as error:
-            if written := _written_constants(exported):
-                raise AscforgeError(
-                    f"it writes into {written[0]!r}, which torch exported as a constant; make that tensor a "
-                    "buffer, or export with strict=True if it is one that another object holds too",
-                    name,
-                ) from None
+            if reason := write_refusal(exported):
+                raise AscforgeError(reason, name) from None
             raise refusal(error, "torch cannot decompose it", "write it with other ops", name) from None
-
-
-def _written_constants(exported: Any) -> list[str]:
-    constants = exported.graph_signature.inputs_to_lifted_tensor_constants
-    writes = (x for x in exported.graph.nodes if hasattr(x.target, "_schema") and x.target._schema.is_mutable)
-    return [constants[x.args[0].name] for x in writes if getattr(x.args[0], "name", None) in constants]
 
 
 def _load(path: str) -> Any:
@@ -307,11 +306,19 @@ def _arguments(example_inputs: Any, name: str) -> tuple[Any, ...]:
 def _export(module: Any, args: tuple[Any, ...], shapes: Mapping[str, Shape], strict: bool) -> Any:
     try:
         samples, free = with_free_axes(module, args, shapes)
-        with with_attributes(attributes_of(module)), ExitStack() as modes:
-            if not strict:
-                modes.enter_context(Overrides())
-                modes.enter_context(following_aliases(module))
-            return torch.export.export(module, samples, dynamic_shapes=free, strict=strict)
+        export = functools.partial(torch.export.export, module, samples, dynamic_shapes=free, strict=strict)
+        if strict:
+            with with_attributes(attributes_of(module)):
+                return export()
+
+        def traced() -> Any:
+            with with_attributes(attributes_of(module)), overriding(), following_aliases(module):
+                return export()
+
+        with replaced_twins(module) as slots:
+            exported = traced()
+        with with_own_copies(slots):
+            return traced() if slots else exported
     except Exception as error:
         remedy = "change it until torch.export.export takes it"
         raise refusal(error, "torch cannot export it", remedy, type(module).__name__) from None

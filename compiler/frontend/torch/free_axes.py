@@ -16,7 +16,7 @@ from ascforge.compiler.frontend.torch.symbols import TorchSizes
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import UnequalExtentsError
 from ascforge.ir.limits import MAX_ELEMENTS
-from ascforge.ir.sizes import FixedSizeNeeded, bind, dim, dims_of, is_fixed, lower, upper
+from ascforge.ir.sizes import FixedSizeNeeded, bind, dim, dims_of, format_dims, is_fixed, lower, upper
 
 _LONG_ENOUGH = 5
 
@@ -92,11 +92,10 @@ def check_assumptions(exported: Any, module: torch.nn.Module | None, shapes: Seq
         except FixedSizeNeeded as error:
             margin = error.sign_of or 0
         shown = re.sub(r"L\['(\w+)'\]", r"\1", code).replace(".size()", ".shape")
-        dims = dims_of(sizes.symbols).values()
-        given = " and ".join(f"{x.name} = {x.low}..{x.high}" for x in dims) or "the given shapes"
+        ranges = format_dims(sizes.symbols)
         # That a mask is no shorter than its tokens holds once the two are tied.
         raise UnequalExtentsError(
-            f"torch traced it for {shown}, which does not hold for all of {given}; "
-            + ("narrow the range" if dims else "export it with such shapes"),
+            f"torch traced it for {shown}, which does not hold for all of {ranges or 'the given shapes'}; "
+            + ("narrow the range" if ranges else "export it with such shapes"),
             [] if bind(margin, dict.fromkeys(dims_of(margin), 0)) else [(margin, 0), (-margin, 0)],
         )

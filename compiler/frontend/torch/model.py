@@ -14,7 +14,7 @@ from ascforge.compiler.frontend.torch.eager import EagerModel
 from ascforge.compiler.frontend.torch.free_axes import resized
 from ascforge.compiler.frontend.torch.importer import AtenImporter
 from ascforge.compiler.frontend.torch.locations import refusal
-from ascforge.compiler.frontend.torch.overrides import Overrides
+from ascforge.compiler.frontend.torch.overrides import overriding
 from ascforge.compiler.frontend.torch.symbols import TorchSizes
 from ascforge.compiler.frontend.torch.tensors import COMPLEX_DTYPES, AtenTensor, as_pairs, graph_dtype
 from ascforge.compiler.frontend.torch.tracing import quietly, trace
@@ -143,7 +143,7 @@ def import_with_gradients(
     names: list[str] = []
 
     def both_passes(*given: torch.Tensor) -> list[torch.Tensor]:
-        with Overrides():
+        with overriding():
             outputs = eager(dict(zip(tensors, given, strict=True)) | numbers)
         names[:] = outputs
         return list(outputs.values())

@@ -5,12 +5,15 @@ A decomposition comes too late for these, since torch fails before there is an A
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from ascforge.compiler.frontend.torch.call import F
 
@@ -20,9 +23,7 @@ _IMPOSSIBLE = -1e30
 """The logarithm of a probability of 0. With -inf, gradients would be NaN."""
 
 
-class Overrides(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """While this mode is entered, the functions below take the place of torch's."""
-
+class _Overrides(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(
         self,
         function: Callable[..., Any],
@@ -31,6 +32,25 @@ class Overrides(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         return _OVERRIDES.get(function, function)(*args, **(kwargs or {}))
+
+
+@contextmanager
+def overriding() -> Iterator[None]:
+    """While it is entered, the functions below take the place of torch's."""
+    with _Overrides(), mock.patch.object(_BatchNorm, "forward", _batch_norm):
+        yield
+
+
+def _batch_norm(layer: Any, input: Tensor, forward: Any = _BatchNorm.forward) -> Any:
+    """Without a momentum, torch's layer turns its count of batches into a Python float."""
+    if not (layer.momentum is None and layer.training and layer.track_running_stats):
+        return forward(layer, input)
+    layer._check_input_dim(input)
+    variance, mean = torch.var_mean(input.detach().float(), [0, *range(2, input.ndim)])
+    count = layer.num_batches_tracked.add_(1)
+    for average, latest in ((layer.running_mean, mean), (layer.running_var, variance)):
+        average.add_(((latest - average) / count).to(average.dtype))
+    return functional.batch_norm(input, None, None, layer.weight, layer.bias, True, 0.0, layer.eps)
 
 
 def _overrides(*functions: object) -> Callable[[F], F]:

@@ -3,6 +3,7 @@
 import io
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
@@ -16,7 +17,7 @@ from torch.utils import _pytree as pytree
 from ascforge.compiler.frontend.torch.symbols import TorchSizes
 from ascforge.compiler.frontend.torch.tensors import TensorMeta
 
-_SILENT_WRITERS = (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default)
+SILENT_WRITERS = (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default)
 # Functionalisation knows the views of ATen, but not those of prims.
 _PRIM_VIEWS = {
     op: op.impl_aten
@@ -67,7 +68,7 @@ def _share_lines(graph: torch.fx.Graph) -> None:
 def has_writes(graph: torch.fx.Graph) -> bool:
     """A batch norm writes its statistics without saying so."""
     ops = [node.target for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
-    return any(op._schema.is_mutable or op in _SILENT_WRITERS for op in ops)
+    return any(op._schema.is_mutable or op in SILENT_WRITERS for op in ops)
 
 
 @contextmanager
@@ -132,6 +133,42 @@ def following_aliases(module: torch.nn.Module) -> Iterator[None]:
     aliases, running = _Aliases(module), ExitStack()
     with (
         module.register_forward_pre_hook(lambda *_: running.enter_context(aliases) and None),
-        module.register_forward_hook(lambda *_: running.close(), always_call=True),
+        module.register_forward_hook(lambda *_: running.close()),
+        running,  # an export runs no hook after an error
     ):
+        yield
+
+
+_Slot = tuple[dict[str, Any], str]
+"""A layer's buffers, and the name of one."""
+
+
+@contextmanager
+def replaced_twins(module: torch.nn.Module) -> Iterator[list[_Slot]]:
+    """Lists the buffers that start as one tensor with another, and to which `forward` assigns a new one.
+
+    An export takes that for a write into the tensor, which the other would see.
+    """
+    slots = [(layer._buffers, name) for layer in module.modules() for name in layer._buffers]
+    holders = Counter(id(buffers[name]) for buffers, name in slots if buffers[name] is not None)
+    twins = [(buffers, name) for buffers, name in slots if holders[id(buffers[name])] > 1]
+    before: list[torch.Tensor] = []
+    replaced: list[_Slot] = []
+
+    def compare(*_: object) -> None:
+        replaced.extend(slot for slot, x in zip(twins, before, strict=False) if slot[0][slot[1]] is not x)
+
+    with (
+        module.register_forward_pre_hook(lambda *_: before.extend(buffers[name] for buffers, name in twins)),
+        module.register_forward_hook(compare),
+    ):
+        yield replaced
+
+
+@contextmanager
+def with_own_copies(slots: Sequence[_Slot]) -> Iterator[None]:
+    with ExitStack() as undo:
+        for buffers, name in slots:
+            undo.callback(buffers.__setitem__, name, buffers[name])
+            buffers[name] = buffers[name].clone()
         yield

@@ -9,7 +9,6 @@ That is right only if nothing else sees the written memory. Any other export is 
 
 import copy
 import operator
-from collections import Counter
 from typing import Any
 
 import networkx as nx
@@ -25,7 +24,7 @@ from torch.export.graph_signature import (
 from torch.fx import Node
 
 from ascforge.compiler.frontend.torch.call import CONVERTERS, find_by_op
-from ascforge.compiler.frontend.torch.tracing import has_writes
+from ascforge.compiler.frontend.torch.tracing import SILENT_WRITERS, has_writes
 
 _PLACING = (
     "copy_",
@@ -64,7 +63,7 @@ def with_writes_as_results(exported: Any) -> Any:
         sources[node] = sources.pop(target, target)
     written = {source.name: node for node, source in sources.items() if source.op == "placeholder"}
     specs = [spec for spec in exported.graph_signature.input_specs if spec.arg.name in written]
-    if not all(spec.kind in _WRITTEN for spec in specs) or _share_memory(exported, specs):
+    if not all(spec.kind in _WRITTEN for spec in specs) or any(_sharers(exported, x.target) for x in specs):
         return None
     results = graph.output_node().args[0]
     graph.output_node().args = ((*(written[spec.arg.name] for spec in specs), *results),)
@@ -138,7 +137,7 @@ def _casts_inside(module: torch.fx.GraphModule) -> bool:
 
 
 def _writes(node: Node) -> bool:
-    if node.target in (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default):
+    if node.target in SILENT_WRITERS:
         return bool(node.args[5] and node.args[3])
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
@@ -171,8 +170,25 @@ def _is_private(write: Node, order: dict[Node, int], earlier: dict[Node, Node]) 
     return all(order[user] <= order[write] for alias in aliases for user in alias.users)
 
 
-def _share_memory(exported: Any, written: list[Any]) -> bool:
+def _sharers(exported: Any, name: str | None) -> list[str]:
+    """The other weights in the memory of this one."""
     stored = {**exported.state_dict, **exported.constants}
-    homes = {name: x.untyped_storage().data_ptr() for name, x in stored.items() if torch.is_tensor(x)}
-    sharers = Counter(homes.values())
-    return any(sharers[homes[spec.target]] > 1 for spec in written if spec.target)
+    homes = {key: x.untyped_storage().data_ptr() for key, x in stored.items() if torch.is_tensor(x)}
+    return [other for other, home in homes.items() if other != name and home == homes.get(name)]
+
+
+def write_refusal(exported: Any) -> str | None:
+    """For an export that torch cannot rid of its writes: the reason, if it is one that is known."""
+    written = {node.all_input_nodes[0].name for node in exported.graph.nodes if _writes(node)}
+    for spec in (spec for spec in exported.graph_signature.input_specs if spec.arg.name in written):
+        if spec.kind is InputKind.CONSTANT_TENSOR:
+            return (
+                f"it writes into {spec.target!r}, which torch exported as a constant; make that tensor a "
+                "buffer, or export with strict=True if it is one that another object holds too"
+            )
+        if others := _sharers(exported, spec.target):
+            return (
+                f"it writes into {spec.target!r}, which shares its memory with {others[0]!r}; "
+                "register a .clone() for each, or one buffer that forward slices"
+            )
+    return None

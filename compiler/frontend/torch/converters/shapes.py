@@ -17,7 +17,7 @@ from ascforge.compiler.frontend.torch.tensors import TensorMeta
 from ascforge.ir.dtypes import Array, DType, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import Widths, check_indices
-from ascforge.ir.sizes import Size, is_fixed, smaller, upper
+from ascforge.ir.sizes import Size, advice_to_lengthen, format_dims, is_fixed, smaller, upper
 from ascforge.ir.value import Operand, Value
 
 _PAD_MODES = {"reflection": "reflect", "replication": "edge"}
@@ -133,8 +133,14 @@ def repeat(call: AtenCall, x: Value, times: Sequence[int]) -> Value:
 
 @converts("slice.Tensor")
 def slice_(call: AtenCall, x: Value, dim: int, start: int | None, end: int | None, step: int) -> Value:
-    first, _ = arrange.slice_range(x.shape[dim], start, end, step)
-    return x.slice(dim % x.rank, first, call.shape[dim], step)
+    """torch traces `x[-2:]` as if a free axis were at least 2 long."""
+    (first, count), traced = arrange.slice_range(x.shape[dim], start, end, step), call.shape[dim]
+    if not is_fixed(count) and upper(first + (traced - 1) * step - x.shape[dim]) >= 0:
+        raise AscforgeError(
+            f"torch traced it for {traced} elements, which {format_dims(count)} may not leave; "
+            f"{advice_to_lengthen(traced - count)}, and compile shorter lengths apart"
+        )
+    return x.slice(dim % x.rank, first, traced, step)
 
 
 @converts("select.int")
