@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ascforge.compiler.frontend.data_lengths import DataDependentError
-from ascforge.compiler.frontend.free_axes import format_axes, with_tied_axes
+from ascforge.compiler.frontend.free_axes import check_known, format_axes, with_tied_axes
 from ascforge.compiler.frontend.torch.capture import CapturedModel, capture
 from ascforge.compiler.frontend.torch.eager import EagerModel
 from ascforge.compiler.frontend.torch.locations import refusal
@@ -37,8 +37,6 @@ from ascforge.runtime.array_files import Arrays
 
 if TYPE_CHECKING:
     from ascforge.compiler.frontend.onnx.loading import OnnxModel
-
-_NAMES_SHOWN = 12
 
 
 def load_torch(source: Any, options: Options, hints: Hints, example_inputs: Sequence[Any] | None) -> Model:
@@ -99,11 +97,8 @@ def _values(
 ) -> dict[str, torch.Tensor]:
     """Each weight under its first name, and the inputs that `weights` fixes."""
     given: dict[str, torch.Tensor] = {}
+    check_known(weights, [*model.weights, *types], "weight or input")
     for name, array in weights.items():
-        if name not in types and name not in model.weights:
-            known = [*model.weights, *types]
-            names = ", ".join(map(repr, known[:_NAMES_SHOWN])) + ", ..." * (len(known) > _NAMES_SHOWN)
-            raise AscforgeError(f"the model has no weight or input named {name!r}; use {names or 'none'}")
         first = model.first_names.get(name, name)
         if name in types or model.weights[name].dtype in TORCH_DTYPES.values():
             array = fit(name, array, types.get(name) or TensorMeta.of(model.weights[name]).type, notes)

@@ -12,7 +12,7 @@ from ascforge.ir.sizes import is_fixed, larger, lower, smaller, upper
 from ascforge.ir.value import Value
 
 MAX_TABLE = 2**26
-_EXACT_IN_F32 = 2**24
+EXACT_IN_F32 = 2**24
 
 
 def replaced(shape: Shape, axis: int, *extents: int) -> Shape:
@@ -74,6 +74,16 @@ def flip(x: Value, axis: int) -> Value:
     return x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
+def pad_with(x: Value, widths: Widths, fill: Value) -> Value:
+    """`fill` is a scalar, which need not be known."""
+    if fill.constant is not None:
+        return x.pad(widths, fill.constant.item())
+    for axis, pair in enumerate(widths):
+        before, after = (fill.broadcast(replaced(x.shape, axis, width)) for width in pair)
+        x = concat([before, x, after], axis)
+    return x
+
+
 def pad_edge(x: Value, axis: int, low: int, high: int) -> Value:
     before = x.slice(axis, 0, 1).broadcast(replaced(x.shape, axis, low))
     after = x.slice(axis, x.shape[axis] - 1, 1).broadcast(replaced(x.shape, axis, high))
@@ -100,7 +110,7 @@ def index_dtype(count: int) -> DType:
 
 def counting_dtype(count: int) -> DType:
     """The cheapest type in which to compare and reduce positions up to `count`."""
-    return DType.F32 if upper(count) <= _EXACT_IN_F32 else index_dtype(count)
+    return DType.F32 if upper(count) <= EXACT_IN_F32 else index_dtype(count)
 
 
 def positions(like: Value, count: int, dtype: DType | None = None) -> Value:

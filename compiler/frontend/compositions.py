@@ -1,11 +1,15 @@
 """Compositions that the front ends share."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ascforge.compiler.frontend.arrange import (
     align,
+    check_table,
     concat,
     counting_dtype,
     index_dtype,
@@ -13,12 +17,13 @@ from ascforge.compiler.frontend.arrange import (
     repeat,
     replaced,
 )
-from ascforge.ir.dtypes import DType, Shape, dense_strides
+from ascforge.ir.dtypes import Array, DType, Shape, dense_strides
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.moves import Widths, check_indices
 from ascforge.ir.ops.refinements import repeated_product
 from ascforge.ir.ops.scatter import within
 from ascforge.ir.ops.schema import common_dtype
+from ascforge.ir.ops.views import window_count
 from ascforge.ir.sizes import is_fixed, larger, smaller, upper
 from ascforge.ir.value import Value
 
@@ -113,13 +118,29 @@ def first_maximum(x: Value, maxima: Value, *, pads: Widths, **window: Shape) -> 
     return candidates.reduce("min", range(x.rank, taps.rank), keepdims=False)
 
 
-def taps_inside(x: Value, counted: Widths, *, pads: Widths, **window: Shape) -> Value:
-    """The divisors of an average pool over free axes: its taps in `x` and in the `counted` part of `pads`."""
+def average_pool(x: Value, counted: Widths, *, pads: Widths, **window: Shape) -> Value:
+    """Each window is divided by the number of its taps that lie in `x` or in the `counted` part of `pads`."""
     beyond = tuple((low - a, high - b) for (low, high), (a, b) in zip(pads, counted, strict=True))
-    if not any(map(any, beyond)):
-        return x.builder.const(math.prod(window["sizes"]), DType.F32)
-    extents = (n + sum(widths) for n, widths in zip(x.shape[2:], counted, strict=True))
-    return x.builder.const(1, DType.F32).broadcast((1, 1, *extents)).op("sum_pool", pads=beyond, **window)
+    extents = tuple(n + sum(widths) for n, widths in zip(x.shape[2:], counted, strict=True))
+    if is_fixed(extents):
+        geometry = (window[name] for name in ("sizes", "strides", "dilations"))
+        per_axis = list(map(_taps_inside, extents, beyond, *geometry))
+        check_table(math.prod(map(len, per_axis)))
+        divisors = x.builder.const(functools.reduce(np.multiply.outer, per_axis), DType.F32)
+    elif any(map(any, beyond)):
+        divisors = x.full(1, (1, 1, *extents)).op("sum_pool", pads=beyond, **window)
+    else:
+        divisors = x.full(math.prod(window["sizes"]))
+    return x.op("mean_pool", divisors, pads=pads, **window)
+
+
+def _taps_inside(extent: int, pads: tuple[int, int], size: int, stride: int, dilation: int) -> Array:
+    """For each window along an axis, or once if all are alike."""
+    check_table(count := window_count(extent + sum(pads), size, stride, dilation))
+    starts = np.arange(count) * stride - pads[0]
+    before_end, before_start = (np.clip(-((starts - at) // dilation), 0, size) for at in (extent, 0))
+    inside: Array = before_end - before_start
+    return inside[:1] if (inside == inside[0]).all() else inside
 
 
 def with_overhang(extent: int, pads: tuple[int, int], span: int, stride: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import ast
 import itertools
 import operator
 import shlex
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TypeGuard, TypeVar
 
 from ascforge.ir.dtypes import DType, Shape, TensorType
@@ -24,6 +24,7 @@ from ascforge.ir.sizes import (
 )
 
 T = TypeVar("T")
+_NAMES_SHOWN = 12
 
 Axis = int | str | None
 """A fixed length, the name of a free axis, or None for a free axis without a name."""
@@ -47,8 +48,8 @@ def bind_axes(
     axes, and no error speaks of it.
     """
     named = dict.fromkeys(axis for _, axes in declared.values() for axis in axes if isinstance(axis, str))
-    _check_names(shapes, dict.fromkeys(filter(None, declared)), "input")
-    _check_names(dims, named, "free axis")
+    check_known(shapes, list(filter(None, declared)), "input")
+    check_known(dims, list(named), "free axis")
     bound = {name: (length, f"--dim {name}={format_range(length)}") for name, length in dims.items()}
     for name, shape in shapes.items():
         if name not in unranked:
@@ -156,11 +157,12 @@ def _tie(a: int, b: int) -> dict[str, int] | None:
     return None
 
 
-def _check_names(given: Iterable[str], known: Mapping[str, object], what: str) -> None:
-    for name in given:
-        if name not in known:
-            remedy = f"use {', '.join(map(repr, known))}" if known else "it has none, so leave that out"
-            raise AscforgeError(f"the model has no {what} named {name!r}; {remedy}")
+def check_known(given: Iterable[str], known: Sequence[str], what: str) -> None:
+    lookup = set(known)
+    if unknown := [name for name in given if name not in lookup]:
+        names = ", ".join(map(repr, known[:_NAMES_SHOWN])) + ", ..." * (len(known) > _NAMES_SHOWN)
+        remedy = f"use {names}" if known else "it has none, so leave that out"
+        raise AscforgeError(f"the model has no {what} named {unknown[0]!r}; {remedy}")
 
 
 def _match(name: str, axes: tuple[Axis, ...], shape: Shape, bound: dict[str, tuple[int, str]]) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ascforge.compiler.frontend.arrange import stack
+from ascforge.compiler.frontend.arrange import EXACT_IN_F32, stack
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import Array, DType
@@ -23,7 +23,6 @@ from ascforge.ir.value import Value
 
 _MOST_ELEMENTS = 64
 _MOST_STEPS = 12
-_EXACT_IN_F32 = 2**24
 
 
 class _Ratios(NamedTuple):
@@ -78,7 +77,7 @@ def _evaluate(node: Node, steps: int) -> _Ratios:
         return _of_constant(node.constant)
     operands = [_evaluate(operand, steps - 1) for operand in node.inputs]
     result = _apply(node, operands)
-    if node.dtype.is_float and any(max(upper(n), -lower(n)) > _EXACT_IN_F32 for n in result.numerators.flat):
+    if node.dtype.is_float and any(max(upper(n), -lower(n)) > EXACT_IN_F32 for n in result.numerators.flat):
         raise _UnknownError
     return result
 

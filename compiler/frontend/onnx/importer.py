@@ -14,7 +14,13 @@ from ascforge.compiler.frontend.free_axes import UnboundError, with_tied_axes
 from ascforge.compiler.frontend.onnx import folding, functions
 from ascforge.compiler.frontend.onnx.call import Call, Item, NotConstantError, as_value
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
-from ascforge.compiler.frontend.onnx.inputs import bind_inputs, declared_inputs
+from ascforge.compiler.frontend.onnx.inputs import (
+    bind_inputs,
+    declared_inputs,
+    fitted,
+    replaced_weights,
+    trained_names,
+)
 from ascforge.compiler.frontend.onnx.loading import OnnxModel, Source, load_model
 from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
 from ascforge.compiler.frontend.onnx.schemas import (
@@ -26,7 +32,6 @@ from ascforge.compiler.frontend.onnx.schemas import (
 )
 from ascforge.compiler.frontend.onnx.support import WIDE, check_support
 from ascforge.compiler.frontend.onnx.tensors import TensorReader, is_graph_dtype
-from ascforge.compiler.frontend.onnx.weights import fitted, replaced_weights, trained_names
 from ascforge.compiler.frontend.size_arithmetic import simplified
 from ascforge.compiler.passes.branches import guard_reads
 from ascforge.ir.builder import Builder

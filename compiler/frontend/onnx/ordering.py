@@ -61,6 +61,11 @@ def needed_nodes(
         raise _cycle(nodes, dag) from None
 
 
+def needed_in_subgraph(graph: onnx.GraphProto, results: Iterable[str]) -> list[onnx.NodeProto]:
+    given = {*outer_reads(graph), *(value.name for value in (*graph.initializer, *graph.input))}
+    return needed_nodes(graph.node, given, results)
+
+
 def _producers(nodes: Sequence[onnx.NodeProto], given: Container[str]) -> dict[str, int]:
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):

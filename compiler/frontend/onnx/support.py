@@ -7,7 +7,7 @@ import onnx
 
 from ascforge.compiler.frontend.onnx.converters import CONVERTERS
 from ascforge.compiler.frontend.onnx.functions import MAX_NESTING, FunctionKey, function_key
-from ascforge.compiler.frontend.onnx.ordering import needed_nodes, node_name, outer_reads, reads
+from ascforge.compiler.frontend.onnx.ordering import needed_in_subgraph, needed_nodes, node_name, reads
 from ascforge.compiler.frontend.onnx.schemas import domain_of, qualified_name
 from ascforge.ir.errors import AscforgeError
 
@@ -99,9 +99,7 @@ class _Survey:
 
     def _subgraphs(self, node: onnx.NodeProto, varies: Callable[[str], bool], place: Hashable) -> None:
         for attribute in node.attribute:
-            graph = attribute.g
-            given = {*outer_reads(graph), *(value.name for value in (*graph.initializer, *graph.input))}
-            nodes = needed_nodes(graph.node, given, [info.name for info in graph.output])
+            nodes = needed_in_subgraph(attribute.g, [info.name for info in attribute.g.output])
             self.walk(nodes, varies, (place, attribute.name))
 
     def _call(self, node: onnx.NodeProto, varies: Callable[[str], bool]) -> list[str]:

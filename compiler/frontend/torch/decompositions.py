@@ -1,4 +1,4 @@
-"""Finds an op's decomposition, and holds those that torch lacks or that would not suit a fixed shape."""
+"""Finds an op's decomposition, and holds those that torch lacks or whose own would read values."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -79,9 +79,8 @@ class AtenImporter:
                     self.lengths.explaining(),
                 ):
                     metas = traced_results(node, symbols)
-                    result = _as_traced(
-                        self.apply(node.target, args, kwargs, metas, traced_bound(node)), metas
-                    )
+                    result = self.apply(node.target, args, kwargs, metas, traced_bound(node))
+                    result = _as_traced(result, metas)
                 if visible and isinstance(result, AtenTensor) and isinstance(result.data, Value):
                     self.builder.label(result.data, node.name)
                 values[node] = result

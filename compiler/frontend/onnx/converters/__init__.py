@@ -3,7 +3,6 @@
 from ascforge.compiler.frontend.onnx.call import CONVERTERS
 from ascforge.compiler.frontend.onnx.converters import (
     activations,
-    angles,
     attention,
     constants,
     contrib_quantization,
@@ -19,7 +18,6 @@ from ascforge.compiler.frontend.onnx.converters import (
     recurrent,
     reductions,
     resize,
-    sampling,
     scatter,
     selection,
     sequences,
@@ -30,7 +28,6 @@ from ascforge.compiler.frontend.onnx.converters import (
 __all__ = [
     "CONVERTERS",
     "activations",
-    "angles",
     "attention",
     "constants",
     "contrib_quantization",
@@ -46,7 +43,6 @@ __all__ = [
     "recurrent",
     "reductions",
     "resize",
-    "sampling",
     "scatter",
     "selection",
     "sequences",

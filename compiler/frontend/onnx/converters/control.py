@@ -14,7 +14,7 @@ from ascforge.compiler.frontend.onnx.call import (
     converts,
     resolve_axes,
 )
-from ascforge.compiler.frontend.onnx.ordering import needed_nodes, outer_reads, reads
+from ascforge.compiler.frontend.onnx.ordering import needed_in_subgraph, reads
 from ascforge.compiler.frontend.onnx.tensors import graph_dtype
 from ascforge.compiler.frontend.size_arithmetic import sizes_in
 from ascforge.ir import ops
@@ -117,9 +117,8 @@ def _unroll_loop(call: Call) -> list[Item]:
 
 def _may_stop_early(body: onnx.GraphProto) -> bool:
     """Whether the condition depends on the counter or the state. If not, one trip settles it."""
-    given = {*outer_reads(body), *(value.name for value in (*body.initializer, *body.input))}
     condition = [value.name for value in body.output[:1]]
-    read = {name for node in needed_nodes(body.node, given, condition) for name in reads(node)}
+    read = {name for node in needed_in_subgraph(body, condition) for name in reads(node)}
     return not read.union(condition).isdisjoint(value.name for value in (*body.input[:1], *body.input[2:]))
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 
+from ascforge.compiler.frontend.angles import acos, asin, atan
 from ascforge.compiler.frontend.arrange import align
 from ascforge.compiler.frontend.compositions import integer_power
 from ascforge.compiler.frontend.onnx.call import Call, converts
@@ -45,6 +46,11 @@ def in_f32(x: Value, function: Callable[[Value], Value]) -> Value:
 @converts(*_UNARY)
 def unary(call: Call) -> Value:
     return call.operand().op(_UNARY[call.node.op_type])
+
+
+@converts("Acos", "Asin", "Atan")
+def inverse_angle(call: Call) -> Value:
+    return in_f32(call.operand(), {"Acos": acos, "Asin": asin, "Atan": atan}[call.node.op_type])
 
 
 @converts("Log")

@@ -1,22 +1,19 @@
 """Pools, and the folding of windows back into an image."""
 
-import functools
 import math
 from typing import Any
 
-import numpy as np
-
-from ascforge.compiler.frontend.arrange import check_table, positions
-from ascforge.compiler.frontend.compositions import first_maximum, taps_inside, with_overhang
+from ascforge.compiler.frontend import compositions
+from ascforge.compiler.frontend.arrange import positions
+from ascforge.compiler.frontend.compositions import first_maximum, with_overhang
 from ascforge.compiler.frontend.onnx.call import Call, converts
 from ascforge.compiler.frontend.onnx.converters.elementwise import in_f32
 from ascforge.compiler.frontend.onnx.windows import SlidingWindow, read_window
-from ascforge.ir.dtypes import Array, DType, Shape
+from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops.adjoints import overlap_add
 from ascforge.ir.ops.moves import unpad
 from ascforge.ir.ops.views import window_count
-from ascforge.ir.sizes import is_fixed
 from ascforge.ir.value import Value
 
 
@@ -53,7 +50,6 @@ def max_pool(call: Call) -> list[Value]:
 def average_pool(call: Call) -> Value:
     def average(x: Value) -> Value:
         window, attrs = _geometry(call, x)
-        extents = x.op("sum_pool", **attrs).shape[2:]
         include_pad = bool(call.attr("count_include_pad"))
         if include_pad and max(window.dilations) > 1 and attrs["pads"] != window.padding(x.shape[2:]):
             # Without dilation PyTorch, where such models come from, settles it: the overhang does not count.
@@ -61,29 +57,10 @@ def average_pool(call: Call) -> Value:
                 "ONNX and onnxruntime disagree on the divisor of a dilated window that ceil_mode lets "
                 "overhang; set count_include_pad or ceil_mode to 0, or pad explicitly"
             )
-        if not is_fixed(extents):
-            counted = window.padding(x.shape[2:]) if include_pad else ((0, 0),) * len(extents)
-            return x.op("mean_pool", taps_inside(x, counted, **attrs), **attrs)
-        counts = _tap_counts(window, x.shape[2:], extents, include_pad)
-        return x.op("mean_pool", call.builder.const(counts, DType.F32), **attrs)
+        counted = window.padding(x.shape[2:]) if include_pad else ((0, 0),) * (x.rank - 2)
+        return compositions.average_pool(x, counted, **attrs)
 
     return in_f32(call.operand(), average)
-
-
-def _tap_counts(window: SlidingWindow, extents: Shape, counts: Shape, include_pad: bool) -> Array:
-    """The divisor of each window. Declared padding may count; the overhang of ceil_mode never does."""
-    check_table(math.prod(counts))
-    per_axis = []
-    for axis, (low, high) in enumerate(window.padding(extents)):
-        first, end = (-low, extents[axis] + high) if include_pad else (0, extents[axis])
-        starts = np.arange(counts[axis]) * window.strides[axis] - low
-        step = window.dilations[axis]
-        before_end, before_first = (
-            np.clip(-((starts - at) // step), 0, window.sizes[axis]) for at in (end, first)
-        )
-        inside = before_end - before_first
-        per_axis.append(inside[:1] if (inside == inside[0]).all() else inside)
-    return np.asarray(functools.reduce(np.multiply.outer, per_axis))
 
 
 @converts("LpPool")

@@ -1,4 +1,4 @@
-"""Resize, one axis at a time, from tables of positions and weights that are computed at import."""
+"""Resize, one axis at a time from tables of positions and weights, and GridSample."""
 
 import math
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import numpy as np
 from ascforge.compiler.frontend.arrange import align, check_table
 from ascforge.compiler.frontend.onnx.call import Call, converts, resolve_axes
 from ascforge.compiler.frontend.resampling import Filter, probe_lengths, resample
+from ascforge.compiler.frontend.sampling import grid_sample
 from ascforge.ir.dtypes import Array, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.limits import check_size
@@ -156,3 +157,11 @@ def _cubic(distance: Array, a: float) -> Array:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (distance - 1) * (distance - 2) ** 2
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))
+
+
+@converts("GridSample")
+def grid_sample_(call: Call) -> Value:
+    mode = call.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic").removeprefix("bi")
+    padding = call.choice("padding_mode", "zeros", "border", "reflection")
+    corners = call.attr("align_corners")
+    return grid_sample(call.operand(0), call.operand(1), mode, padding, bool(corners))

@@ -10,7 +10,6 @@ from ascforge.ir.dtypes import TensorType, format_shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.limits import MAX_ELEMENTS, check_size
 from ascforge.ir.ops.elementwise import broadcast_shape
-from ascforge.ir.ops.moves import Widths
 from ascforge.ir.sizes import larger, lower, smaller
 from ascforge.ir.value import Value
 
@@ -164,17 +163,8 @@ def pad(call: Call) -> Value:
     mode = call.choice("mode", "constant", "edge", "reflect", "wrap")
     if mode == "constant":
         fill = call.operand(2).reshape(()).cast(x.dtype) if call.has(2) else x.full(call.attr("value", 0))
-        return _pad_constant(x, widths, fill) if x.type.size else fill.broadcast(shape)
+        return arrange.pad_with(x, widths, fill) if x.type.size else fill.broadcast(shape)
     for axis, (low, high) in enumerate(widths):
         if low or high:
             x = arrange.pad_from_inside(x, axis, low, high, mode)
-    return x
-
-
-def _pad_constant(x: Value, widths: Widths, fill: Value) -> Value:
-    if fill.constant is not None:
-        return x.pad(widths, fill.constant.item())
-    for axis, pair in enumerate(widths):
-        before, after = (fill.broadcast(arrange.replaced(x.shape, axis, width)) for width in pair)
-        x = arrange.concat([before, x, after], axis)
     return x

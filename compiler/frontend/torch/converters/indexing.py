@@ -10,7 +10,7 @@ from ascforge.compiler.frontend.compositions import flat_index
 from ascforge.compiler.frontend.scatter import masked_write, scatter, scatter_elements
 from ascforge.compiler.frontend.selection import compress, nonzero
 from ascforge.compiler.frontend.torch.call import AtenCall, converts, pull_back, resolve_axis
-from ascforge.ir.dtypes import DType, Shape
+from ascforge.ir.dtypes import DType
 from ascforge.ir.ops.elementwise import broadcast_shape
 from ascforge.ir.ops.reductions import identity
 from ascforge.ir.value import Operand, Value
@@ -199,6 +199,5 @@ def scatter_reduce(
     result = _scatter_elements(x, dim, indices, source, reduction)
     if how != "mean":
         return result
-    shape: Shape = result.shape
-    counts = _scatter_elements(x.full(int(include_self), shape), dim, indices, x.full(1), "add")
+    counts = _scatter_elements(x.full(int(include_self), result.shape), dim, indices, x.full(1), "add")
     return result.op("div" if x.dtype.is_float else "floor_div", counts.op("maximum", 1))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ascforge.compiler.frontend.arrange import align
 from ascforge.compiler.frontend.compositions import attention, attention_scores, matmul
 from ascforge.compiler.frontend.torch.call import AtenCall, converts, pull_back, resolve_dims
+from ascforge.compiler.integer_products import Codes, integer_matmul
 from ascforge.ir.dtypes import DType, Shape
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.value import Value
@@ -31,6 +32,17 @@ def add_product(call: AtenCall, x: Value, a: Value, b: Value, beta: float, alpha
         a, b = a.move_axis(0, 1).reshape((a.shape[1], depth)), b.reshape((depth, b.shape[2]))
     result = product(call, a, b) if alpha == 1 else product(call, a, b) * alpha
     return result + (x if beta == 1 else x * beta) if beta else result
+
+
+@converts("_weight_int8pack_mm")
+def weight_only_product(call: AtenCall, x: Value, codes: Value, scales: Value) -> Value:
+    """The codes are [N, K], and each sum is scaled before it is rounded."""
+    return x.op("matmul", codes.cast(x.dtype).transpose((1, 0)), dtype=DType.F32) * scales.widen()
+
+
+@converts("_int_mm")
+def integer_product(call: AtenCall, a: Value, b: Value) -> Value:
+    return integer_matmul(Codes.of(a), Codes.of(b))
 
 
 def _scaled(x: Value, weight: Value | None, bias: Value | None) -> Value:

@@ -255,11 +255,7 @@ def _cropped(x: Value, pad: Sequence[int]) -> tuple[Value, Widths]:
 @converts("constant_pad_nd")
 def constant_pad(call: AtenCall, x: Value, pad: Sequence[int], number: Operand) -> Value:
     (inside, widths), fill = _cropped(x, pad), call.promoted(number)
-    if not inside.type.size:
-        return fill
-    if fill.constant is None:
-        return call.builder.const(True).broadcast(inside.shape).pad(widths).select(inside.pad(widths), fill)
-    return inside.pad(widths, fill.constant.item())
+    return arrange.pad_with(inside, widths, fill) if inside.type.size else fill
 
 
 @converts(*_PADS)

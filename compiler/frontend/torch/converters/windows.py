@@ -1,6 +1,5 @@
 """Convolutions, pools and resampling: the ops that read a window of their operand for each element."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from ascforge.compiler.frontend import compositions
 from ascforge.compiler.frontend.arrange import align, check_table, positions, take
-from ascforge.compiler.frontend.compositions import first_maximum, taps_inside
+from ascforge.compiler.frontend.compositions import first_maximum
 from ascforge.compiler.frontend.resampling import Filter, probe_lengths, resample
 from ascforge.compiler.frontend.sampling import grid_sample
 from ascforge.compiler.frontend.torch.call import AtenCall, converts, pull_back
 from ascforge.ir.dtypes import Array, DType, Shape, TensorType
-from ascforge.ir.sizes import is_fixed, upper
+from ascforge.ir.sizes import upper
 from ascforge.ir.value import Value
 
 Ints = Sequence[int]
@@ -109,17 +109,10 @@ def max_pool_backward(call: AtenCall, gradient: Value, x: Value) -> list[Value]:
 def _average(x: Value, counts: Shape, arguments: Sequence[Any]) -> Value:
     size, stride, padding, _, include_padding, divisor = arguments
     window = _window(x, counts, size, stride, padding, [1])
-    if not is_fixed(x.shape[2:]) and not divisor:
-        counted = tuple((low, low) if include_padding else (0, 0) for low, _ in window["pads"])
-        return x.widen().op("mean_pool", taps_inside(x, counted, **window), **window)
-    per_axis = []
-    for axis, (low, _) in enumerate(() if divisor else window["pads"]):
-        starts = np.arange(counts[axis - x.rank + 2]) * window["strides"][axis] - low
-        margin = low if include_padding else 0  # the overhang of ceil_mode never counts
-        inside = np.minimum(starts + window["sizes"][axis], x.shape[2 + axis] + margin) - starts.clip(-margin)
-        per_axis.append(inside[:1] if (inside == inside[0]).all() else inside)
-    divisors = divisor or functools.reduce(np.multiply.outer, per_axis)
-    return x.widen().op("mean_pool", x.builder.const(divisors, DType.F32), **window)
+    if divisor:
+        return x.widen().op("mean_pool", divisor, **window)
+    counted = tuple((low, low) if include_padding else (0, 0) for low, _ in window["pads"])
+    return compositions.average_pool(x.widen(), counted, **window)
 
 
 @converts("avg_pool2d", "avg_pool3d")
