@@ -44,7 +44,7 @@ aclError on_device(Call call) {
     return noted(t_device && t_device->open ? call(*t_device) : ACL_ERROR_RT_CONTEXT_NULL);
 }
 
-bool holds(const Device& device, const void* address, size_t bytes) {
+bool is_allocated(const Device& device, const void* address, size_t bytes) {
     for (const Allocation& allocation : device.allocations) {
         const uintptr_t offset =
             reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(allocation.address);
@@ -187,8 +187,8 @@ aclError aclrtFree(void* address) {
 
 aclError aclrtMemcpy(void* dst, size_t room, const void* src, size_t count, aclrtMemcpyKind kind) {
     return on_device([&](Device& device) {
-        if (count > room || (kind != ACL_MEMCPY_DEVICE_TO_HOST && !holds(device, dst, count)) ||
-            (kind != ACL_MEMCPY_HOST_TO_DEVICE && !holds(device, src, count)))
+        if (count > room || (kind != ACL_MEMCPY_DEVICE_TO_HOST && !is_allocated(device, dst, count)) ||
+            (kind != ACL_MEMCPY_HOST_TO_DEVICE && !is_allocated(device, src, count)))
             return ACL_ERROR_INVALID_PARAM;
         std::memcpy(dst, src, count);
         return ACL_SUCCESS;
@@ -197,7 +197,7 @@ aclError aclrtMemcpy(void* dst, size_t room, const void* src, size_t count, aclr
 
 aclError aclrtMemset(void* address, size_t room, int32_t value, size_t count) {
     return on_device([&](Device& device) {
-        if (count > room || !holds(device, address, count)) return ACL_ERROR_INVALID_PARAM;
+        if (count > room || !is_allocated(device, address, count)) return ACL_ERROR_INVALID_PARAM;
         std::memset(address, value, count);
         return ACL_SUCCESS;
     });
