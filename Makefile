@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SOURCES := $(wildcard *.py) codegen compiler driver ir runtime
 EXAMPLE := examples/prelu_block.py
 
 .PHONY: demo test lint benchmark clean
@@ -13,7 +14,9 @@ demo: $(VENV)/.package
 
 # Each worker has a core to itself, so more BLAS threads would only fight over it.
 # With worksteal a worker takes neighbouring tests, so that few fixtures are built twice.
+# The bytecode is for the tests' many child processes, where Python is told to write none.
 test: $(VENV)/.extra-test
+	$(BIN)/python -m compileall -q $(SOURCES)
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 # mypy knows a package by its folder's name, so the sources are linked under one named ascforge.
@@ -21,7 +24,7 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf .mypy_root && mkdir -p .mypy_root/ascforge
-	ln -s $(addprefix ../../,$(wildcard *.py) py.typed codegen compiler driver ir runtime) .mypy_root/ascforge
+	ln -s $(addprefix ../../,$(SOURCES) py.typed) .mypy_root/ascforge
 	$(BIN)/mypy
 
 benchmark: $(VENV)/.extra-benchmark

@@ -2,7 +2,9 @@ import gc
 from pathlib import Path
 
 import pytest
+from suite.models import network
 
+import ascforge as af
 from ascforge.driver.program import rare_collections
 
 TESTS = Path(__file__).parent
@@ -34,6 +36,25 @@ def shared():
     if not (folder / "models").is_dir():
         pytest.skip("needs the pretrained models in ../shared, next to the checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def compiled_once():
+    """Compiles a workload once for all the tests that ask for it."""
+    programs = {}
+
+    def compile_workload(workload, target):
+        key = workload.to_json(), target
+        if key not in programs:
+            programs[key] = af.compile(workload.path, target, dims=workload.dims)
+        return programs[key]
+
+    return compile_workload
+
+
+@pytest.fixture(scope="session")
+def face_landmark(shared, compiled_once):
+    return compiled_once(network(shared / "models", "face_landmark"), "a2")
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,12 @@ from ascforge.runtime.launch import collect_outputs
 needs_compiler = pytest.mark.skipif(
     not (shutil.which("g++") or shutil.which("clang++")), reason="needs a C++ compiler"
 )
-CMAKE_OPTIONS = ("-DASCFORGE_HOST=ON", "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS_DEBUG=-O0")
+CMAKE_OPTIONS = (
+    "-DASCFORGE_HOST=ON",
+    "-DCMAKE_BUILD_TYPE=Debug",
+    "-DCMAKE_CXX_FLAGS_DEBUG=-O0",
+    "-DCMAKE_UNITY_BUILD=ON",
+)
 TARGETS = ("a2", "950pr")
 PRELUDE = """#include "kernel_operator.h"
 using namespace AscendC;

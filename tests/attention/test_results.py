@@ -105,18 +105,18 @@ def test_a_query_that_sees_no_key_gets_zeros(additive, shape, target):
     check(af.attention, [*arrays, mask], in_torch(*arrays, mask), target=target)
 
 
-@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, False])
-def test_a_constant_band_is_skipped_and_never_stored(hidden, tmp_path):
+def test_a_constant_band_is_skipped_and_never_stored(tmp_path):
     arrays = draw("f32", 1, 1, 1, 600, 600, 32)
     ahead = np.arange(600) - np.arange(600)[:, None]
     seen = (ahead > -70) & (ahead <= 3)
-    mask = seen if hidden is False else np.where(seen, np.float32(0), hidden).astype(np.float32)
     options = {"cores": 2, "ub_bytes": 40960}
-    program = check(lambda q, k, v: af.attention(q, k, v, mask), arrays, in_torch(*arrays, seen), **options)
-    full = af.jit(af.attention, **options).compile(*arrays)
-    assert program.kernels[0].moved_bytes < full.kernels[0].moved_bytes / 2
-    program.save(tmp_path)
-    assert (tmp_path / "weights.bin").stat().st_size == 0
+    full, expected = af.jit(af.attention, **options).compile(*arrays), in_torch(*arrays, seen)
+    added = (np.where(seen, np.float32(0), np.float32(x)) for x in (-np.inf, np.finfo(np.float32).min))
+    for mask in (seen, *added):
+        program = check(lambda q, k, v: af.attention(q, k, v, mask), arrays, expected, **options)  # noqa: B023
+        assert program.kernels[0].moved_bytes < full.kernels[0].moved_bytes / 2
+        program.save(tmp_path)
+        assert (tmp_path / "weights.bin").stat().st_size == 0
 
 
 def test_a_constant_mask_with_holes_is_still_applied():

@@ -34,11 +34,14 @@ INVALID = {
     "git_lfs_pointer": ["Git LFS pointer", "git lfs pull"],
 }
 NETWORKS = [
-    ("mtcnn_pnet", "input_1=1x128x128x3"),
-    ("mtcnn_pnet", "input_1=1x37x53x3"),
-    *(("mtcnn_rnet", f"input_2={batch}x24x24x3") for batch in (1, 5)),
-    *(("mtcnn_onet", f"input_3={batch}x48x48x3") for batch in (1, 5)),
+    ("mtcnn_pnet", "input_1=1x128x128x3", "950dt"),
+    ("mtcnn_pnet", "input_1=1x37x53x3", "a3"),
+    ("mtcnn_rnet", "input_2=1x24x24x3", "a2"),
+    ("mtcnn_rnet", "input_2=5x24x24x3", "950pr"),
+    ("mtcnn_onet", "input_3=1x48x48x3", "950dt"),
+    ("mtcnn_onet", "input_3=5x48x48x3", "a3"),
 ]
+"""tests/networks has each of these sizes, or one like it, on the other architecture."""
 
 
 @pytest.mark.parametrize("limits", [(), ("--cores", 1, "--ub-bytes", 16384)], ids=["whole chip", "cramped"])
@@ -75,8 +78,7 @@ def test_a_graph_is_one_kernel_that_moves_little_more_than_the_floor(name):
     assert len(large) == pytest.approx(len(small), rel=0.15)
 
 
-@pytest.mark.parametrize("target", ["a2", "a3", "950pr", "950dt"])
-@pytest.mark.parametrize(("name", "shape"), NETWORKS)
+@pytest.mark.parametrize(("name", "shape", "target"), NETWORKS)
 def test_a_face_detector_matches_onnxruntime(shared, name, shape, target):
     model = shared / "models" / f"{name}.onnx"
     report = cli_json("diff", model, "--shape", shape, "--target", target, "--against", "onnxruntime")

@@ -42,13 +42,12 @@ def test_a_graph(graph, target):
     assert_passes(graph, "--target", target, "--dim", "N=1")
 
 
-@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("name", "shape"), [("pnet", "1x37x45x3"), ("rnet", "2x24x24x3"), ("onet", "1x48x48x3")]
+    ("name", "shape", "target"), [("pnet", "input_1=1x37x45x3", "a2"), ("rnet", "input_2=2x24x24x3", "950pr")]
 )
 def test_mtcnn(shared, name, shape, target):
-    first = {"pnet": "input_1", "rnet": "input_2", "onet": "input_3"}[name]
-    assert_passes(shared / f"models/mtcnn_{name}.onnx", "--target", target, "--shape", f"{first}={shape}")
+    """Kernel by kernel. tests/networks holds the outputs of all three on the host, for both architectures."""
+    assert_passes(shared / f"models/mtcnn_{name}.onnx", "--target", target, "--shape", shape)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -1,12 +1,4 @@
-import sys
-from pathlib import Path
-
 import pytest
-
-import ascforge as af
-
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-
 from suite import models
 
 
@@ -25,17 +17,3 @@ def minilm():
 @pytest.fixture(scope="session")
 def resnet18(tmp_path_factory):
     return or_skip(models.resnet18, tmp_path_factory.mktemp("resnet18"))
-
-
-@pytest.fixture(scope="session")
-def compiled():
-    """Compiles a workload once for all the tests that ask for it."""
-    programs = {}
-
-    def compile_once(workload, target):
-        key = workload.to_json(), target
-        if key not in programs:
-            programs[key] = af.compile(workload.path, target, dims=workload.dims)
-        return programs[key]
-
-    return compile_once

@@ -14,8 +14,8 @@ def workloads(shared):
 
 
 @pytest.fixture(scope="module")
-def fused(workloads, compiled):
-    return [compiled(workload, "a2") for workload in workloads]
+def fused(workloads, compiled_once):
+    return [compiled_once(workload, "a2") for workload in workloads]
 
 
 def modelled_us(program):

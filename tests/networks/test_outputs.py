@@ -39,15 +39,15 @@ def assert_matches(workload, program, inputs, backend):
 
 @pytest.mark.parametrize("backend", ["sim", pytest.param("host", marks=needs_compiler)])
 @pytest.mark.parametrize(("name", "target", "dims"), CASES, ids=[f"{case[0]}-{case[1]}" for case in CASES])
-def test_a_network(shared, compiled, name, target, dims, backend):
+def test_a_network(shared, compiled_once, name, target, dims, backend):
     workload = network(shared / "models", name).with_dims(**dims)
-    assert_matches(workload, compiled(workload, target), workload.float_inputs(), backend)
+    assert_matches(workload, compiled_once(workload, target), workload.float_inputs(), backend)
 
 
-def test_gtcrn(shared, compiled):
+def test_gtcrn(shared, compiled_once):
     """Only in the tile runtime, since its hundreds of kernels take long to build."""
     workload = network(shared / "models", "gtcrn_simple")
-    assert_matches(workload, compiled(workload, "950pr"), workload.float_inputs(), "sim")
+    assert_matches(workload, compiled_once(workload, "950pr"), workload.float_inputs(), "sim")
 
 
 @pytest.mark.parametrize(("target", "width", "lengths"), [("a2", 128, [125]), ("950pr", 17, [14, 17, 5])])

@@ -1,6 +1,7 @@
 """ONNX's own node tests, at their own tolerances."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ from onnx_tools import assert_outputs
 from ascforge import onnx_backend
 from ascforge.compiler.frontend.onnx import NotConstantError, declared_inputs, import_onnx, supported_ops
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.graph_text import format_graph
 from ascforge.ir.lengths import trimmed
 from ascforge.runtime.reference import run_graph
 
@@ -31,6 +33,22 @@ STORED_INEXACTLY = {"test_dft_inverse", "test_dft_inverse_opset19"}
 def cases():
     with warnings.catch_warnings(action="ignore"):
         return {case.name: case for case in load_model_tests(kind="node")}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def equal_graphs_are_compiled_once():
+    """A quarter of the cases differ from another only in their data or in how they spell the same graph."""
+    programs, compile_traced = {}, onnx_backend.compile_traced
+
+    def remembered(graph, target):
+        constants = (np.asarray(node.data).tobytes() for node in graph.nodes if node.is_constant)
+        key = (target, format_graph(graph, types=True), *constants)
+        if key not in programs:
+            programs[key] = compile_traced(graph, target)
+        return programs[key]
+
+    with mock.patch.object(onnx_backend, "compile_traced", remembered):
+        yield
 
 
 def model_of(case):

@@ -108,7 +108,7 @@ def counted(name, source, body):
     ("trips", "body", "message"),
     [
         (
-            4000,
+            1000,
             counted("y", "x", counted("hy", "ay", "hhy = Neg(ahy)")),
             "would take the graph over the limit",
         ),
@@ -121,7 +121,7 @@ def test_a_loop_over_a_limit_is_refused_before_it_is_unrolled(monkeypatch, trips
     monkeypatch.setattr(Builder, "op", lambda *args, **attrs: built.append(1) or op(*args, **attrs))
     with pytest.raises(AscforgeError, match=message):
         import_onnx(parse(f"g (float[2] x) => (y) <int64 n = {{{trips}}}, bool yes = {{1}}> {{ {body} }}"))
-    assert len(built) < 20_000  # one try at keeping the outer loop rolled
+    assert len(built) < min(5 * trips, 20_000)  # one try at keeping the outer loop rolled
 
 
 def branches(taken, other):

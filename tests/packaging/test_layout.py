@@ -1,6 +1,7 @@
 """The arrows between the packages, and what ships."""
 
 import ast
+import functools
 import os
 import shutil
 import subprocess
@@ -23,9 +24,14 @@ def sources(package):
     return [path for path in paths if path.is_file() and "__pycache__" not in path.parts]
 
 
+@functools.cache
+def parsed(path):
+    return ast.parse(path.read_bytes())
+
+
 def imported_parts(path):
     """The parts of ascforge that a module imports, even inside a function."""
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in ast.walk(parsed(path)):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
         if isinstance(node, ast.Import | ast.ImportFrom):
@@ -55,7 +61,7 @@ def test_the_root_holds_only_public_modules():
 
 def test_no_two_classes_share_a_name():
     modules = [path for package in PACKAGES for path in sources(package) if path.suffix == ".py"]
-    classes = (node for path in modules for node in ast.parse(path.read_bytes()).body)
+    classes = (node for path in modules for node in parsed(path).body)
     names = Counter(node.name.lstrip("_") for node in classes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
 
@@ -87,7 +93,18 @@ def test_the_wheel_holds_every_source_file_and_nothing_at_the_top_level(wheel):
 
 def test_the_wheel_does_the_main_job_outside_the_checkout(wheel, tmp_path):
     site = tmp_path / "site"
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--no-index",
+        "--no-compile",
+        "--target",
+        site,
+    ]
     subprocess.run([*install, wheel], check=True)
     shutil.copy(ROOT / "examples" / "prelu_block.py", tmp_path)
 

@@ -26,9 +26,8 @@ def test_two_convolutions_that_share_their_padding():
     assert_edges_are_the_models(program._lowered)
 
 
-def test_face_landmark_lists_each_op_once(shared):
-    path = shared / "models" / "face_landmark.onnx"
-    program = af.compile(path)
+def test_face_landmark_lists_each_op_once(shared, face_landmark):
+    path, program = shared / "models" / "face_landmark.onnx", face_landmark
     wanted = Counter(node.op_type for node in onnx.load(path).graph.node)
     listed = Counter(op for kernel in program.kernels for op in kernel.ops)
     assert all(listed[op] == wanted[op] for op in ("Conv", "PRelu", "Add", "MaxPool"))

@@ -7,12 +7,10 @@ from gradient_cases import CASES, IDS, assert_gradients_match, case_graph
 from graph_tools import graph_of
 from random_graphs import random_graph
 
-from ascforge.compiler.frontend.onnx import import_onnx
 from ascforge.compiler.passes.autodiff import differentiate
 from ascforge.compiler.pipeline import compile_graph
 from ascforge.driver.program import compile_traced
 from ascforge.ir.dtypes import DType, TensorType
-from ascforge.ir.target import find_target
 from ascforge.runtime.diff.check import diff
 from ascforge.runtime.diff.random_inputs import draw_inputs
 from ascforge.runtime.sim import run_sim
@@ -58,10 +56,9 @@ def footprint(program):
     return sum(program.tensors[name].type.nbytes for kernel in program.kernels for name in kernel.params)
 
 
-def test_mixed_precision_passes_diff_and_cuts_the_footprint(shared):
-    graph = import_onnx(shared / "models" / "face_landmark.onnx")
-    inputs, target = draw_inputs(graph, 0), find_target("a2")
-    wide = compile_graph(graph, target).program
+def test_mixed_precision_passes_diff_and_cuts_the_footprint(face_landmark):
+    wide = face_landmark._lowered
+    graph, target, inputs = wide.model, wide.target, draw_inputs(wide.model, 0)
     for dtype in (DType.F16, DType.BF16):
         narrow = compile_graph(graph, target, amp=dtype).program
         assert diff(narrow, run_sim(narrow, inputs), inputs).failure is None

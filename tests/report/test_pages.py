@@ -41,8 +41,8 @@ def assert_shows(page, kernel, program):
     expect(page.locator(".tiles .tile").first).to_be_visible()
 
 
-def test_a_kernel_of_face_landmark_shows_its_source_ub_map_and_timeline(visit, lowered, shared):
-    program = lowered(shared / "models" / "face_landmark.onnx")
+def test_a_kernel_of_face_landmark_shows_its_source_ub_map_and_timeline(visit, face_landmark):
+    program = face_landmark._lowered
     page = visit(format_report(program))
     page.keyboard.type("w")
     expect(page.locator("nav a.row")).to_have_count(len(program.kernels))
