@@ -5,6 +5,7 @@ import pytest
 from suite.models import network
 
 import ascforge as af
+from ascforge.compiler.fusion import tune
 from ascforge.driver.program import rare_collections
 
 TESTS = Path(__file__).parent
@@ -60,6 +61,12 @@ def face_landmark(shared, compiled_once):
 @pytest.fixture(scope="session")
 def data():
     return TESTS / "data"
+
+
+@pytest.fixture
+def short_search(monkeypatch):
+    """For tests of results, not of speed, whose kernels run long. The tuner still takes each of its steps."""
+    monkeypatch.setattr(tune, "_MOST_VARIANTS", tune._THOROUGH)
 
 
 @pytest.fixture

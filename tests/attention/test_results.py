@@ -12,6 +12,7 @@ from ascforge.compiler.tiling import attention_operands
 from ascforge.testing import assert_matches
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("short_search")
 
 TYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 TOLERANCES = {"f32": 3e-6, "f16": 2e-3, "bf16": 1.6e-2}

@@ -84,6 +84,7 @@ CASES = {
         pytest.param("causal", "a2", "host", marks=needs_compiler),
     ],
 )
+@pytest.mark.usefixtures("short_search")
 def test_one_kernel_serves_every_size(name, target, backend, monkeypatch):
     monkeypatch.setattr(variants, "_MOST_VARIANTS", 2)
     inputs, function, oracle = CASES[name]

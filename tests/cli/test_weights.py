@@ -163,13 +163,14 @@ def test_a_weight_on_disk_is_checked_when_it_is_read():
 @pytest.mark.parametrize(
     "text",
     [
-        "(float16[224,128,56,56] x, float16[128,1,7,7] w) => (y) "
-        "{ y = Conv<group=128, pads=[3,3,3,3]>(x, w) }",
+        "(float16[16,128,56,56] x, float16[128,1,31,31] w) => (y) "
+        "{ y = Conv<group=128, pads=[15,15,15,15]>(x, w) }",
         "(float16[32,512,40,40] x) => (y) { y = MaxPool<kernel_shape=[13,13], pads=[6,6,6,6]>(x) }",
         "(float[8192,1,128] a, float[8192,128] b) => (y) <int64[1] k = {2}> "
         "{ d = Sub(a, b) y = ReduceL1(d, k) }",
     ],
 )
+@pytest.mark.usefixtures("short_search")
 def test_values_that_are_never_stored_may_pass_the_limit_on_elements(text):
     assert sum(kernel.footprint_bytes for kernel in af.compile(parse(f"m {text}")).kernels) < 2**30
 

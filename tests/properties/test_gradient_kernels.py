@@ -56,6 +56,7 @@ def footprint(program):
     return sum(program.tensors[name].type.nbytes for kernel in program.kernels for name in kernel.params)
 
 
+@pytest.mark.usefixtures("short_search")
 def test_mixed_precision_passes_diff_and_cuts_the_footprint(face_landmark):
     wide = face_landmark._lowered
     graph, target, inputs = wide.model, wide.target, draw_inputs(wide.model, 0)

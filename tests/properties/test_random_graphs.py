@@ -26,6 +26,7 @@ def test_in_mixed_precision(seed):
 
 
 @pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.usefixtures("short_search")
 def test_with_ranges(seed):
     assert_passes(fuzz.random_case(seed, ranges=True))
 
@@ -37,6 +38,7 @@ def test_with_indexed_ops(seed):
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 @pytest.mark.parametrize("seed", range(70, 73))
+@pytest.mark.usefixtures("short_search")
 def test_on_the_host(seed):
     assert fuzz.find_fault(fuzz.random_case(seed, backend="host")) is None
 

@@ -107,6 +107,7 @@ SIZES = [
 
 
 @pytest.mark.parametrize(("name", "target"), [(name, ("a2", "950pr")[i % 2]) for i, name in enumerate(CASES)])
+@pytest.mark.usefixtures("short_search")
 def test_one_build_serves_every_size(name, target):
     shapes, function, oracle = CASES[name]
     graph = graph_of(function, **{f"x{i}": TensorType(DType.F32, shape) for i, shape in enumerate(shapes)})
