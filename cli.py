@@ -86,7 +86,7 @@ def run_command(**arguments: Any) -> None:
 @click.option("--input-set", "input_sets", type=choice(*KINDS, "all"), multiple=True, help="Inputs to draw.")
 @click.option("--rtol", type=float, metavar="R", help="Allow each output element R times its expected value.")
 @click.option("--atol", type=float, metavar="A", help="Allow it A more. Both replace what rounding explains.")
-@click.option("--max-kernels", type=click.IntRange(min=0), metavar="N", help="Fail above N kernels.")
+@click.option("--max-kernels", type=click.IntRange(min=0), metavar="N", help="Fail above N launches.")
 @click.option(
     "--max-us", type=click.FloatRange(min=0), metavar="T", help="Fail above T modelled microseconds."
 )

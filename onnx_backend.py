@@ -72,6 +72,8 @@ class BackendRep(base.BackendRep):
             try:
                 graph = import_onnx(self._model, shapes=shapes, constants=constants)
             except NotConstantError as error:
+                if self._shape_inputs.issuperset(error.inputs):
+                    raise
                 self._shape_inputs.update(error.inputs)
                 continue
             if len(self._programs) == _PROGRAMS_KEPT:

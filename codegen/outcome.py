@@ -56,3 +56,7 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def counted_launches(launches: int, kernels: int) -> str:
+    return f"{launches} launches of " * (kernels < launches) + counted(kernels, "kernel")

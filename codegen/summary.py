@@ -57,7 +57,8 @@ def find_kernel(program: LoweredProgram, key: str) -> int:
     for number, kernel in enumerate(program.kernels):
         if key in (str(number), f"k{number}", kernel.name, kernel.name.partition("_")[0]):
             return number
-    names = [kernel.name for kernel in program.kernels]
+    if not (names := [kernel.name for kernel in program.kernels]):
+        raise AscforgeError("this model needs no kernel; drop --kernel")
     listed = ", ".join(names[:_LISTED_KERNELS]) + ", ..." * (len(names) > _LISTED_KERNELS)
     raise AscforgeError(f"there is no kernel {key!r}; give a number below {len(names)} or a name: {listed}")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ascforge.codegen.outcome import Outcome, Status, counted, printable
+from ascforge.codegen.outcome import Outcome, Status, counted, counted_launches, printable
 from ascforge.ir.dtypes import format_shape
 
 if TYPE_CHECKING:  # rich is imported where it draws, since `compile` into a log draws nothing
@@ -30,9 +30,7 @@ _VERDICTS = {
 
 def show_summary(summary: Record) -> None:
     launches = _grouped(summary["kernels"], "source")
-    count = counted(len(launches), "kernel")
-    if len(launches) < len(summary["kernels"]):
-        count = f"{len(summary['kernels'])} launches of {count}"
+    count = counted_launches(len(summary["kernels"]), len(launches))
     _line(f"{summary['model']} for {_chip(summary)}: {count}", "bold")
     for line in _tensor_lines(summary):
         _line(f"  {line}")

@@ -9,7 +9,7 @@ import click
 from ascforge.codegen import terminal
 from ascforge.codegen.build_folder import save_folder, stale_files
 from ascforge.codegen.manifest import MANIFEST, format_json
-from ascforge.codegen.outcome import Status, counted, printable
+from ascforge.codegen.outcome import Status, counted, counted_launches, printable
 from ascforge.codegen.project import check_name
 from ascforge.driver.arguments import pairs, say
 from ascforge.driver.build import build_files, describe_build
@@ -42,11 +42,10 @@ def compile_command(
     for note in (*loaded.notes, *(f"{k.name}: {note}" for k in launches for note in k.notes)):
         say("note", note)
     distinct = sum(len(program.sources) for program in variants.programs)
-    kernels = counted(distinct, "kernel")
     if len(variants.programs) > 1:
-        kernels += f" in {len(variants.programs)} variants"
-    elif distinct < len(launches):
-        kernels = f"{len(launches)} launches of {kernels}"
+        kernels = f"{counted(distinct, 'kernel')} in {len(variants.programs)} variants"
+    else:
+        kernels = counted_launches(len(launches), distinct)
     done = f"Wrote {kernels} for {variants.programs[0].target.name} to {output}"
     click.echo(cast(bytes, files[MANIFEST]).decode().rstrip() if as_json else printable(done))
     return Status.PASSED

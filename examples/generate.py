@@ -37,8 +37,8 @@ class Decoder(torch.nn.Module):
     def __init__(self, model, context):
         super().__init__()
         self.model, self.context = model, context
-        config = model.config
-        shape = (1, config.num_key_value_heads, context, config.head_dim)
+        config, depth = model.config, model.model.layers[0].self_attn.head_dim
+        shape = (1, config.num_key_value_heads, context, depth)
         for layer in range(config.num_hidden_layers):
             for kind in ("keys", "values"):
                 self.register_buffer(f"{kind}_{layer}", torch.zeros(shape, dtype=model.dtype))

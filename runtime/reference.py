@@ -4,13 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-import networkx as nx
-
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, expanded
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
-from ascforge.ir.graph import Graph, Node
+from ascforge.ir.graph import Graph, Node, upstream
 
 T = TypeVar("T")
 
@@ -55,7 +53,6 @@ def expansion(node: Node) -> Graph:
 
 def subgraph(graph: Graph, outputs: Mapping[str, Node]) -> Graph:
     """Only what these nodes are computed from. It takes the same inputs."""
-    layers = nx.bfs_layers(graph.dag.reverse(copy=False), list(outputs.values()))
-    needed = {node for layer in layers for node in layer}
+    needed = set(upstream(outputs.values()))
     nodes = [node for node in graph.nodes if node in needed or node.is_input]
     return Graph(graph.name, nodes, graph.inputs, outputs, graph.names)

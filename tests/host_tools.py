@@ -3,9 +3,7 @@
 import shutil
 
 import pytest
-from click.testing import CliRunner
 
-from ascforge.cli import main
 from ascforge.ir.builder import Builder
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.kernel import Kernel, Section
@@ -61,7 +59,3 @@ def _type(array):
 
 def line_of(source, text):
     return source[: source.index(text)].count("\n") + 1
-
-
-def ascforge(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

@@ -14,7 +14,6 @@ from ascforge.ir.target import Memory, Pipe, Unit, find_target
 from ascforge.runtime.sim import run_sim
 
 SYNC = PipeBarrier(Pipe.ALL)
-_DTYPES = {dtype.numpy: dtype for dtype in DType}
 
 
 def event(name):
@@ -43,7 +42,7 @@ class Bench:
 
     def input(self, name, value):
         self.inputs[name] = value.ravel()
-        return self.tensor(name, _DTYPES[value.dtype], value.size, Role.INPUT)
+        return self.tensor(name, DType.of(value.dtype), value.size, Role.INPUT)
 
     def buffer(self, name, dtype, size, memory=Memory.UB, address=None, **fields):
         if address is None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
 
-from ascforge.codegen.outcome import Outcome, Status, counted
+from ascforge.codegen.outcome import Outcome, Status, counted, counted_launches
 from ascforge.codegen.report.failure import failing_code
 from ascforge.driver.backends import Progress, silent
 from ascforge.driver.inputs import ArraySource, fit_expected, open_arrays
@@ -235,7 +235,7 @@ def _check_budgets(job: DiffJob, runner: Runner) -> Outcome:
     count = len(runner.program.kernels)
     budgets: list[tuple[str, float, float]] = []
     if job.max_kernels is not None:
-        budgets.append((counted(count, "kernel"), count, job.max_kernels))
+        budgets.append((counted_launches(count, len(runner.program.sources)), count, job.max_kernels))
     if job.max_us is not None:
         total = runner.estimated_us()
         budgets.append((f"{total:g} us modelled", total, job.max_us))

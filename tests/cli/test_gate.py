@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from cli_tools import block, cli, cli_json, refused, sample, save_block
+from cli_tools import block, cli, cli_json, refused, sample, save_block, save_model
+from onnx import helper
 
 import ascforge as af
 from ascforge.driver import run as runner
@@ -90,6 +91,13 @@ def test_expected_outputs(backend):
 )
 def test_options_that_contradict_each_other(words, message):
     assert message in refused("diff", *BLOCK, *words)
+
+
+def test_the_kernel_budget_counts_launches():
+    nodes = [helper.make_node("Exp", [a], [b]) for a, b in ("xh", "hy")]
+    save_model("twice.onnx", nodes, {"x": [8]}, ["y"])
+    result = cli("diff", "twice.onnx", "--no-fuse", "--max-kernels", 1, status=1)
+    assert "2 launches of 1 kernel, over the budget of 1" in result.stdout
 
 
 def test_the_kernel_budget_catches_a_lost_fusion():

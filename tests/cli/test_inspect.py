@@ -101,3 +101,8 @@ def test_ops_and_targets():
 
 def test_an_error_is_one_json_document_too():
     assert "no such file" in cli_json("inspect", "absent.onnx", status=2)["error"]
+
+
+def test_a_model_without_kernels_has_none_to_show():
+    save_model("empty.onnx", [make_node("Abs", ["x"], ["y"])], {"x": [0]}, ["y"])
+    assert "needs no kernel; drop --kernel" in refused("inspect", "empty.onnx", "--kernel", 0)

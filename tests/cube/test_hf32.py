@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cli_tools import cli
 from graph_tools import graph_of
-from host_tools import ascforge, needs_compiler
+from host_tools import needs_compiler
 
 from ascforge.compiler.pipeline import compile_graph
 from ascforge.ir.isa.cube import round_to_hf32
@@ -78,11 +79,7 @@ def test_a_large_product_is_several_times_faster_on_950():
 def test_a_build_folder_remembers_the_option(tmp_path):
     (tmp_path / "dense.py").write_text(MODEL)
     model, folder = tmp_path / "dense.py", tmp_path / "build"
-    assert ascforge("compile", model, "--hf32", "-o", folder).exit_code == 0
+    cli("compile", model, "--hf32", "-o", folder)
     assert json.loads((folder / "manifest.json").read_text())["options"]["hf32"] is True
-    result = ascforge("diff", model, "--build", folder, "--input-set", "normal")
-    assert result.exit_code == 0, result.output
-    strict = ascforge(
-        "diff", model, "--build", folder, "--input-set", "normal", "--rtol", "1e-5", "--atol", "1e-5"
-    )
-    assert strict.exit_code == 1, strict.output
+    cli("diff", model, "--build", folder, "--input-set", "normal")
+    cli("diff", model, "--build", folder, "--rtol", "1e-5", "--atol", "1e-5", status=1)

@@ -5,7 +5,8 @@ import re
 
 import onnx
 import pytest
-from host_tools import TARGETS, ascforge, line_of, needs_compiler
+from cli_tools import cli
+from host_tools import TARGETS, line_of, needs_compiler
 from onnx_tools import parse
 
 pytestmark = needs_compiler
@@ -72,14 +73,14 @@ class Build:
         self.model, self.folder = folder / "model.onnx", folder / "build"
         onnx.save(parse(MODEL), self.model)
         options = ("--target", target, "--cores", 3, "--ub-bytes", 32768)
-        assert ascforge("compile", self.model, "-o", self.folder, *options).exit_code == 0
+        cli("compile", self.model, "-o", self.folder, *options)
         (self.path,) = (self.folder / "kernels").iterdir()
         self.name, self.source = self.path.stem, self.path.read_text()
         self.queued = QUEUED.replace("NAME", self.name)
 
     def diff(self, source, *options):
         self.path.write_bytes(source.encode())
-        return ascforge("diff", self.model, "--build", self.folder, *options)
+        return cli("diff", self.model, "--build", self.folder, *options, status=None)
 
     def assert_fails(self, source, *words):
         assert source not in (self.source, self.queued)

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from host_tools import CMAKE_OPTIONS, ascforge, needs_compiler
+from cli_tools import cli
+from host_tools import CMAKE_OPTIONS, needs_compiler
 from onnx import TensorProto, helper, numpy_helper
 
 import ascforge as af
@@ -81,7 +82,7 @@ def folder(tmp_path_factory):
     af.compile(layer(scale), weights={"w": weight}, fuse=False).save(folder / "encoder", name="encoder")
     decoder(*LAYERS["text_decoder"]).save(folder / "text_decoder", name="text_decoder")
     onnx.save(hostile_model(), folder / "model.onnx")
-    assert ascforge("compile", folder / "model.onnx", "-o", folder / "build").exit_code == 0
+    cli("compile", folder / "model.onnx", "-o", folder / "build")
     for command in (
         (
             "cmake",
@@ -106,25 +107,24 @@ def run_model(folder, scratch, inputs=INPUTS, weights="build/weights.bin"):
     return call(folder / "out/build/run_model", folder / weights, scratch, scratch / "outputs")
 
 
-def diff_expected(folder, scratch):
-    return ascforge("diff", folder / "model.onnx", "--inputs", scratch, "--expected", scratch / "outputs")
+def diff_expected(folder, scratch, status=0):
+    cli("diff", folder / "model.onnx", "--inputs", scratch, "--expected", scratch / "outputs", status=status)
 
 
 def test_its_outputs_pass_diff(folder, tmp_path):
     done = run_model(folder, tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
-    result = diff_expected(folder, tmp_path)
-    assert result.exit_code == 0, result.output
+    diff_expected(folder, tmp_path)
     np.testing.assert_array_equal(np.load(tmp_path / "outputs/output_2.npy"), [3, -4, 4])
     np.save(tmp_path / "outputs/output_2.npy", np.int64([3, -4, 5]))
-    assert diff_expected(folder, tmp_path).exit_code == 1
+    diff_expected(folder, tmp_path, status=1)
 
 
 def test_it_reads_any_order_of_axes_and_bytes(folder, tmp_path):
     assert (
         run_model(folder, tmp_path, (np.asfortranarray(INPUTS[0]), INPUTS[1].astype(">i8"))).returncode == 0
     )
-    assert diff_expected(folder, tmp_path).exit_code == 0
+    diff_expected(folder, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -194,5 +194,4 @@ def test_its_header_is_c(folder):
 
 
 def test_the_host_backend_takes_the_same_folder(folder):
-    result = ascforge("diff", folder / "model.onnx", "--build", folder / "build")
-    assert result.exit_code == 0, result.output
+    cli("diff", folder / "model.onnx", "--build", folder / "build")

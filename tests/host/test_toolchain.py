@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from host_tools import PRELUDE, ascforge, needs_compiler, run_source
+from cli_tools import cli
+from host_tools import PRELUDE, needs_compiler, run_source
 
 from ascforge.ir.errors import AscforgeError, KernelError
 from ascforge.runtime.host.build import INCLUDE
@@ -35,9 +36,9 @@ def test_without_a_compiler_only_the_host_backend_fails(monkeypatch, data, varia
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv(variable, value)
     case = data / "cases/tail_unaligned_rows"
-    result = ascforge("diff", case, "--backend", "host")
+    result = cli("diff", case, "--backend", "host", status=None)
     assert (result.exit_code, words in result.output, "--backend sim" in result.output) == (2, True, True)
-    assert ascforge("diff", case).exit_code == 0
+    cli("diff", case)
 
 
 @needs_compiler

@@ -81,3 +81,13 @@ def test_an_input_that_is_no_array_is_refused(x, message):
         onnx_backend.run_model(MODEL, [x, np.float32(0), np.array([2, 3])])
     with pytest.raises(AscforgeError, match=message):
         onnx_backend.run_node(helper.make_node("Abs", ["x"], ["y"]), [x])
+
+
+def test_a_shape_that_no_input_can_settle_is_refused():
+    """The sum is too large to be folded, so no further try would know more."""
+    ramp = ",".join(map(str, range(4100)))
+    model = parse(f"""g (float[2] x) => (y) <int64[4100] r = {{{ramp}}}, int64[1] one = {{1}}> {{
+        column = Unsqueeze(r, one)  square = Add(column, r)  least = ReduceMin<keepdims = 0>(square)
+        shape = Sub(least, one)  y = Reshape(x, shape) }}""")
+    with pytest.raises(AscforgeError, match="Reshape"):
+        onnx_backend.run_model(model, [np.float32([1, 2])])
