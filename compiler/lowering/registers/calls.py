@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascforge.compiler.lowering.registers.writer import FunctionWriter, Held, Interleaved, dtype_of
+from ascforge.compiler.lowering.registers.writer import LANES, FunctionWriter, Held, Interleaved, dtype_of
+from ascforge.compiler.lowering.vector.builder import BYTES
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph
@@ -28,8 +29,6 @@ from ascforge.ir.sizes import Size
 from ascforge.ir.tile.nest import Apply, Splat, Term
 from ascforge.ir.timing.register_rates import slots_of
 from ascforge.ir.value import Value
-
-_BYTES = (DType.I8, DType.U8)
 
 
 class _NoRegisterFormError(Exception):
@@ -62,13 +61,13 @@ def _number_or_type(term: Term) -> Scalar | DType:
 @lru_cache(maxsize=4096)
 def _try_out(op: str, dtype: DType, operands: tuple[Scalar | DType, ...]) -> RegisterForm | None:
     types = [x if isinstance(x, DType) else x.dtype for x in operands]
-    if op == "cast" and types[0] in _BYTES:  # UB holds bytes in a wider type already
+    if op == "cast" and types[0] in BYTES:  # UB holds bytes in a wider type already
         operands = (DType.F16 if dtype.is_float else DType.I32,)
     elif not {*types} <= {*NUMBERS, DType.BOOL}:
         return None
     if dtype not in (*NUMBERS, DType.BOOL):
         return None
-    writer = FunctionWriter(64)
+    writer = FunctionWriter(LANES)
     given = [(writer.new(x),) if isinstance(x, DType) else x for x in operands]
     try:
         result = select_op(writer, op, dtype, given)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ascforge.compiler.lowering.registers.calls import RegisterForm, register_form
-from ascforge.compiler.lowering.registers.regions import LANES, fills_registers, reduces_rows
+from ascforge.compiler.lowering.registers.regions import fills_registers, reduces_rows
+from ascforge.compiler.lowering.registers.writer import LANES
 from ascforge.ir.expr import ceil_div
 from ascforge.ir.tile.map import Tile
 from ascforge.ir.tile.nest import Nest, Reduce, Term

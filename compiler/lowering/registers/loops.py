@@ -214,9 +214,7 @@ class RegionWriter:
     def _announce(self, term: Term) -> None:
         result = self.operands.get(term)
         self.writer.label = (
-            f"new {_stem(result)}"
-            if isinstance(result, UbValue) and self._is_loaded(result)
-            else _label(term)
+            f"new {result.label}" if isinstance(result, UbValue) and self._is_loaded(result) else _label(term)
         )
         if self.has_comments and self._is_along(term) and self.announced is not term.node.origin:
             self.announced = term.node.origin
@@ -229,7 +227,7 @@ class RegionWriter:
         writer, operand = self.writer, self.operands[term]
         if isinstance(operand, Scalar):
             return operand
-        writer.label = _stem(operand)
+        writer.label = operand.label
         addresses = self._addresses(term)
         registers = tuple(writer.new(operand.dtype, row=row) for row in range(len(addresses)))
         for register, address in zip(registers, addresses, strict=True):
@@ -252,10 +250,6 @@ class RegionWriter:
         if self._is_along(term) and self.strips != 1:
             strides += (self.walk.lanes,)
         return [Address(self.pointers[operand], row * step, strides) for row in (self.rows if step else [0])]
-
-
-def _stem(value: UbValue) -> str:
-    return value.window.name.removesuffix("_ub")
 
 
 def _neutral(term: Term) -> Scalar:

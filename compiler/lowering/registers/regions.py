@@ -10,12 +10,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ascforge.compiler.lowering.registers.calls import register_form
+from ascforge.compiler.lowering.registers.writer import LANES
 from ascforge.compiler.lowering.vector.builder import Layout
 from ascforge.ir.tile.map import Tile
 from ascforge.ir.tile.nest import Reduce, Term
 
-LANES = 64
-"""Of a register of 32-bit values."""
 _MOST_REPEATED_SLOTS = 3
 """Work that a later pass does again. Anything dearer waits in UB, for the next function."""
 
@@ -69,10 +68,10 @@ def find_regions(
     layout_of: Callable[[Term], Layout],
     tile: Tile,
 ) -> list[RegisterRegion]:
-    """In an order in which they can run. `needs` has the loop body's terms, operands first, with those they
-    read.
+    """In an order in which they can run.
 
-    Each term goes in the latest region that can hold it, which keeps the fewest values in UB.
+    `needs` has the loop body's terms, operands first, with those that they read. Each term goes in the
+    latest region that can hold it, which keeps the fewest values in UB.
     """
     users = defaultdict[Term, list[Term]](list)
     layouts: dict[Term, Layout] = {}

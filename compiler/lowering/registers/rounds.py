@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from ascforge.compiler.lowering.registers.calls import select_steps
-from ascforge.compiler.lowering.registers.regions import LANES
-from ascforge.compiler.lowering.registers.writer import FunctionWriter, Interleaved
+from ascforge.compiler.lowering.registers.writer import LANES, FunctionWriter, Interleaved
 from ascforge.compiler.lowering.vector.arithmetic import apply_steps
 from ascforge.compiler.lowering.vector.builder import UbValue, VectorBuilder
 from ascforge.ir.dtypes import DType

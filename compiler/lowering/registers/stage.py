@@ -7,13 +7,13 @@ from typing import Any
 from ascforge.compiler.lowering.registers.calls import register_form
 from ascforge.compiler.lowering.registers.loops import RegionWriter, Traversal
 from ascforge.compiler.lowering.registers.regions import (
-    LANES,
     RegisterRegion,
     fills_registers,
     find_regions,
     reduces_rows,
 )
 from ascforge.compiler.lowering.registers.rounds import steps_in_registers
+from ascforge.compiler.lowering.registers.writer import LANES
 from ascforge.compiler.lowering.vector.arrange import expand, fill_window
 from ascforge.compiler.lowering.vector.builder import Layout, LoopBody, Operand, UbValue
 from ascforge.compiler.lowering.vector.convert import cast

@@ -19,6 +19,9 @@ from ascforge.ir.isa.vector_function import (
 )
 from ascforge.ir.names import Names
 
+LANES = 64
+"""Of a register of 32-bit values."""
+
 Interleaved: TypeAlias = tuple[Register, ...]
 """A value in each of the rows that one trip works on, or in one register if the rows share it."""
 Held: TypeAlias = Interleaved | Scalar
@@ -29,7 +32,7 @@ def dtype_of(value: Held) -> DType:
     return value.dtype if isinstance(value, Scalar) else value[0].dtype
 
 
-def in_row(value: Held, row: int) -> Register | Scalar:
+def _in_row(value: Held, row: int) -> Register | Scalar:
     return value if isinstance(value, Scalar) else value[row % len(value)]
 
 
@@ -47,7 +50,7 @@ class FunctionWriter:
     def new(self, dtype: DType, label: str | None = None, row: int = 0, lanes: int | None = None) -> Register:
         self._count += 1
         name = label or self.label
-        if dtype.size == 2 and self.lanes == 64 and not name.endswith(dtype.short):
+        if dtype.size == 2 and self.lanes == LANES and not name.endswith(dtype.short):
             name += f" {dtype.short}"
         return Register(self._count, dtype, lanes or self.lanes, name + " b" * row)
 
@@ -65,9 +68,9 @@ class FunctionWriter:
         rows = max(len(x) for x in (*operands, mask, (self.mask,)) if not isinstance(x, Scalar))
         results = tuple(self.new(dtype, row=row) for row in range(rows))
         for row, result in enumerate(results):
-            lanes = in_row(mask or (self.mask,), row)
+            lanes = _in_row(mask or (self.mask,), row)
             assert isinstance(lanes, Register)
-            self.block.append(make(result, tuple(in_row(x, row) for x in operands), lanes))
+            self.block.append(make(result, tuple(_in_row(x, row) for x in operands), lanes))
         return results
 
     def in_register(self, value: Held) -> Interleaved:
@@ -83,10 +86,10 @@ class FunctionWriter:
         block = (*self.prologue, *self.body)
         if any(call.mask == self.all for call in register_calls(block)):
             block = (RegMask(self.all, (), None), *block)
-        return VectorFunction(share_registers(block))
+        return VectorFunction(_share_registers(block))
 
 
-def share_registers(block: RegisterBlock) -> RegisterBlock:
+def _share_registers(block: RegisterBlock) -> RegisterBlock:
     """
     Mul(mul, x, x); Mul(mul2, mul, x)      ->      Mul(mul, x, x); Mul(mul, mul, x)
 

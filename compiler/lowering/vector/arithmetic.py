@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ascforge.compiler.lowering.vector.arrange import call_broadcasting, expand
+from ascforge.compiler.lowering.vector.arrange import call_broadcasting, copy_window, expand
 from ascforge.compiler.lowering.vector.builder import (
     Layout,
     Operand,
@@ -13,7 +13,7 @@ from ascforge.compiler.lowering.vector.builder import (
 )
 from ascforge.compiler.lowering.vector.convert import cast, convert, to_f32, wrap
 from ascforge.compiler.lowering.vector.logic import combine_bits, compare, select, to_bits
-from ascforge.compiler.lowering.vector.words import by_parts, ordered_low, to_i64
+from ascforge.compiler.lowering.vector.words import SIGN_BIT, by_parts, ordered_low, to_i64
 from ascforge.ir import ops
 from ascforge.ir.dtypes import DType
 from ascforge.ir.graph import Graph, Node
@@ -23,8 +23,6 @@ from ascforge.ir.isa.scalar import ScalarLoop
 from ascforge.ir.isa.vector import Elementwise, HighLevel
 from ascforge.ir.ops.schema import trace_steps
 from ascforge.ir.target import REPEAT_BYTES, Arch
-
-_SIGN_BIT = -(2**31)
 
 
 def apply(
@@ -47,7 +45,10 @@ def apply(
 def apply_steps(
     builder: VectorBuilder, steps: Graph, operands: Sequence[Operand], in_place: bool = False
 ) -> list[UbValue]:
-    """Selects ops that each have a call. `in_place`, a result replaces the operand of its position."""
+    """Selects ops that each have a call.
+
+    `in_place`, each result replaces the operand of its position, which no later step may read.
+    """
     values = {node: operands[int(name)] for name, node in steps.inputs.items()}
     replaced = {node: operands[int(name)] for name, node in steps.outputs.items() if in_place}
     for node in steps.nodes:
@@ -63,8 +64,11 @@ def apply_steps(
             builder.spent = [place] if isinstance(place := replaced.get(node), UbValue) else []
             values[node] = _apply_call(builder, node, [values[operand] for operand in node.inputs])
     builder.spent = []
-    assert all(values[node] == place for node, place in replaced.items())
-    return [value for node in steps.outputs.values() if isinstance(value := values[node], UbValue)]
+    results = [value for node in steps.outputs.values() if isinstance(value := values[node], UbValue)]
+    for result, place in zip(results, operands, strict=True) if in_place else ():
+        if isinstance(place, UbValue) and result != place:  # it took several calls
+            copy_window(builder, place.window, result.window, builder.count(place.layout))
+    return results
 
 
 def _apply_call(builder: VectorBuilder, node: Node, operands: list[Operand]) -> UbValue:
@@ -73,7 +77,7 @@ def _apply_call(builder: VectorBuilder, node: Node, operands: list[Operand]) -> 
         assert isinstance(first, UbValue)
         return convert(builder, first, node.dtype)
     if node.op == "select":
-        return choose_by_bits(builder, *operands)
+        return _choose_by_bits(builder, *operands)
     assert call is not None
     if node.dtype is DType.BOOL:
         return _truth(builder, call, operands)
@@ -95,7 +99,7 @@ def _needs_f32(builder: VectorBuilder, call: str, dtype: DType) -> bool:
     return call not in CALLS or not CALLS[call].types.allow(dtype, builder.arch)
 
 
-def choose_by_bits(builder: VectorBuilder, bits: Operand, if_true: Operand, if_false: Operand) -> UbValue:
+def _choose_by_bits(builder: VectorBuilder, bits: Operand, if_true: Operand, if_false: Operand) -> UbValue:
     if if_true.dtype is DType.BOOL:
         return to_bits(builder, select(builder, bits, to_f32(builder, if_true), to_f32(builder, if_false)))
     return select(builder, bits, if_true, if_false)
@@ -225,7 +229,7 @@ def _prelu(builder: VectorBuilder, x: Operand, slope: Operand) -> UbValue:
 def _round(builder: VectorBuilder, mode: str, x: UbValue) -> UbValue:
     whole = cast(builder, x, DType.F32, mode)
     if builder.arch is Arch.A2:  # its Cast gives +0 where the answer is -0, so the sign is copied over
-        sign_bit = expand(builder, Scalar(_SIGN_BIT, DType.I32), x.layout)
+        sign_bit = expand(builder, Scalar(SIGN_BIT, DType.I32), x.layout)
         sign = builder.new(DType.F32, x.layout, "sign")
         a, b, c, d = (value.window.as_type(DType.U16) for value in (x, sign_bit, sign, whole))
         halves = builder.count(x.layout) * 2

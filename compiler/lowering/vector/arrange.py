@@ -50,11 +50,7 @@ def expand(builder: VectorBuilder, value: Operand, layout: Layout) -> UbValue:
         return builder.once(builder.root, key, lambda: _fill(builder, value, layout), "constant")
     if value.layout is layout:
         return value
-    return builder.once(value.scope, (value, layout), lambda: _repeat(builder, value, layout), _stem(value))
-
-
-def _stem(value: UbValue) -> str:
-    return value.window.name.removesuffix("_ub")
+    return builder.once(value.scope, (value, layout), lambda: _repeat(builder, value, layout), value.label)
 
 
 def _fill(builder: VectorBuilder, value: Scalar, layout: Layout) -> UbValue:
@@ -133,7 +129,7 @@ def _walk(builder: VectorBuilder, value: Operand, layout: Layout) -> Stride2D:
 
 def in_blocks(builder: VectorBuilder, value: UbValue) -> Window:
     """A block for each element, filled with it."""
-    return builder.once(value.scope, (value, "blocks"), lambda: _blocks(builder, value), _stem(value))
+    return builder.once(value.scope, (value, "blocks"), lambda: _blocks(builder, value), value.label)
 
 
 def _blocks(builder: VectorBuilder, value: UbValue) -> Window:

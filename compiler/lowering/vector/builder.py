@@ -79,6 +79,11 @@ class UbValue:
     layout: Layout
     scope: LoopBody
 
+    @property
+    def label(self) -> str:
+        """What to name the things that are made from it after."""
+        return self.window.name.removesuffix("_ub")
+
     def as_type(self, dtype: DType) -> "UbValue":
         """The same bits, under another type of the same size."""
         return replace(self, window=self.window.as_type(dtype), dtype=dtype)
@@ -87,8 +92,11 @@ class UbValue:
 Operand: TypeAlias = UbValue | Scalar
 
 
+BYTES = (DType.I8, DType.U8)
+
+
 def held_as(dtype: DType) -> DType:
-    return DType.I32 if dtype in (DType.I8, DType.U8) else dtype
+    return DType.I32 if dtype in BYTES else dtype
 
 
 def joint_layout(*operands: Operand) -> Layout:
@@ -118,10 +126,7 @@ class VectorBuilder:
         self.spare_bytes = 0
         """After each buffer, if whole repeats will be read from places within it."""
         self.lent: set[str] = set()
-        """Buffers that hold blocks or halos.
-
-        No store reads them, as only the vector pipe is ordered with their users.
-        """
+        """Buffers that hold blocks or halos. A value in one is copied before it is changed or stored."""
 
     @contextmanager
     def at(self, scope: LoopBody, label: str | None = None) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Conversions between dtypes, by the routes that `Cast` allows."""
 
-from ascforge.compiler.lowering.vector.builder import Operand, UbValue, VectorBuilder, held_as
+from ascforge.compiler.lowering.vector.builder import BYTES, Operand, UbValue, VectorBuilder, held_as
 from ascforge.compiler.lowering.vector.logic import compare, to_number
 from ascforge.compiler.lowering.vector.words import LOW, word
 from ascforge.ir.dtypes import DType
@@ -9,7 +9,6 @@ from ascforge.ir.isa.base import Scalar, Window
 from ascforge.ir.isa.calls import cast_modes
 from ascforge.ir.isa.vector import Cast, Elementwise
 
-_BYTES = (DType.I8, DType.U8)
 _SHORTS = (DType.I16, DType.U16)
 
 
@@ -63,7 +62,7 @@ def convert(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
     if dtype.is_float:
         return cast(builder, wide, dtype)
     whole = cast(builder, wide, held_as(dtype), "CAST_TRUNC")
-    if dtype in _BYTES:
+    if dtype in BYTES:
         for name, limit in zip(("Maxs", "Mins"), dtype.extremes, strict=True):
             sources = (whole.window, Scalar(limit, DType.I32))
             builder.emit(Elementwise(whole.window, sources, name, builder.count(whole.layout)))
@@ -72,7 +71,7 @@ def convert(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
 
 def wrap(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:
     """Brings an i32 that holds an 8-bit integer back into that type's range."""
-    return _low_bits(builder, value, dtype) if dtype in _BYTES else value
+    return _low_bits(builder, value, dtype) if dtype in BYTES else value
 
 
 def _low_bits(builder: VectorBuilder, value: UbValue, dtype: DType) -> UbValue:

@@ -59,7 +59,7 @@ def _compare_i64(builder: VectorBuilder, mode: str, a: Operand, b: Operand) -> U
 def combine_bits(builder: VectorBuilder, name: str, *operands: Operand) -> UbValue:
     """`And`, `Or` or `Not`, sixteen truth values at a time."""
     layout = joint_layout(*operands)
-    sources = tuple(expand_bits(builder, bits, layout).window.as_type(DType.U16) for bits in operands)
+    sources = tuple(_expand_bits(builder, bits, layout).window.as_type(DType.U16) for bits in operands)
     result = builder.new(DType.BOOL, layout, "bits")
     builder.emit(
         Elementwise(result.window.as_type(DType.U16), sources, name, ceil_div(builder.size(layout), 16))
@@ -67,7 +67,7 @@ def combine_bits(builder: VectorBuilder, name: str, *operands: Operand) -> UbVal
     return result
 
 
-def expand_bits(builder: VectorBuilder, bits: Operand, layout: Layout) -> UbValue:
+def _expand_bits(builder: VectorBuilder, bits: Operand, layout: Layout) -> UbValue:
     if isinstance(bits, UbValue) and bits.layout is layout:
         return bits
     return builder.once(
@@ -93,7 +93,7 @@ def select(builder: VectorBuilder, bits: Operand, if_true: Operand, if_false: Op
     """For any number. Selecting only moves bits, so A2 does it as the float of the same size."""
     layout = joint_layout(bits, if_true, if_false)
     dtype = if_true.dtype
-    mask = expand_bits(builder, bits, layout)
+    mask = _expand_bits(builder, bits, layout)
     moved = dtype if SELECT_TYPES.allow(dtype, builder.arch) else _SAME_SIZE_FLOAT.get(dtype.size)
     if moved is None:
         return _select_i64(builder, mask, if_true, if_false)

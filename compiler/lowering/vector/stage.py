@@ -241,9 +241,9 @@ class MapSelector:
 
     @property
     def _works_in_place(self) -> bool:
-        """Where blocks take up UB.
+        """Whether results overwrite their operands, as they do where blocks leave little of UB.
 
-        Without inner loops each term is computed once, so its reads can be counted.
+        That needs a count of each term's reads, and so no inner loop.
         """
         holds_blocks = any(block.strides is None for block in self.in_ub.values())
         return holds_blocks and self.stage.trips.keys() <= self.stage.nest.parallel

@@ -7,14 +7,14 @@ from ascforge.ir.isa.base import Scalar
 from ascforge.ir.isa.vector import Cast, Elementwise
 
 LOW, HIGH = 0, 1
-_SIGN_BIT = -(2**31)
+SIGN_BIT = -(2**31)
 
 
 def word(builder: VectorBuilder, value: Operand, which: int) -> Operand:
     """As an i32. `Cast` would saturate."""
     if isinstance(value, Scalar):
         assert isinstance(value.value, int)
-        return Scalar(((value.value >> 32 * which) - _SIGN_BIT) % 2**32 + _SIGN_BIT, DType.I32)
+        return Scalar(((value.value >> 32 * which) - SIGN_BIT) % 2**32 + SIGN_BIT, DType.I32)
     size = builder.size(value.layout)
     offsets = builder.once(builder.root, ("words", size), lambda: word_offsets(builder, size, 8), "offsets")
     result = builder.new(DType.I32, value.layout, "high" if which else "low")
@@ -26,10 +26,10 @@ def ordered_low(builder: VectorBuilder, value: Operand) -> Operand:
     """The low word is unsigned. With its top bit flipped, it compares alike as an i32."""
     if isinstance(value, Scalar):
         assert isinstance(value.value, int)
-        return Scalar(value.value % 2**32 + _SIGN_BIT, DType.I32)
+        return Scalar(value.value % 2**32 + SIGN_BIT, DType.I32)
     low = word(builder, value, LOW)
     assert isinstance(low, UbValue)
-    sources = (low.window, Scalar(_SIGN_BIT, DType.I32))
+    sources = (low.window, Scalar(SIGN_BIT, DType.I32))
     builder.emit(Elementwise(low.window, sources, "Adds", builder.count(low.layout)))
     return low
 
