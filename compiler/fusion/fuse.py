@@ -102,14 +102,16 @@ class _Fuser:
         return plain and not self.is_table(value, reader)
 
     def is_table(self, value: Node, reader: Node) -> bool:
-        """Whether reductions over fewer terms than its reader has elements make the value.
+        """Whether reductions make the value, and it is the reader's indices or comes from fewer terms.
 
-        Merged, they would be repeated for each of the reader's tiles.
+        Merged, they would be repeated for each of the reader's tiles, or run for one row at a time.
         """
         nodes = self.members[self.owner[value]]
         terms = [x.inputs[0].type.size for x in nodes if ops.schema_of(x).kind is ops.Kind.REDUCE]
-        sizes = typical((value.type.size, *terms))
-        return bool(terms) and value.shape != () and max(sizes) < typical(reader.type.size)
+        if not terms or value.shape == ():
+            return False
+        indexes = (indices := ops.indices_of(reader)) is not None and ops.view_chain(indices)[0] is value
+        return indexes or max(typical((value.type.size, *terms))) < typical(reader.type.size)
 
     def merge_producers(self, allow: _Allow) -> None:
         """Each merge plans all of its ops afresh, so a large plan grows only once in a round."""

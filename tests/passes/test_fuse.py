@@ -131,3 +131,13 @@ def test_equal_layers_are_tuned_once(monkeypatch):
     for_eight = len(tuned)
     compiled(layers(16), x=normal(4096, 64))
     assert len(tuned) == 2 * for_eight < 16
+
+
+def test_a_small_table_of_sums_is_made_once_and_the_large_value_is_never_stored():
+    def route(weights, at, rows):
+        starts = weights.reduce("sum", [1], keepdims=False)
+        return rows.op("gather", (at >= starts).select(starts, 0).reduce("sum", [1]).cast(DType.I32), axis=0)
+
+    shapes = {"weights": (64, 64), "at": (1024, 1), "rows": (1024, 32)}
+    plans = compiled(route, **{name: TensorType(DType.F32, x) for name, x in shapes.items()}).fused.plans
+    assert [x.type.size for plan in plans for x in plan.writes] == [64, 1024, 1024 * 32]
