@@ -8,7 +8,7 @@ from typing import Any
 
 import networkx as nx
 
-from ascforge.compiler.passes.hidden_keys import find_limit, find_masks, intersect
+from ascforge.compiler.passes.hidden_keys import find_limit, find_masks, intersect, keeps_matrices
 from ascforge.compiler.tiling.strided import resolve
 from ascforge.ir import ops
 from ascforge.ir.builder import Builder, expanded, rewrite
@@ -114,7 +114,7 @@ def _composites_on_scores(graph: Graph) -> set[Node]:
 
 def _is_primitive_step(node: Node) -> bool:
     schema = ops.lookup(node.op)
-    return _keeps_matrices(node) or (schema.kind is ops.Kind.ELEMENTWISE and not schema.expand)
+    return keeps_matrices(node) or (schema.kind is ops.Kind.ELEMENTWISE and not schema.expand)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -170,10 +170,6 @@ def _without_blind_rows(scores: Node) -> tuple[Node, list[Node]]:
     return scores, []
 
 
-def _keeps_matrices(node: Node) -> bool:
-    return node.op == "reshape" and node.shape[-2:] == node.inputs[0].shape[-2:]
-
-
 def _score_like(scores: Node, is_step: Callable[[Node], bool] = _is_primitive_step) -> list[Node]:
     """The values of the same size from which the scores are computed element by element, the nearest
     first."""
@@ -203,7 +199,7 @@ def _to_second_product(graph: Graph, softmax: Node) -> tuple[list[Node], Blind, 
             break
         elif users[0].op == "matmul" and users[0].inputs[0] is node is not users[0].inputs[1]:
             return passed, "guarded" if blind else "nan", users[0]
-        elif not (_keeps_matrices(users[0]) or (users[0].op == "cast" and users[0].dtype.is_float)):
+        elif not (keeps_matrices(users[0]) or (users[0].op == "cast" and users[0].dtype.is_float)):
             break
         passed += users
         node = users[-1]

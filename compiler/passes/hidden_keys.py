@@ -44,7 +44,7 @@ def find_masks(
         return [mask] if mask else []
     if node.op == "invert" and node.dtype is DType.BOOL:
         return find_masks(node.inputs[0], shape, additive=False, finite=False, inverted=not inverted)
-    if node.op in ("broadcast", "cast") or _keeps_matrices(node):
+    if node.op in ("broadcast", "cast") or keeps_matrices(node):
         if node.dtype.is_float == node.inputs[0].dtype.is_float == additive:
             exact = node.op != "cast" or node.dtype.size >= node.inputs[0].dtype.size
             options = {"additive": additive, "finite": finite and exact, "inverted": inverted}
@@ -92,7 +92,8 @@ def intersect(bands: Sequence[Band]) -> Band:
     return reduce(larger, lows) if lows else None, reduce(smaller, highs) if highs else None
 
 
-def _keeps_matrices(node: Node) -> bool:
+def keeps_matrices(node: Node) -> bool:
+    """Whether it is a reshape of the batch axes alone."""
     return node.op == "reshape" and (1, 1, *node.shape)[-2:] == (1, 1, *node.inputs[0].shape)[-2:]
 
 
@@ -209,8 +210,7 @@ def _is_known(node: Node) -> bool:
     if not node.inputs:
         return node.is_constant
     schema = ops.lookup(node.op)
-    keeps_rows = schema.kind is ops.Kind.ELEMENTWISE or node.op == "broadcast"
-    keeps_rows |= node.op == "reshape" and node.shape[-2:] == node.inputs[0].shape[-2:]
+    keeps_rows = schema.kind is ops.Kind.ELEMENTWISE or node.op == "broadcast" or keeps_matrices(node)
     large = is_fixed(node.shape) and node.type.size > _ELEMENTS_AT_A_TIME
     return large and keeps_rows and all(map(_is_known, node.inputs))
 

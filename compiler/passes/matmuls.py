@@ -4,6 +4,7 @@ from ascforge.compiler.integer_products import BYTES
 from ascforge.ir.dtypes import DType, TensorType
 from ascforge.ir.expr import round_up
 from ascforge.ir.ops.cube import COLUMN_MULTIPLE
+from ascforge.ir.ops.moves import pad_axis
 from ascforge.ir.sizes import is_fixed
 from ascforge.ir.value import Value
 
@@ -46,7 +47,7 @@ def cube_matmul(a: Value, b: Value, bias: Value | None, dtype: DType) -> Value:
         return product.reshape((*a.shape[:-1], b.shape[-1])) if b.rank == 2 else product
     biases = [pad_to_multiple(bias, 0, COLUMN_MULTIPLE)] if bias else []
     if a.dtype is DType.I8:
-        rows = pad_to_multiple(b.move_axis(b.rank - 1, b.rank - 2), b.rank - 2, COLUMN_MULTIPLE)
+        rows = pad_to_multiple(_flipped(b), b.rank - 2, COLUMN_MULTIPLE)
         product = a.op("cube_matmul_i8", rows, *biases)
     else:
         product = a.op("cube_matmul", pad_to_multiple(b, b.rank - 1, COLUMN_MULTIPLE), *biases, dtype=dtype)
@@ -69,4 +70,4 @@ def _flipped(x: Value) -> Value:
 
 
 def pad_to_multiple(x: Value, axis: int, multiple: int) -> Value:
-    return x.pad([(0, -extent % multiple if i == axis else 0) for i, extent in enumerate(x.shape)])
+    return pad_axis(x, axis, 0, -x.shape[axis] % multiple)

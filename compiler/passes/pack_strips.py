@@ -20,7 +20,6 @@ def pack_strips(graph: Graph, target: Target, *, one_layout: bool = False) -> Gr
                                                            %3 = cube_matmul_i8(%0, reshape(transpose(%2)))
 
     Each strip is then one plain copy. A constant is packed for nothing, unless it has to keep `one_layout`.
-
     """
 
     def pack(builder: Builder, node: Node, operands: list[Value]) -> Value | None:

@@ -22,6 +22,7 @@ from ascforge.ir.tile.ranges import Range, unravel
 UNCUT = Tile(None, None, 1, 1, 1)
 """Stands in for the tile of a map until its ranges are known."""
 _COLUMN_UNIT = 128
+GROUPED = "a grouped convolution makes its channels tile by tile, and all are needed at once"
 NEEDED_ELSEWHERE = "the value between them is needed elsewhere too, so it has to be stored"
 
 
@@ -138,7 +139,7 @@ def _part_behind(index: IndexWriter, product: Product, reader: Map | Region) -> 
         (product.height, product.width * product.columns) if is_conv else (product.width, product.columns)
     )
     if product.groups > 1:
-        raise PlanError("a grouped convolution makes its channels tile by tile, and all are needed at once")
+        raise PlanError(GROUPED)
     if isinstance(reader, Map):
         image, needed = rows_read(reader, product.node, (product.images, rows, unit), index.let)
     else:

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from ascforge.compiler.lowering.landing import find_landing
 from ascforge.compiler.tiling.blocking import candidates, fill_tile, neighbours, panels, piece_of
-from ascforge.compiler.tiling.chain import chain_program, row_steps
+from ascforge.compiler.tiling.chain import GROUPED, chain_program, row_steps
 from ascforge.compiler.tiling.coalesce import coalesce, merge_short_axes
 from ascforge.compiler.tiling.estimate import estimate_us, map_cycles
 from ascforge.compiler.tiling.inline import inline
@@ -147,9 +147,7 @@ class Chain(Work):
         """
         last, most = self.products[-1], (for_mixing(target) if any(self.nests) else target).cube_cores
         if last.groups > 1:
-            raise PlanError(
-                "a grouped convolution makes its channels tile by tile, and all are needed at once"
-            )
+            raise PlanError(GROUPED)
         ranked: Ranked = []
         failure = PlanError("no rows of the product suit the other work")
         for block in self._row_blocks(most):

@@ -74,6 +74,11 @@ CASES = {
         lambda q, k, v: attention(q, k, v, ahead(q, k) <= 0),
         lambda q, k, v: in_numpy(q, k, v, ahead(q, k) <= 0),
     ),
+    "grouped heads as rows": (
+        types(5, P + 5, 1),
+        lambda q, k, v: attention(q, k, v, windowed(q, k)),
+        lambda q, k, v: in_numpy(q, k, v, windowed(q, k)),
+    ),
 }
 
 
@@ -87,6 +92,8 @@ CASES = {
 @pytest.mark.usefixtures("short_search")
 def test_one_kernel_serves_every_size(name, target, backend, monkeypatch):
     monkeypatch.setattr(variants, "_MOST_VARIANTS", 2)
+    if "rows" in name:
+        monkeypatch.setattr("ascforge.compiler.passes.attention._heads_are_better_rows", lambda *_: True)
     inputs, function, oracle = CASES[name]
     chip = find_target(target).limited(None if "few" in name else 4, 65536)
     built = compile_graph(graph_of(function, **inputs), chip).variants
