@@ -10,7 +10,7 @@ from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import KernelError
 from ascforge.ir.target import Memory
 from ascforge.runtime.checks.order import ClusterGroup, Stamp
-from ascforge.runtime.checks.spans import Neighbours, Pattern, Spans, are_disjoint, expand, neighbours, reach
+from ascforge.runtime.checks.spans import RegionPairs, Pattern, Spans, are_disjoint, expand, neighbours, reach
 from ascforge.runtime.checks.trace import ByteRegion
 from ascforge.runtime.checks.unit_flags import check_unit_flags
 
@@ -117,7 +117,7 @@ class _RegionUses:
             [t.stamp.access.unit_flag and t.region.memory is Memory.L0C for t in self.touches], bool
         )
 
-    def _unordered(self, spans: Spans, *, atomics_write: bool = True) -> Neighbours:
+    def _unordered(self, spans: Spans, *, atomics_write: bool = True) -> RegionPairs:
         """Atomic stores that count as reads are each held against the plain stores around all of them."""
         group, cluster, lane, number, drained, writes, clock, clocks = self._columns
         found, folds = [], self._folds
@@ -129,9 +129,9 @@ class _RegionUses:
             racing = ~(together & (queued | (clocks[clock[later], lane[earlier]] >= step)))
             racing &= (folds[earlier] == 0) | (folds[earlier] != folds[later])
             found.append((earlier[racing], later[racing], position[racing]))
-        return Neighbours(*(np.concatenate(column) for column in zip(*found, strict=True)))
+        return RegionPairs(*(np.concatenate(column) for column in zip(*found, strict=True)))
 
-    def _report(self, races: Neighbours) -> None:
+    def _report(self, races: RegionPairs) -> None:
         if len(races.later):
             first = np.argmin(races.later)
             position = int(races.position[first]) % _SPACE_BYTES

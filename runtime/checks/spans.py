@@ -24,7 +24,7 @@ class Spans(NamedTuple):
         return Spans(self.starts[keep], self.ends[keep], self.sources[keep])
 
 
-class Neighbours(NamedTuple):
+class RegionPairs(NamedTuple):
     """Pairs of regions that both touch the byte at `position`."""
 
     earlier: Array
@@ -66,7 +66,7 @@ def are_disjoint(spans: Spans) -> bool:
     return bool((np.sort(spans.starts)[1:] >= np.sort(spans.ends)[:-1]).all())
 
 
-def neighbours(spans: Spans, writes: Array) -> Iterator[Neighbours]:
+def neighbours(spans: Spans, writes: Array) -> Iterator[RegionPairs]:
     """For each byte, pairs every region with the write before it, and every read with the write after it.
 
     Regions are numbered in the order in which they ran. If all these pairs are ordered, then by
@@ -94,4 +94,4 @@ def neighbours(spans: Spans, writes: Array) -> Iterator[Neighbours]:
     later = np.concatenate([steps[1:][follows], after[precedes]])
     same = pieces[earlier] == pieces[later]
     earlier, later = earlier[same], later[same]
-    yield Neighbours(sources[earlier], sources[later], cuts[pieces[later]])
+    yield RegionPairs(sources[earlier], sources[later], cuts[pieces[later]])

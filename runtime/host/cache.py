@@ -46,12 +46,12 @@ class Cache:
     def trim(self, max_bytes: int = MAX_BYTES) -> None:
         """Drops the files that were used longest ago, but none that another run may be using."""
         with suppress(OSError):  # another run is trimming too
-            files = [(path.stat(), path) for path in self.folder.iterdir() if path.is_file()]
+            files = [(entry.stat(), entry) for entry in os.scandir(self.folder) if entry.is_file()]
             kept = 0
-            for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+            for status, entry in sorted(files, key=lambda file: -file[0].st_mtime):
                 kept += status.st_size
                 if kept > max_bytes and status.st_mtime < time.time() - _IN_USE_SECONDS:
-                    path.unlink()
+                    os.unlink(entry)
 
 
 def _seal(path: Path) -> bytes:

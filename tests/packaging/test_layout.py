@@ -109,7 +109,7 @@ def test_the_wheel_does_the_main_job_outside_the_checkout(wheel, tmp_path):
     shutil.copy(ROOT / "examples" / "prelu_block.py", tmp_path)
 
     def run(*command):
-        environment = {**os.environ, "PYTHONPATH": str(site)}
+        environment = {**os.environ, "PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": ""}
         return subprocess.run(
             command, cwd=tmp_path, env=environment, check=True, capture_output=True, text=True
         ).stdout
