@@ -58,32 +58,40 @@ def unpacked():
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all the tests of a file, since opening it takes longer than most of them."""
     api = pytest.importorskip("playwright.sync_api", reason="needs the playwright package")
     chromium = shutil.which("chromium")
     if chromium is None:
         pytest.skip("needs chromium on PATH")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET).new_page()
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(tab, tmp_path):
     """Opens a page from a file. Any console message, script error or other request fails the test."""
-    context = browser.new_context(viewport={"width": 1500, "height": 1000}, color_scheme="light")
-    path, complaints, requests = tmp_path / "page.html", [], []
+    files, complaints, requests = set(), [], set()
+    listeners = {
+        "console": lambda message: complaints.append(message.text),
+        "pageerror": lambda error: complaints.append(error.stack),
+        "request": lambda request: requests.add(request.url.partition("#")[0]),
+    }
 
     def open_page(content):
+        path = tmp_path / f"page{len(files)}.html"
         path.write_bytes(content)
-        page = context.new_page()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(error.stack))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(path.as_uri())
-        page.wait_for_selector("main > *")
-        return page
+        files.add(path.as_uri())
+        tab.goto(path.as_uri())
+        tab.wait_for_selector("main > *")
+        return tab
 
+    tab.set_viewport_size({"width": 1500, "height": 1000})
+    tab.emulate_media(color_scheme="light")
+    tab.mouse.move(0, 0)
+    for event, listener in listeners.items():
+        tab.on(event, listener)
     yield open_page
-    context.close()
-    assert complaints == []
-    assert {request.partition("#")[0] for request in requests} == {path.as_uri()}
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert (complaints, requests) == ([], files)
