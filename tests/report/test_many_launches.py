@@ -12,7 +12,7 @@ from ascforge.ir.program import Variants
 
 expect = pytest.importorskip("playwright.sync_api", reason="needs the playwright package").expect
 
-LAYERS = 22
+LAYERS = 36
 
 
 @pytest.fixture(scope="module")
