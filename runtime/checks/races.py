@@ -10,7 +10,7 @@ from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import KernelError
 from ascforge.ir.target import Memory
 from ascforge.runtime.checks.order import ClusterGroup, Stamp
-from ascforge.runtime.checks.spans import RegionPairs, Pattern, Spans, are_disjoint, expand, neighbours, reach
+from ascforge.runtime.checks.spans import Pattern, RegionPairs, Spans, are_disjoint, expand, neighbours, reach
 from ascforge.runtime.checks.trace import ByteRegion
 from ascforge.runtime.checks.unit_flags import check_unit_flags
 

@@ -232,7 +232,9 @@ def _draw(type: TensorType, needs: _Domain, kind: str, rng: np.random.Generator)
         values = _draw_integers(type, needs, kind, rng)
     if needs.divisor and type.dtype.is_integer:
         # -1 is left out as well: dividing the lowest integer by it traps in other runtimes.
-        values[(values == 0) | (values == -1)] = 1
+        # But it is the only divisor that is an index into a single element.
+        only_last = needs.below == 1 and not type.dtype.is_unsigned
+        values[(values == 0) | (values == -1)] = -1 if only_last else 1
     values = values.astype(type.dtype.numpy, copy=False).reshape(type.shape)
     if needs.mask and needs.below == 2 and kind != "zeros" and _holds_sequences(type):
         # With nothing to attend to, a softmax is NaN or rounding noise. A causal one sees only the first.

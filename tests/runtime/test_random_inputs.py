@@ -92,3 +92,9 @@ def test_each_kind_holds_its_special_values():
 def test_an_unknown_kind_lists_the_known():
     with pytest.raises(AscforgeError, match="use one of normal, zeros"):
         drawn(lambda x: x, FLOATS, "big")
+
+
+def test_a_divisor_that_is_also_an_index_into_one_element():
+    at = TensorType(DType.I32, (5,))
+    graph = graph_of(lambda x, at: x.op("gather", at, axis=0) / at, x=TensorType(DType.I32, (1,)), at=at)
+    assert draw_inputs(graph, 0)["at"].tolist() == [-1] * 5
