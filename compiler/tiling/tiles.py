@@ -74,7 +74,9 @@ def propose_tiles(nest: Nest, cores: int, ub_bytes: int, *, thorough: bool) -> l
 def _with_halos(
     nest: Nest, rows: int | None, columns: int | None, step: int, ub_bytes: int, cores: int, thorough: bool
 ) -> Iterator[Tile]:
-    for halo in (Halo.ROWS, Halo.BOTH) if nest.reductions and columns is not None else ():
+    """One along the columns seldom wins by much, so only a `thorough` search tries it."""
+    halos = (Halo.ROWS, Halo.BOTH) if thorough else (Halo.ROWS,)
+    for halo in halos if nest.reductions and columns is not None else ():
         if not (shifts := find_shifts(nest, rows, columns, halo)):
             continue
         more = _HALO_BYTES * (math.prod(shift.stride for shift in shifts.values()) - 1)
