@@ -28,7 +28,7 @@ def copy(dst, src, count):
     return DataCopyPad(dst, src, 1, count * src.dtype.size)
 
 
-class Bench:
+class KernelBuilder:
     """Collects the tensors and buffers of one kernel."""
 
     def __init__(self, target="a2"):

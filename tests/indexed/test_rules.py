@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from host_tools import PRELUDE, needs_compiler, run_source
-from kernel_tools import SYNC, Bench, copy
+from kernel_tools import SYNC, KernelBuilder, copy
 
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import KernelError
@@ -20,13 +20,13 @@ F32 = DType.F32
 
 def three_cores(*steps):
     """Each stores the same eight numbers over what an earlier kernel has stored."""
-    bench = Bench()
-    x, y = bench.given(np.arange(8, dtype=np.float32)), bench.tensor("y", F32, 8)
+    builder = KernelBuilder()
+    x, y = builder.given(np.arange(8, dtype=np.float32)), builder.tensor("y", F32, 8)
     body = [copy(y, x, 8) if step == "store" else step for step in steps]
     body = [If(equal(CORE, 0), (copy(y, x, 8), SYNC)) if step == "clear" else step for step in body]
-    first = bench.kernel(bench.section(*bench.loads, SYNC, copy(y, x, 8)))
-    second = replace(bench.kernel(bench.section(*bench.loads, SYNC, *body, cores=3)), updates=("y",))
-    return bench.launch(first, second)[-1].outputs["y"]
+    first = builder.kernel(builder.section(*builder.loads, SYNC, copy(y, x, 8)))
+    second = replace(builder.kernel(builder.section(*builder.loads, SYNC, *body, cores=3)), updates=("y",))
+    return builder.launch(first, second)[-1].outputs["y"]
 
 
 def test_atomic_stores_of_one_kind_need_no_order():
@@ -62,10 +62,10 @@ def test_what_atomic_stores_do_not_excuse(steps, kind):
     ],
 )
 def test_a_sort_that_breaks_a_rule(call, kind):
-    bench = Bench()
-    x = bench.given(np.arange(64, dtype=np.float32))
+    builder = KernelBuilder()
+    x = builder.given(np.arange(64, dtype=np.float32))
     with pytest.raises(KernelError) as fault:
-        bench.compute(call(bench.wanted(F32, 4, room=128), x))
+        builder.compute(call(builder.wanted(F32, 4, room=128), x))
     assert fault.value.kind == kind
 
 
@@ -79,10 +79,10 @@ def test_a_sort_that_breaks_a_rule(call, kind):
     ],
 )
 def test_a_scatter_call_that_breaks_a_rule(target, offsets, kind):
-    bench = Bench(target)
-    sources = bench.given(np.ones(8, np.float32)), bench.given(np.array(offsets, np.uint32))
+    builder = KernelBuilder(target)
+    sources = builder.given(np.ones(8, np.float32)), builder.given(np.array(offsets, np.uint32))
     with pytest.raises(KernelError) as fault:
-        bench.compute(Scatter(bench.wanted(F32, 8), sources, len(offsets)))
+        builder.compute(Scatter(builder.wanted(F32, 8), sources, len(offsets)))
     assert fault.value.kind == kind
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from calibration.registers import ROWS, compare_registers
 from host_tools import PRELUDE, line_of, needs_compiler, run_source
-from kernel_tools import Bench, ramp
+from kernel_tools import KernelBuilder, ramp
 
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import KernelError
@@ -57,20 +57,20 @@ def doubling(x, y):
 
 
 def prepare(body, target="950pr"):
-    bench = Bench(target)
-    x, y = Pointer(bench.given(ramp(128)), 128), Pointer(bench.wanted(F32, 128), 128)
-    return bench, VectorFunction((RegMask(ALL, (), None), *body(x, y)))
+    builder = KernelBuilder(target)
+    x, y = Pointer(builder.given(ramp(128)), 128), Pointer(builder.wanted(F32, 128), 128)
+    return builder, VectorFunction((RegMask(ALL, (), None), *body(x, y)))
 
 
 def run(body, target="950pr"):
-    bench, function = prepare(body, target)
-    return bench.compute(function)
+    builder, function = prepare(body, target)
+    return builder.compute(function)
 
 
 def test_a_loop_runs_and_prints():
     np.testing.assert_array_equal(run(doubling), 2 * ramp(128))
-    bench, function = prepare(doubling)
-    assert "a = LoadAlign(in0_ub[strip * 64])" in format_section(bench.section(function))
+    builder, function = prepare(doubling)
+    assert "a = LoadAlign(in0_ub[strip * 64])" in format_section(builder.section(function))
 
 
 BROKEN = {

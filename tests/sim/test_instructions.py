@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernel_tools import SYNC, Bench, copy, f32, ramp
+from kernel_tools import SYNC, KernelBuilder, copy, f32, ramp
 from numpy.testing import assert_array_equal
 
 from ascforge.ir.dtypes import DType
@@ -18,7 +18,7 @@ F16, F32, I32, U8, U16 = DType.F16, DType.F32, DType.I32, DType.U8, DType.U16
 
 
 def test_data_copy_rounds_its_length_down():
-    b = Bench()
+    b = KernelBuilder()
     x, y = b.input("x", ramp(12)), b.tensor("y", F32, 12)
     ub = b.buffer("ub", F32, 16)
     with pytest.raises(KernelError, match=r"unwritten: element \[8\] of y"):
@@ -28,7 +28,7 @@ def test_data_copy_rounds_its_length_down():
 
 
 def test_padded_rows_start_on_blocks_and_gaps_run_from_row_ends():
-    b = Bench()
+    b = KernelBuilder()
     x, y = b.input("x", ramp(20)), b.tensor("y", F32, 12)
     ub = b.buffer("ub", F32, 64)
     result = b.run(DataCopyPad(ub, x[1], 4, 12, 8, 1), SYNC, DataCopyPad(y, ub, 4, 12, 1, 0))
@@ -36,14 +36,14 @@ def test_padded_rows_start_on_blocks_and_gaps_run_from_row_ends():
 
 
 def test_left_padding_also_zeroes_the_tail_of_the_block():
-    b = Bench()
+    b = KernelBuilder()
     x = b.input("x", f32(1, 2, 3))
     result = b.compute(DataCopyPad(b.wanted(F32, 8), x, 1, 12, left_padding=2))
     assert_array_equal(result, [0, 0, 1, 2, 3, 0, 0, 0])
 
 
 def test_a_load_overwrites_the_rest_of_its_last_block():
-    b = Bench()
+    b = KernelBuilder()
     x, out = b.input("x", f32(1, 2, 3)), b.wanted(F32, 8)
     with pytest.raises(KernelError, match=r"junk: element \[3\]"):
         b.compute(Duplicate(out, (Scalar(0.0, F32),), 8), SYNC, copy(out, x, 3))
@@ -51,7 +51,7 @@ def test_a_load_overwrites_the_rest_of_its_last_block():
 
 def test_only_950_repeats_a_row_with_a_negative_gap():
     def repeat(target):
-        b = Bench(target)
+        b = KernelBuilder(target)
         return b.compute(DataCopyPad(b.wanted(F32, 16), b.input("x", ramp(8)), 2, 32, -32))
 
     assert_array_equal(repeat("950pr"), np.tile(ramp(8), 2))
@@ -61,21 +61,21 @@ def test_only_950_repeats_a_row_with_a_negative_gap():
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int16, np.int32])
 def test_arithmetic_rounds_or_wraps_to_its_type(dtype):
-    b, values = Bench(), (ramp(50, np.float64) * 13.7).astype(dtype)
+    b, values = KernelBuilder(), (ramp(50, np.float64) * 13.7).astype(dtype)
     x = b.given(values)
     with np.errstate(over="ignore"):
         assert_array_equal(b.compute(Elementwise(b.wanted(x.dtype, 50), (x, x), "Mul", 50)), values * values)
 
 
 def test_a_scalar_may_differ_from_core_to_core():
-    b = Bench()
+    b = KernelBuilder()
     y, ub = b.tensor("y", F32, 12), b.buffer("ub", F32, 4)
     body = CreateVecIndex(ub, (Scalar(CORE * 10, F32),), 4), SYNC, copy(y[CORE * 4], ub, 4)
     assert_array_equal(b.run(*body, cores=3), np.add.outer([0, 10, 20], range(4)).ravel())
 
 
 def test_brcb_and_a_zero_block_stride_broadcast_a_column():
-    b = Bench()
+    b = KernelBuilder()
     x, column = b.given(ramp(8 * 24)), b.given(ramp(8) + 1)
     blocks, out = b.buffer("blocks", F32, 64), b.wanted(F32, 8 * 24)
     scale = Elementwise(out, (x, blocks), "Mul", Repeats(24, 8, (1, 1, 0), (3, 3, 1)))
@@ -85,7 +85,7 @@ def test_brcb_and_a_zero_block_stride_broadcast_a_column():
 
 
 def test_a_strided_destination_leaves_the_blocks_between_and_masked_lanes():
-    b = Bench()
+    b = KernelBuilder()
     x, out = b.given(ramp(16)), b.wanted(F32, 24)
     result = b.compute(
         Duplicate(out, (Scalar(-1.0, F32),), 24), Copy(out, (x,), Repeats(11, 1, (2, 1), (8, 8)))
@@ -94,7 +94,7 @@ def test_a_strided_destination_leaves_the_blocks_between_and_masked_lanes():
 
 
 def test_repeats_may_accumulate_into_the_second_source():
-    b = Bench()
+    b = KernelBuilder()
     x, total = b.given(ramp(40)), b.wanted(F32, 8)
     chain = Repeats(8, 5, (1, 1, 1), (0, 1, 0))
     start = Duplicate(total, (Scalar(1.0, F32),), 8)
@@ -105,35 +105,35 @@ def test_repeats_may_accumulate_into_the_second_source():
 
 
 def test_rows_may_fold_their_halves_in_place():
-    b = Bench()
+    b = KernelBuilder()
     x, out = b.given(ramp(32)), b.wanted(F32, 2)
     fold = Elementwise(x, (x, x[8]), "Add", Repeats(8, 2, (1, 1, 1), (2, 2, 2)))
     assert_array_equal(b.compute(fold, WholeReduce(out, (x,), "Sum", 8, 2, 2)), [120, 376])
 
 
 def test_compare_packs_its_bits_lowest_first():
-    b, values = Bench(), np.zeros(64, np.float32)
+    b, values = KernelBuilder(), np.zeros(64, np.float32)
     values[[0, 9, 63]] = 1
     result = b.compute(Compare(b.wanted(U8, 8), (b.given(values), Scalar(0.0, F32)), "GT", 64))
     assert_array_equal(result, [1, 2, 0, 0, 0, 0, 0, 128])
 
 
 def test_compare_skips_a_partial_repeat():
-    b = Bench()
+    b = KernelBuilder()
     with pytest.raises(KernelError, match=r"junk: element \[8\]"):
         b.compute(Compare(b.wanted(U8, 9), (b.given(ramp(72)), Scalar(0.0, F32)), "GT", 72))
 
 
 @pytest.mark.parametrize(("target", "bits"), [("a2", 0), ("950pr", 255)])
 def test_not_equal_is_false_for_nan_on_a2(target, bits):
-    b = Bench(target)
+    b = KernelBuilder(target)
     x = b.given(np.full(64, np.nan, np.float32))
     assert_array_equal(b.compute(Compare(b.wanted(U8, 8), (x, x), "NE", 64)), [bits] * 8)
 
 
 def test_padding_bits_do_not_spoil_the_real_ones_beside_them():
     def select(count):
-        b = Bench()
+        b = KernelBuilder()
         x, out = b.given(f32(-1, 2, 7), room=64), b.wanted(F32, count, room=64)
         low, high = b.buffer("low", U8, 8), b.buffer("high", U8, 8)
         return b.compute(
@@ -152,7 +152,7 @@ def test_padding_bits_do_not_spoil_the_real_ones_beside_them():
 @pytest.mark.parametrize(("name", "settles", "yields"), [("And", 0, 0xFFFF), ("Or", 0xFFFF, 0)])
 def test_a_defined_bit_can_settle_a_junk_one(name, settles, yields):
     def combine(known):
-        b = Bench()
+        b = KernelBuilder()
         operands = b.given(np.array([known], np.uint16)), b.buffer("unset", U16, 1)
         return b.compute(Elementwise(b.wanted(U16, 1), operands, name, 1))
 
@@ -163,7 +163,7 @@ def test_a_defined_bit_can_settle_a_junk_one(name, settles, yields):
 
 def test_select_is_as_defined_as_the_side_that_each_core_takes():
     def select(masks):
-        b = Bench()
+        b = KernelBuilder()
         m, y = b.input("m", np.array(masks, np.uint8)), b.tensor("y", F32, 16)
         bits, half = b.buffer("bits", U8, 1), b.buffer("half", F32, 8)
         return b.run(
@@ -182,7 +182,7 @@ def test_select_is_as_defined_as_the_side_that_each_core_takes():
 
 
 def cast(values, dtype, mode, target="a2"):
-    b = Bench(target)
+    b = KernelBuilder(target)
     return b.compute(Cast(b.wanted(dtype, values.size), (b.given(values),), f"CAST_{mode}", values.size))
 
 
@@ -224,13 +224,13 @@ def test_rounding_loses_negative_zero_on_a2(target, negative):
 
 @pytest.mark.parametrize(("target", "kept"), [("a2", True), ("950pr", False)])
 def test_950_flushes_subnormals_in_division(target, kept):
-    b = Bench(target)
+    b = KernelBuilder(target)
     x, y = b.given(f32(1e-40, 1e-30)), b.given(f32(1e-10, 1e10))
     assert_array_equal(b.compute(Elementwise(b.wanted(F32, 2), (x, y), "Div", 2)) != 0, [kept] * 2)
 
 
 def test_sums_are_pairwise_in_the_operand_type():
-    b = Bench()
+    b = KernelBuilder()
     x = b.given(np.array([2048, 1, 1, 1, 4], np.float16))
     # (2048 + 1) + (1 + 1) + 4 loses one 1; a running sum would lose three.
     assert_array_equal(b.compute(WholeReduce(b.wanted(F16, 1), (x,), "Sum", 5, 1, 8)), [2054])
@@ -238,7 +238,7 @@ def test_sums_are_pairwise_in_the_operand_type():
 
 def test_a_reduction_is_junk_if_one_lane_is():
     def largest(mask):
-        b = Bench()
+        b = KernelBuilder()
         return b.compute(WholeReduce(b.wanted(F32, 1), (b.given(f32(1, 5, 2)),), "Max", mask, 1, 8))
 
     assert largest(3) == [5]
@@ -247,7 +247,7 @@ def test_a_reduction_is_junk_if_one_lane_is():
 
 
 def gather(*offsets):
-    b = Bench()
+    b = KernelBuilder()
     x, where = b.given(ramp(5), room=16), b.given(np.array(offsets, np.uint32))
     return b.compute(Gather(b.wanted(F32, len(offsets)), (x, where), len(offsets)))
 
@@ -270,7 +270,7 @@ def test_a2_gathers_at_most_255_repeats_in_a_call():
 
 
 def test_high_level_calls_spoil_their_scratch_and_need_enough_of_it():
-    b = Bench()
+    b = KernelBuilder()
     x, out, scratch = b.given(ramp(8)), b.wanted(F32, 8), b.buffer("scratch", U8, 256)
     np.testing.assert_allclose(b.compute(HighLevel(out, (x,), "Tanh", scratch, 8)), np.tanh(ramp(8)), 1e-6)
     with pytest.raises(KernelError, match="capacity: scratch has 256 bytes of the 768"):
@@ -287,14 +287,14 @@ def test_high_level_calls_spoil_their_scratch_and_need_enough_of_it():
 
 
 def test_scalar_division_truncates_and_never_traps():
-    b, low = Bench(), -(2**63)
+    b, low = KernelBuilder(), -(2**63)
     x, y = b.given(np.array([7, -7, 1, low])), b.given(np.array([2, 2, 0, -1]))
     assert_array_equal(b.compute(ScalarLoop("div", b.wanted(DType.I64, 4), (x, y), 4)), [3, -3, 0, low])
 
 
 def test_an_index_read_from_data_picks_each_cores_row():
     def lookup(*rows):
-        b = Bench()
+        b = KernelBuilder()
         table, ids = b.input("table", ramp(40)), b.input("ids", np.array(rows, np.int32))
         y, index, ub, row = (
             b.tensor("y", F32, 24),
@@ -312,7 +312,7 @@ def test_an_index_read_from_data_picks_each_cores_row():
 
 def test_a_zero_count_does_nothing_on_a2_only():
     def run(target):
-        b = Bench(target)
+        b = KernelBuilder(target)
         out = b.wanted(F32, 8)
         return b.compute(Duplicate(out, (Scalar(1.0, F32),), 8), Duplicate(out, (Scalar(2.0, F32),), 0))
 
@@ -358,7 +358,7 @@ def test_a_zero_count_does_nothing_on_a2_only():
     ],
 )
 def test_refusals(kind, make):
-    b = Bench()
+    b = KernelBuilder()
     x, y = b.given(ramp(128)), b.wanted(F32, 128)
     with pytest.raises(KernelError) as error:
         b.compute(make(x, y, b.loads[0].src))

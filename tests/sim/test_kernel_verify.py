@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from kernel_tools import SYNC, Bench, copy, handoff, ramp
+from kernel_tools import SYNC, KernelBuilder, copy, handoff, ramp
 
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import VerifyError
@@ -23,7 +23,7 @@ BODY = (Let(N, 8), copy(UB, X, N), SYNC, copy(Y, UB, N))
 
 
 def verify(body=BODY, buffer=None, section=None, kernel=None, ub_bytes=None):
-    b = Bench()
+    b = KernelBuilder()
     b.input("x", ramp(8))
     b.tensor("y", DType.F32, 8)
     b.buffer("ub", DType.F32, 8)

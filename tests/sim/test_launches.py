@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kernel_tools import SYNC, Bench, copy, event, handoff, ramp
+from kernel_tools import SYNC, KernelBuilder, copy, event, handoff, ramp
 from numpy.testing import assert_array_equal
 
 from ascforge.ir.dtypes import DType
@@ -50,7 +50,7 @@ def doubler(b, size, cores, extra=0):
 
 @pytest.mark.parametrize(("size", "cores"), [(301, 1), (301, 4), (301, 7), (35, 48), (256, 8)])
 def test_tiles_with_a_tail_over_cores_with_unequal_shares(size, cores):
-    b = Bench()
+    b = KernelBuilder()
     (launch,) = b.launch(doubler(b, size, cores))
     assert_array_equal(launch.outputs["y"], 2 * ramp(size))
     assert_array_equal(launch.inputs["x"], ramp(size))
@@ -59,7 +59,7 @@ def test_tiles_with_a_tail_over_cores_with_unequal_shares(size, cores):
 
 
 def test_a_fault_names_its_core_tile_loop_instruction_and_op():
-    b = Bench()
+    b = KernelBuilder()
     with pytest.raises(KernelError) as error:
         b.launch(doubler(b, 301, 4, extra=1))
     assert str(error.value) == (
@@ -69,7 +69,7 @@ def test_a_fault_names_its_core_tile_loop_instruction_and_op():
 
 
 def test_names_are_scoped_and_division_is_that_of_cpp():
-    b = Bench()
+    b = KernelBuilder()
     y, ub = b.tensor("y", F32, 4), b.buffer("ub", F32, 1)
     result = b.run(
         Let(COUNT, (CORE - 3) // 2),
@@ -84,7 +84,7 @@ def test_names_are_scoped_and_division_is_that_of_cpp():
 
 
 def test_buffers_may_take_turns_with_the_same_bytes_but_not_share_them():
-    b = Bench()
+    b = KernelBuilder()
     out = b.wanted(F32, 8)
     first, second = (b.buffer(name, F32, 8, address=64) for name in ("first", "second"))
     fill_first, fill_second = (Duplicate(window, (Scalar(-2.0, F32),), 8) for window in (first, second))
@@ -98,7 +98,7 @@ def test_buffers_may_take_turns_with_the_same_bytes_but_not_share_them():
 
 def relay(offset):
     """x goes to a and to b; then a, which must have survived, goes to y."""
-    b = Bench()
+    b = KernelBuilder()
     x, y, ub = b.input("x", ramp(8)), b.tensor("y", F32, 8), b.buffer("ub", F32, 8)
     first, second = b.tensor("a", F32, 8, Role.WORKSPACE), b.tensor("b", F32, 8, Role.WORKSPACE, offset)
     kernels = [
@@ -115,14 +115,14 @@ def test_a_workspace_tensor_dies_when_its_bytes_are_reused():
 
 
 def test_too_much_memory_is_refused_before_anything_is_allocated():
-    b = Bench()
+    b = KernelBuilder()
     b.tensor("y", F32, 2**32)
     with pytest.raises(AscforgeError, match=r"needs 16\.0 GiB .* at most 4 GiB"):
         b.run()
 
 
 def test_an_input_of_the_wrong_type_is_refused():
-    b = Bench()
+    b = KernelBuilder()
     b.input("x", ramp(8))
     b.inputs["x"] = ramp(9)
     with pytest.raises(AscforgeError, match=r"input 'x' is float32\[9\]; pass f32\[8\]"):
@@ -130,7 +130,7 @@ def test_an_input_of_the_wrong_type_is_refused():
 
 
 def test_a_cube_core_has_three_ids_for_m_mte1():
-    b = Bench()
+    b = KernelBuilder()
     assert b.launch(b.kernel(b.section(*handoff("M_MTE1", 2), *handoff("MTE1_M", 5), unit=Unit.CUBE)))
     for name, index in (("M_MTE1", 3), ("MTE1_M", 6)):
         with pytest.raises(KernelError, match="event id"):
@@ -162,7 +162,7 @@ def ring_kernel(b, drop=None):
 
 
 def test_cross_core_flags_order_a_ring():
-    b = Bench()
+    b = KernelBuilder()
     (launch,) = b.launch(ring_kernel(b))
     assert list(launch.outputs) == ["y"]
     assert_array_equal(launch.outputs["y"], np.tile(ramp(8), 6))
@@ -171,13 +171,13 @@ def test_cross_core_flags_order_a_ring():
 
 @pytest.mark.parametrize("flag", ["filled", "freed"])
 def test_a_ring_without_one_of_its_flags_races(flag):
-    b = Bench()
+    b = KernelBuilder()
     with pytest.raises(KernelError, match=r"race: .* of ring, .*nothing orders the two cores"):
         b.launch(ring_kernel(b, drop=flag))
 
 
 def test_a_vector_core_that_never_signals_deadlocks_its_cube_core():
-    b = Bench()
+    b = KernelBuilder()
     kernel = ring_kernel(b)
     cube, vector = kernel.sections
     vector = replace(vector, body=(If(less(CORE, 5), vector.body),))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernel_tools import SYNC, Bench, ramp
+from kernel_tools import SYNC, KernelBuilder, ramp
 
 from ascforge.ir.dtypes import DType
 from ascforge.ir.errors import KernelError
@@ -14,20 +14,20 @@ PAIRS = np.uint8([0x21, 0x8F, 0x70]).view(np.int8)
 
 
 def test_the_low_half_of_a_byte_comes_first():
-    b = Bench()
+    b = KernelBuilder()
     result = b.compute(CastInt4(b.wanted(DType.F16, 6), (b.given(PAIRS),), "CAST_NONE", 6))
     assert result.tolist() == [1, 2, -1, -8, 0, 7]
 
 
 @pytest.mark.parametrize(("dtype", "count", "message"), [(DType.F16, 5, "even"), (DType.F32, 6, "to f16")])
 def test_int4_is_cast_in_pairs_and_only_to_f16(dtype, count, message):
-    b = Bench()
+    b = KernelBuilder()
     with pytest.raises(KernelError, match=message):
         b.compute(CastInt4(b.wanted(dtype, count), (b.given(PAIRS),), "CAST_NONE", count))
 
 
 def test_products_of_f16_are_added_without_rounding():
-    b, values = Bench(), ramp(128, np.float16) + 1001
+    b, values = KernelBuilder(), ramp(128, np.float16) + 1001
     total, x = b.wanted(DType.F32, 128), b.given(values)
     add = MulAddDst(total, (x, x), Repeats(64, 2, (1, 1, 1), (8, 4, 0)))
     result = b.compute(Duplicate(total, (Scalar(0.5, DType.F32),), 128), SYNC, add)
@@ -35,7 +35,7 @@ def test_products_of_f16_are_added_without_rounding():
 
 
 def test_they_cannot_be_added_in_place():
-    b = Bench()
+    b = KernelBuilder()
     total = b.wanted(DType.F32, 64)
     add = MulAddDst(total, (total.as_type(DType.F16),) * 2, Repeats(64, 1, (1, 1, 1), (8, 4, 4)))
     with pytest.raises(KernelError, match="overlap"):

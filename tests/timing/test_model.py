@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 from graph_tools import normal
-from kernel_tools import SYNC, Bench, copy, handoff
+from kernel_tools import SYNC, KernelBuilder, copy, handoff
 from program_tools import compiled
 
 from ascforge.codegen.emit import emit_kernel
@@ -35,19 +35,19 @@ F16, F32 = DType.F16, DType.F32
 STEP = Var("step")
 
 
-def timed(bench, *bodies, cores=1, **options):
+def timed(builder, *bodies, cores=1, **options):
     units = [Unit.VECTOR] if len(bodies) == 1 else [Unit.CUBE, Unit.VECTOR]
     sections = tuple(
-        Section(unit, cores << place, bench.buffers, tuple(body))
+        Section(unit, cores << place, builder.buffers, tuple(body))
         for place, (unit, body) in enumerate(zip(units, bodies, strict=True))
     )
-    kernel = Kernel("k", sections, tuple(bench.tensors), (), Graph("k", (), {}, {}, {}), (), (), ())
-    return time_kernel(kernel, bench.tensors, bench.target, **options)
+    kernel = Kernel("k", sections, tuple(builder.tensors), (), Graph("k", (), {}, {}, {}), (), (), ())
+    return time_kernel(kernel, builder.tensors, builder.target, **options)
 
 
-def cycles(bench, *bodies, **options):
-    time = timed(bench, *bodies, **options)
-    return (time.estimated_us - time.launch_us) * bench.target.clock_mhz
+def cycles(builder, *bodies, **options):
+    time = timed(builder, *bodies, **options)
+    return (time.estimated_us - time.launch_us) * builder.target.clock_mhz
 
 
 def softmax(x):
@@ -150,67 +150,67 @@ def test_what_a_kernel_wrote_hits_l2_if_it_fits(rows, hits):
 
 @pytest.mark.parametrize("target", ["a2", "950pr"])
 def test_only_a_dependent_call_pays_its_fixed_part(target):
-    bench = Bench(target)
-    x, y, z = (bench.buffer(name, F32, 4096) for name in "xyz")
+    builder = KernelBuilder(target)
+    x, y, z = (builder.buffer(name, F32, 4096) for name in "xyz")
     first = Elementwise(y, (x,), "Abs", 4096)
-    alone = cycles(bench, [first])
-    assert cycles(bench, [first, Elementwise(z, (x,), "Abs", 4096)]) - alone == pytest.approx(64)
-    fixed = vector_cost(first, bench.target.arch).fixed
-    assert cycles(bench, [first, Elementwise(z, (y,), "Abs", 4096)]) - alone == pytest.approx(64 + fixed)
+    alone = cycles(builder, [first])
+    assert cycles(builder, [first, Elementwise(z, (x,), "Abs", 4096)]) - alone == pytest.approx(64)
+    fixed = vector_cost(first, builder.target.arch).fixed
+    assert cycles(builder, [first, Elementwise(z, (y,), "Abs", 4096)]) - alone == pytest.approx(64 + fixed)
 
 
 def test_pipes_overlap_unless_a_flag_or_a_barrier_orders_them():
-    bench = Bench()
-    x, y = (bench.buffer(name, F32, 8192) for name in "xy")
-    load, work = copy(x, bench.tensor("g", F32, 8192, Role.INPUT), 8192), Elementwise(y, (y,), "Exp", 8192)
-    loading, working = cycles(bench, [load]), cycles(bench, [work])
-    assert cycles(bench, [load, work]) == pytest.approx(loading)
-    assert cycles(bench, [load, *handoff("MTE2_V"), work]) == pytest.approx(loading + working, abs=10)
-    assert cycles(bench, [load, SYNC, work]) == pytest.approx(loading + working, abs=10)
+    builder = KernelBuilder()
+    x, y = (builder.buffer(name, F32, 8192) for name in "xy")
+    load, work = copy(x, builder.tensor("g", F32, 8192, Role.INPUT), 8192), Elementwise(y, (y,), "Exp", 8192)
+    loading, working = cycles(builder, [load]), cycles(builder, [work])
+    assert cycles(builder, [load, work]) == pytest.approx(loading)
+    assert cycles(builder, [load, *handoff("MTE2_V"), work]) == pytest.approx(loading + working, abs=10)
+    assert cycles(builder, [load, SYNC, work]) == pytest.approx(loading + working, abs=10)
 
 
 def test_scalar_work_is_paid_by_the_element():
-    bench = Bench()
-    x = bench.buffer("x", DType.I32, 1000)
-    time = timed(bench, [ScalarLoop("div", x, (x, x), 1000)])
+    builder = KernelBuilder()
+    x = builder.buffer("x", DType.I32, 1000)
+    time = timed(builder, [ScalarLoop("div", x, (x, x), 1000)])
     assert (time.bound, time.busy_us["S"] * 1850) == ("S", pytest.approx(34_000, abs=10))
 
 
 def test_a_billion_trips_are_not_walked():
-    bench = Bench()
-    x = bench.buffer("x", F32, 4096)
+    builder = KernelBuilder()
+    x = builder.buffer("x", F32, 4096)
     loop = Loop(STEP, 10**9, (Elementwise(x, (x,), "Abs", 4096),))
-    assert cycles(bench, [loop]) == pytest.approx(88 * 10**9)
+    assert cycles(builder, [loop]) == pytest.approx(88 * 10**9)
 
 
 def test_the_busiest_core_is_the_one_that_is_timed():
-    bench = Bench()
-    load = copy(bench.buffer("x", F32, 8192), bench.tensor("g", F32, 8192, Role.INPUT), 8192)
-    lone = cycles(bench, [Loop(STEP, 9, (load,))])
-    assert cycles(bench, [Loop(STEP, CORE * 8 + 1, (load,))], cores=2) == pytest.approx(lone, rel=0.02)
+    builder = KernelBuilder()
+    load = copy(builder.buffer("x", F32, 8192), builder.tensor("g", F32, 8192, Role.INPUT), 8192)
+    lone = cycles(builder, [Loop(STEP, 9, (load,))])
+    assert cycles(builder, [Loop(STEP, CORE * 8 + 1, (load,))], cores=2) == pytest.approx(lone, rel=0.02)
 
 
 def test_short_and_unaligned_rows_cost_more():
-    bench = Bench()
-    x, g = bench.buffer("x", F32, 8192), bench.tensor("g", F32, 2**20, Role.INPUT)
+    builder = KernelBuilder()
+    x, g = builder.buffer("x", F32, 8192), builder.tensor("g", F32, 2**20, Role.INPUT)
     loads = [
         DataCopyPad(x, g, *rows) for rows in [(1, 32768), (64, 512, 512), (64, 512, 508), (8192, 4, 508)]
     ]
-    costs = [cycles(bench, [load]) for load in loads]
+    costs = [cycles(builder, [load]) for load in loads]
     assert costs == sorted(set(costs))
 
 
 @pytest.mark.parametrize("trips", [12, 1000])
 def test_a_ring_lets_the_two_sections_overlap(trips):
-    bench = Bench()
-    x, g = bench.buffer("x", F32, 2**15), bench.tensor("g", F32, 2**15, Role.INPUT)
+    builder = KernelBuilder()
+    x, g = builder.buffer("x", F32, 2**15), builder.tensor("g", F32, 2**15, Role.INPUT)
     produce, consume = copy(x, g, 2**15), [Elementwise(x, (x, x), "Div", 2**15)] * 2
 
     def ring(slots):
         wait = If(less(slots - 1, STEP), (CrossCoreWaitFlag(1),))
         cube = Loop(STEP, trips, (wait, produce, CrossCoreSetFlag(Pipe.MTE2, 0)))
         vector = Loop(STEP, trips, (CrossCoreWaitFlag(0), *consume, CrossCoreSetFlag(Pipe.V, 1)))
-        return timed(bench, [cube], [vector])
+        return timed(builder, [cube], [vector])
 
     serial, overlapped = ring(1), ring(2)
     both = serial.busy_us["cube MTE2"] + serial.busy_us["vector V"]
@@ -219,9 +219,9 @@ def test_a_ring_lets_the_two_sections_overlap(trips):
     assert serial.estimated_us - serial.launch_us > both
 
 
-def exchange(bench, trips, lag=0, every=1):
+def exchange(builder, trips, lag=0, every=1):
     """Flags both ways. The vector core is `lag` trips behind, and has more to do on one trip in `every`."""
-    x, g = bench.buffers["x"].window, Window("g", Memory.GM, F32)
+    x, g = builder.buffers["x"].window, Window("g", Memory.GM, F32)
     wait = If(less(1, STEP), (CrossCoreWaitFlag(1),))
     cube = Loop(STEP, trips, (wait, copy(x, g, 2**12), CrossCoreSetFlag(Pipe.MTE2, 0)))
     rare = If(equal((STEP - lag) % every, every - 1), (Elementwise(x, (x,), "Exp", 2**15),))
@@ -241,20 +241,20 @@ def exchange(bench, trips, lag=0, every=1):
     ids=str,
 )
 def test_pipelined_loops_are_extrapolated_as_they_play(loops, monkeypatch):
-    bench = Bench()
-    bench.buffer("x", F32, 2**15), bench.tensor("g", F32, 2**15, Role.INPUT)
-    bodies = list(zip(*(exchange(bench, **loop) for loop in loops), strict=True))
-    quick = cycles(bench, *bodies)
+    builder = KernelBuilder()
+    builder.buffer("x", F32, 2**15), builder.tensor("g", F32, 2**15, Role.INPUT)
+    bodies = list(zip(*(exchange(builder, **loop) for loop in loops), strict=True))
+    quick = cycles(builder, *bodies)
     monkeypatch.setattr(model, "find_cuts", lambda sections: [])
-    assert quick == pytest.approx(cycles(bench, *bodies), rel=0.01)
+    assert quick == pytest.approx(cycles(builder, *bodies), rel=0.01)
 
 
 @pytest.mark.parametrize(
     ("points", "keys", "blocks"), [(16, 16, 16), (90, 12, 5), (150, 32, 150), (400, 7, 97)]
 )
 def test_a_flattened_causal_loop(points, keys, blocks, monkeypatch):
-    bench = Bench()
-    x, g = bench.buffer("x", F32, 2**14), bench.tensor("g", F32, 2**14, Role.INPUT)
+    builder = KernelBuilder()
+    x, g = builder.buffer("x", F32, 2**14), builder.tensor("g", F32, 2**14, Role.INPUT)
 
     def due(step, *work):
         return If(less(step % keys * blocks, (step // keys + CORE) % blocks * keys + 1), work)
@@ -264,19 +264,19 @@ def test_a_flattened_causal_loop(points, keys, blocks, monkeypatch):
     work = due(STEP - 1, Elementwise(x, (x,), "Exp", 2**14))
     behind = If(less(0, STEP), (CrossCoreWaitFlag(0), work, CrossCoreSetFlag(Pipe.V, 1)))
     bodies = [cube], [Loop(STEP, points * keys + 1, (behind,))]
-    (access,) = find_accesses(Section(Unit.CUBE, 1, bench.buffers, (cube,)))
+    (access,) = find_accesses(Section(Unit.CUBE, 1, builder.buffers, (cube,)))
     loads = sum(evaluate(load.condition, {"step": step, CORE.name: 0}) for step in range(points * keys))
     assert access.moved.sum() == pytest.approx(loads * 2**16, rel=0.05)
-    quick = cycles(bench, *bodies)
+    quick = cycles(builder, *bodies)
     monkeypatch.setattr(model, "find_cuts", lambda sections: [])
-    assert quick == pytest.approx(cycles(bench, *bodies), rel=0.03)
+    assert quick == pytest.approx(cycles(builder, *bodies), rel=0.03)
 
 
 def test_an_inner_loop_that_grows_with_the_outer_one():
-    bench = Bench()
-    x = bench.buffer("x", F32, 4096)
+    builder = KernelBuilder()
+    x = builder.buffer("x", F32, 4096)
     inner = Loop(Var("key"), STEP + 1, (Elementwise(x, (x,), "Abs", 4096),))
-    assert cycles(bench, [Loop(STEP, 200, (inner,))]) == pytest.approx(88 * 200 * 201 / 2, rel=0.02)
+    assert cycles(builder, [Loop(STEP, 200, (inner,))]) == pytest.approx(88 * 200 * 201 / 2, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -294,13 +294,13 @@ def test_an_inner_loop_that_grows_with_the_outer_one():
     ],
 )
 def test_vector_calls_run_at_their_documented_rates(target, name, dtype, per_cycle):
-    bench = Bench(target)
-    x, y, offsets = (bench.buffer(*pair, 8192) for pair in [("x", dtype), ("y", dtype), ("at", DType.U32)])
+    builder = KernelBuilder(target)
+    x, y, offsets = (builder.buffer(*pair, 8192) for pair in [("x", dtype), ("y", dtype), ("at", DType.U32)])
 
     def call(count):
         return Gather(y, (x, offsets), count) if name == "Gather" else Elementwise(y, (x,), name, count)
 
-    assert cycles(bench, [call(8192)]) - cycles(bench, [call(4096)]) == pytest.approx(4096 / per_cycle)
+    assert cycles(builder, [call(8192)]) - cycles(builder, [call(4096)]) == pytest.approx(4096 / per_cycle)
 
 
 @pytest.mark.parametrize("arch", Arch)
