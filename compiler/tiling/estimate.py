@@ -5,7 +5,7 @@ Each stage is charged for its busiest pipe on the busiest core, plus what nothin
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 
@@ -210,6 +210,10 @@ def _add_load(loads: _Copies, tile: Tile, load: Load, trips: int) -> None:
 def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
     source = term.operands[0]
     elements = tile.elements(term.axes | term.over if isinstance(term, Reduce) else term.axes)
+    repeats = elements * max(source.dtype.size, term.dtype.size, 2) / REPEAT_BYTES
+    if rounds := ops.schema_of(term.node).rounds:
+        operands = tuple(x.dtype for x in term.operands)
+        return _cycles_of(_calls_of_rounds(tuple(rounds(**term.node.attrs)), operands), repeats, chip)
     if (
         source.dtype is DType.I64
         and isinstance(term, Apply)
@@ -218,7 +222,6 @@ def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
         return 2 * _gather_cycles(elements, chip) + _WORD_CALLS * (chip.simple_call.fixed + elements / 32)
     if source.dtype is DType.I64 or (term.node.op == "div" and term.dtype.is_integer):
         return elements * chip.scalar_element
-    repeats = elements * max(source.dtype.size, term.dtype.size, 2) / REPEAT_BYTES
     if isinstance(term, GroupReduce):
         add = chip.simple_call.fixed + repeats * chip.simple_call.slope
         return sum(length * _gather_cycles(elements, chip) + (length - 1) * add for _, length in term.over)
@@ -230,9 +233,6 @@ def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
         halvings, last = math.log2(max(repeats / lines, 1)), chip.vector["WholeReduce"]
         folds = halvings * chip.simple_call.fixed + 2 * repeats * chip.simple_call.slope
         return folds + last.fixed + lines * last.slope
-    elif rounds := ops.lookup(term.node.op).rounds:
-        operands = tuple(x.dtype for x in term.operands)
-        calls = list(_calls_of_rounds(tuple(rounds(**term.node.attrs)), operands))
     else:
         calls = list(
             _calls(term.node.op, tuple(x.value if isinstance(x, Splat) else None for x in term.operands))
@@ -240,6 +240,10 @@ def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
         if source.dtype is DType.BF16 and term.node.op != "cast":
             calls, repeats = [*calls, *["Cast"] * (len(term.operands) + 1)], 2 * repeats
         calls += ["Brcb" for x in term.operands if tile.columns in term.axes - x.axes and x.axes]
+    return _cycles_of(calls, repeats, chip)
+
+
+def _cycles_of(calls: Iterable[str], repeats: float, chip: Chip) -> float:
     costs = [chip.vector.get(call, chip.simple_call) for call in calls]
     return sum(cost.fixed + repeats * cost.slope for cost in costs)
 
