@@ -121,7 +121,8 @@ def test_the_limit_of_a_vector_kernel_is_what_it_must_fetch(target):
     ("target", "dtype", "peak"),
     [("a2", F16, 24 * 1850 * 4096), ("a2", F32, 24 * 1850 * 1024), ("950pr", F32, 32 * 1650 * 256)],
 )
-def test_the_limit_of_a_matmul_is_its_arithmetic(target, dtype, peak):
+def test_the_limit_of_a_matmul_is_its_arithmetic(target, dtype, peak, monkeypatch):
+    monkeypatch.setattr("ascforge.compiler.pipeline.multiply_in_parts", lambda graph, _: graph)
     x = TensorType(dtype, (2048, 2048))
     (time,) = time_program(compiled(lambda a, b: a.op("matmul", b), target, a=x, b=x).program)
     part = find_target(target)
