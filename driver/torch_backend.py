@@ -20,6 +20,7 @@ from ascforge.compiler.frontend.torch.tensors import (
     AtenTensor,
     TensorMeta,
     as_pairs,
+    from_pairs,
     graph_dtype,
     metas_of,
     traced_results,
@@ -209,7 +210,7 @@ def _result(x: Any, name: str, inputs: Sequence[str], outputs: dict[str, AtenTen
 
     def computed(arrays: Mapping[str, Any], _: object, lengths: Mapping[str, int]) -> Any:
         tensor = to_torch(arrays[name].copy())
-        tensor = torch.view_as_complex(tensor) if x.meta.dtype.is_complex else tensor
+        tensor = from_pairs(tensor) if x.meta.dtype.is_complex else tensor
         return tensor.item() if x.is_number else _laid_out(tensor, bind(x.meta, lengths))
 
     return computed

@@ -21,6 +21,7 @@ from ascforge.driver.sizes import format_sizes
 from ascforge.driver.state import with_state
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
+from ascforge.ir.lengths import own_outputs
 from ascforge.ir.sizes import format_range, upper_ends
 from ascforge.runtime.diff.check import CheckedRun, check_import, check_kernels, without_kernels
 from ascforge.runtime.diff.outputs import Criteria, Tolerance
@@ -210,9 +211,10 @@ def _expected(job: DiffJob, model: Model, inputs: Mapping[str, Array]) -> Mappin
     graph, given = model.graph, open_arrays(job.expected, "output")
     # What a module writes is not among its results. Where that is left out, the reference stands in.
     written = [name for name in model.state.inputs if name not in model.options.state]
-    if 0 < len(graph.outputs) - len(written) <= len(given.named) < len(graph.outputs):
+    own = own_outputs(graph)
+    if 0 < len(own) - len(written) <= len(given.named) < len(own):
         ours = run_graph(graph, inputs)
-        given = with_state(given, graph.outputs, {name: ours[name] for name in written})
+        given = with_state(given, own, {name: ours[name] for name in written})
     return fit_expected(graph, given)
 
 

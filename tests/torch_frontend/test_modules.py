@@ -168,6 +168,10 @@ def test_the_edges_of_ops():
     assert_as_eager(Module(forward, kept=~y), torch.randn(5, 4), y)
 
 
+def test_a_complex_tensor_without_elements():
+    assert_as_eager(Module(lambda _, x: [torch.view_as_real(torch.polar(x[:0], x[:0]))]), torch.ones(2, 3))
+
+
 def test_recurrent_layers_and_a_transformer_layer():
     parts = {
         "lstm": nn.LSTM(4, 3, bidirectional=True),

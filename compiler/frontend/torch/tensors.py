@@ -80,7 +80,7 @@ class AtenTensor:
         if not isinstance(self.data, Value):
             return self.data
         tensor = to_torch(np.array(self.data.node.data))
-        return torch.view_as_complex(tensor) if self.meta.dtype.is_complex else tensor
+        return from_pairs(tensor) if self.meta.dtype.is_complex else tensor
 
     def value(self, builder: Builder) -> Value:
         """A known tensor of a dtype that no chip has, such as a float64 scale, takes the nearest one."""
@@ -103,6 +103,11 @@ def graph_dtype(dtype: torch.dtype) -> DType:
 def as_pairs(x: torch.Tensor) -> torch.Tensor:
     """How a complex tensor enters and leaves a compiled model."""
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def from_pairs(pairs: torch.Tensor) -> torch.Tensor:
+    """Unlike `view_as_complex`, it takes any strides, such as those that NumPy gives an empty array."""
+    return torch.complex(*pairs.unbind(-1))
 
 
 def tensors_in(tree: Any) -> list[AtenTensor]:

@@ -59,7 +59,7 @@ def _repeated_positions(call: AtenCall, times: Value, total: int | None) -> Valu
     return selection.repeated_positions_up_to(times, call.bound, call.lengths)
 
 
-@converts("repeat_interleave.Tensor", selects=True)
+@converts("repeat_interleave.Tensor", takes_constants=False, selects=True)
 def repeat_positions(call: AtenCall, times: Value, total: int | None) -> Value:
     return _repeated_positions(call, times, total).cast(times.dtype)
 
