@@ -35,7 +35,7 @@ _STEP_ISSUE = 45
 """The scalar cycles of one step of a dot: three calls, their flags and their index arithmetic."""
 
 _WORD_CALLS = 12
-"""About what an op on i64 takes where it is worked out on 32-bit words."""
+"""About what an op on i64 takes on A2, where it is worked out on 32-bit words."""
 _ONE_BY_ONE = ("Mul", "Div", "Prelu", "ShiftLeft", "ShiftRight")
 _Loops = tuple[tuple[Axes, int], ...]
 """Nested loops, outermost first: the axes that each one binds, and how often its body runs on a core."""
@@ -108,7 +108,9 @@ def map_cycles(program: TileProgram, stage: Map, target: Target, landed: Collect
                 bursts = math.prod(map(tile.size, axes)) // run
                 stores.add(trips, trips * bursts, run * item.node.dtype.size)
         elif not isinstance(item, Load):
-            vector += trips * (fused[item] if item in fused else _compute_cycles(tile, item, chip))
+            vector += trips * (
+                fused[item] if item in fused else _compute_cycles(tile, item, chip, target.arch)
+            )
         elif item.node not in in_ub:
             before = loads.nbytes
             _add_load(loads, tile, item, trips)
@@ -207,20 +209,17 @@ def _add_load(loads: _Copies, tile: Tile, load: Load, trips: int) -> None:
     loads.add(trips * calls, trips * bursts, span * load.dtype.size // (1 + load.int4))
 
 
-def _compute_cycles(tile: Tile, term: Term, chip: Chip) -> float:
+def _compute_cycles(tile: Tile, term: Term, chip: Chip, arch: Arch) -> float:
     source = term.operands[0]
     elements = tile.elements(term.axes | term.over if isinstance(term, Reduce) else term.axes)
     repeats = elements * max(source.dtype.size, term.dtype.size, 2) / REPEAT_BYTES
     if rounds := ops.schema_of(term.node).rounds:
         operands = tuple(x.dtype for x in term.operands)
         return _cycles_of(_calls_of_rounds(tuple(rounds(**term.node.attrs)), operands), repeats, chip)
-    if (
-        source.dtype is DType.I64
-        and isinstance(term, Apply)
-        and ops.schema_of(term.node).call not in _ONE_BY_ONE
-    ):
-        return 2 * _gather_cycles(elements, chip) + _WORD_CALLS * (chip.simple_call.fixed + elements / 32)
-    if source.dtype is DType.I64 or (term.node.op == "div" and term.dtype.is_integer):
+    call, wide = ops.schema_of(term.node).call, source.dtype is DType.I64
+    if arch is Arch.A2 and wide and isinstance(term, Apply) and call not in _ONE_BY_ONE:
+        return 2 * _gather_cycles(elements, chip) + _WORD_CALLS * (chip.simple_call.fixed + repeats)
+    if arch is Arch.A2 and (wide or (call == "Div" and term.dtype.is_integer)):
         return elements * chip.scalar_element
     if isinstance(term, GroupReduce):
         add = chip.simple_call.fixed + repeats * chip.simple_call.slope
