@@ -137,7 +137,7 @@ class OnlineSoftmax:
             ahead += Affine.of(self.queries, {LENGTH: -group})
         low, high = -reach if low is None else low, reach if high is None else high
         low, high = group * (low - 1) + 1, group * high
-        masked = replace(scores.node, origin=self.node.origin)
+        masked = Node("select", (), TensorType(scores.dtype, ()), self.node.origin)
         hidden = Splat(masked, (), -math.inf)
         return Choose(masked, (scores, hidden), (Guard(ahead + -low, high - low + 1),))
 
