@@ -153,8 +153,9 @@ def _reach(stage: Map, load: Load, fixed: set[int]) -> tuple[int, int]:
 
 
 def row_strides(nest: Nest, node: Node, shape: Shape) -> list[int]:
-    """The strides of the nest's axes along the second dimension of `shape`."""
-    return [stride for _, stride in with_coordinates(nest, node, shape).coordinates[1].terms]
+    """The strides of the nest's axes along the second dimension of `shape`, whichever way they run."""
+    terms = with_coordinates(nest, node, shape).coordinates[1].terms
+    return [-stride if upper(stride) < 0 else stride for _, stride in terms]
 
 
 def with_coordinates(nest: Nest, node: Node, shape: Shape) -> Nest:
