@@ -176,10 +176,10 @@ class _Trials:
         flush = self.arithmetic.flush and ops.lookup(node.op).flushes and node.dtype.is_float
         if not flush and all(operand.is_exact for operand in operands):
             return replace(Sample.exactly(value, self.pairs), unknown=unknown)
+        if rounds_to_whole(node):
+            operands = [_dithered(operands[0])]
         trials = []
         for number, arrays in enumerate(zip(*(operand.trials for operand in operands), strict=True)):
-            if rounds_to_whole(node):
-                arrays = (_dithered(arrays[0], operands[0].value),)
             try:
                 if flush and number % 2:
                     trials.append(self._flushed(evaluate_node(node, list(map(self._flushed, arrays)))))
@@ -285,13 +285,20 @@ def _noise(generator: np.random.Generator, like: Array, *, by_value: bool) -> Ar
     return (bits.view(np.int32).astype(np.float32) * np.float32(2.0**-31)).reshape(like.shape)
 
 
-def _dithered(trial: Array, value: Array) -> Array:
+def _dithered(sample: Sample) -> Sample:
     """Once ties have spread, a trial is no further off than a real run, and would miss some of its steps.
 
-    So its error is amplified before it is rounded, but by under half a step, lest that compound.
+    So its error is amplified before it is rounded, but by under half a step, lest that compound. A tie can
+    only leave the reference's side, which may send both trials of a pair one way: they are mirrored again.
     """
-    more = np.clip(np.nan_to_num(widen(trial) - widen(value)) * 3, -0.49, 0.49)
-    return np.asarray(widen(trial) + more).astype(trial.dtype)
+    value = widen(sample.value)
+    errors = [np.nan_to_num(widen(trial) - value) for trial in sample.trials]
+    trials = []
+    for number, (trial, error) in enumerate(zip(sample.trials, errors, strict=True)):
+        more = np.clip(error * 3, -0.49, 0.49)
+        turned = number % 2 and np.sign(error) * np.sign(errors[number - 1]) > 0
+        trials.append(np.where(turned, value - error - more, widen(trial) + more).astype(trial.dtype))
+    return replace(sample, trials=tuple(trials))
 
 
 def _unknown_where(sample: Sample, where: Array) -> Sample:

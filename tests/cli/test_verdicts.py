@@ -169,9 +169,15 @@ def test_ties_that_spread_through_a_quantised_network_pass(against):
     assert result["outputs"][0]["compared"] == 1024
 
 
+def test_ties_pass_whichever_way_they_fall():
+    program = af.compile(quantised_layers())
+    for seed in range(1, 11):
+        assert_matches(program, seed=seed)
+
+
 @pytest.mark.parametrize("layer", ["b", "c"])
 def test_a_restart_hides_no_wrong_rewrite(monkeypatch, layer):
-    """The fault moves the outputs less than the ties do."""
+    """The fault moves the outputs less than the ties do. Unfused, each layer stores its result."""
 
     def spoil(builder, node, operands):
         hit = node.op == "conv" and f"'{layer}1'" in node.origin.where
@@ -179,7 +185,7 @@ def test_a_restart_hides_no_wrong_rewrite(monkeypatch, layer):
 
     monkeypatch.setattr(pipeline, "fold_scales", lambda graph: rewrite(graph, spoil))
     with pytest.raises(AssertionError, match="output 'y' departs"):
-        assert_matches(quantised_layers())
+        assert_matches(quantised_layers(), fuse=False)
 
 
 def test_parameters_at_one_or_zero_are_noted():
