@@ -12,7 +12,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.ops import scatter as op
 from ascforge.ir.ops.elements import check_elements, flat_positions
 from ascforge.ir.ops.moves import check_indices
-from ascforge.ir.sizes import is_fixed
+from ascforge.ir.sizes import is_fixed, larger
 from ascforge.ir.value import Value
 
 _FOLDS = {"none": None, "add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
@@ -93,7 +93,7 @@ def masked_write(data: Value, mask: Value, updates: Value) -> Value:
     if mask.shape != data.shape[: mask.rank]:
         raise AscforgeError(f"mask {mask.type} does not suit {data.type}; give it the leading axes' lengths")
     mask, flat = align(mask, 0, data.rank).broadcast(data.shape), updates.reshape([-1])
-    if flat.type.size <= 1:
+    if flat.type.size in (0, 1):
         return mask.select(flat.reshape(()), data) if flat.type.size else data
     if mask.node.op == "broadcast":
         # Where whole blocks are selected and the updates fill one, each block gets the same.
@@ -102,7 +102,7 @@ def masked_write(data: Value, mask: Value, updates: Value) -> Value:
             if math.prod(lengths[axis:]) == 1 and math.prod(data.shape[axis:]) == flat.type.size:
                 return mask.select(flat.reshape(data.shape[axis:]), data)
     earlier = mask.cast(DType.I32).reshape([-1]).op("cumsum", axes=(0,)) - 1
-    turn = earlier.op("remainder", flat.type.size).reshape(data.shape)
+    turn = earlier.op("remainder", larger(flat.type.size, 1)).reshape(data.shape)
     return mask.select(flat.op("gather", turn, axis=0), data)
 
 
