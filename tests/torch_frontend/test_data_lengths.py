@@ -43,6 +43,15 @@ def test_each_kind_of_selection():
         assert_close(actual, expected)
 
 
+def test_nothing_is_in_an_empty_selection():
+    def forward(_, x):
+        return [torch.isin(x, x[x > 0]), torch.isin(x, x[x > 7]), torch.isin(2, x[x > 7], invert=True)]
+
+    graph = load_model(Module(forward), Options(), example_inputs=[X]).graph
+    for actual, expected in zip(run_graph(graph, {"x": X.numpy()}).values(), forward(None, X), strict=True):
+        assert_close(actual, expected)
+
+
 def test_one_build_serves_a_range_and_any_count():
     program = af.compile(Module(routed), example_inputs=[X], shapes={"x": [(4, 5), 3]})
     for x in (X, -X.abs(), X[1:]):
@@ -69,7 +78,7 @@ def test_repeats_are_held_to_their_stated_bound():
 
 def test_torch_compile_trains_through_a_selection():
     def function(x):
-        return x[x > 0].tanh()
+        return x[x > 0].tanh() * x.masked_select(x > 1).sum()
 
     torch.compiler.reset()
     compiled = torch.compile(

@@ -120,6 +120,20 @@ def test_buffers_that_start_in_one_memory():
         af.compile(Module(lambda m, x: m.a.add_(x) * m.b, a=ones[:3], b=ones[1:]), example_inputs=[ones[:3]])
 
 
+def test_an_assignment_to_data_is_refused_unless_it_changes_nothing():
+    def assigning(change):
+        def forward(m, x):
+            m.total.data = change(m.total.data, x)
+            return [m.total * x]
+
+        return Module(forward, total=torch.ones(4))
+
+    x = torch.randn(4)
+    with pytest.raises(af.AscforgeError, match=r"test_modules.py:\d+: .* write x.data.copy_"):
+        af.compile(assigning(torch.add), example_inputs=[x])
+    assert_as_eager(assigning(lambda total, x: total.to(x.dtype)), x)
+
+
 def test_writes_that_torch_does_not_declare():
     def forward(m, x):
         m.total = m.total + x

@@ -14,9 +14,10 @@ from torch.utils import _pytree as pytree
 
 from ascforge.compiler.frontend.arrange import replaced
 from ascforge.compiler.frontend.free_axes import Declared, bind_axes
+from ascforge.compiler.frontend.torch.decompositions import isin
 from ascforge.compiler.frontend.torch.free_axes import check_assumptions, exported_ranges, with_free_axes
 from ascforge.compiler.frontend.torch.locations import refusal
-from ascforge.compiler.frontend.torch.overrides import overriding
+from ascforge.compiler.frontend.torch.overrides import UntracedWriteError, overriding
 from ascforge.compiler.frontend.torch.symbols import size_of, solve
 from ascforge.compiler.frontend.torch.tensors import graph_dtype
 from ascforge.compiler.frontend.torch.tracing import (
@@ -213,6 +214,7 @@ def _first_names(weights: Mapping[str, torch.Tensor]) -> dict[str, str]:
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
     table = {**torch._decomp.decomposition_table, **dict(torch.export.default_decompositions().items())}
+    table |= dict.fromkeys((torch.ops.aten.isin.Tensor_Tensor, torch.ops.aten.isin.Scalar_Tensor), isin)
     return {op: rule for op, rule in table.items() if hasattr(op, "_schema") and str(op) not in WHOLE_OPS}
 
 
@@ -266,6 +268,8 @@ def capture(
     for strict in (False, True):
         try:
             return _captured(name, functools.partial(_export, model, args, shapes, strict), model, retrace)
+        except UntracedWriteError:
+            raise
         except AscforgeError as error:
             errors.append(error)
     raise errors[0]
@@ -319,6 +323,8 @@ def _export(module: Any, args: tuple[Any, ...], shapes: Mapping[str, Shape], str
             exported = traced()
         with with_own_copies(slots):
             return traced() if slots else exported
+    except UntracedWriteError:
+        raise
     except Exception as error:
         remedy = "change it until torch.export.export takes it"
         raise refusal(error, "torch cannot export it", remedy, type(module).__name__) from None

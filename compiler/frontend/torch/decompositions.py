@@ -58,6 +58,15 @@ def _hypot(a: Tensor, b: Tensor) -> Tensor:
     return torch.where(a.isinf() | b.isinf(), math.inf, length)
 
 
+@decomposes("isin.Tensor_Tensor", "isin.Scalar_Tensor")
+def isin(x: Any, known: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    """torch's own reads the first of `known`, which is padding if the data leaves it empty."""
+    if isinstance(known.numel(), int):
+        return torch._decomp.decompositions.isin(x, known, assume_unique=assume_unique, invert=invert)
+    found = (known.reshape(-1) == (x[..., None] if isinstance(x, Tensor) else x)).any(-1)
+    return ~found if invert else found
+
+
 @decomposes("diagonal_scatter")
 def _diagonal_scatter(x: Tensor, source: Tensor, *diagonal: int, **named: int) -> Tensor:
     targets = torch.arange(x.numel()).reshape(x.shape).diagonal(*diagonal, **named)

@@ -13,7 +13,7 @@ from ascforge.ir.graph import Origin
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARY = re.compile(
     r"^<(?!stdin|ipython)|/torch/(_\w+|nn|fx|export|autograd|utils|amp|ao|functional|overrides)[/.]"
-    r"|/compiler/frontend/torch/|/driver/\w+\.py$|/contextlib\.py$"
+    r"|/compiler/frontend/torch/|/driver/\w+\.py$|/(contextlib|functools)\.py$"
 )
 """By the shape of the path, since a .pt2 file holds the paths of the machine that saved it."""
 

@@ -5,6 +5,7 @@ A decomposition comes too late for these, since torch fails before there is an A
 
 import itertools
 import math
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,11 +17,17 @@ from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ascforge.compiler.frontend.torch.call import F
+from ascforge.compiler.frontend.torch.locations import user_line
+from ascforge.ir.errors import AscforgeError
 
 _OVERRIDES: dict[object, Callable[..., Any]] = {}
 _NARROW_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _IMPOSSIBLE = -1e30
 """The logarithm of a probability of 0. With -inf, gradients would be NaN."""
+
+
+class UntracedWriteError(AscforgeError):
+    """No export would record the write, so a strict one is not worth trying."""
 
 
 class _Overrides(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
@@ -81,6 +88,19 @@ def _narrow(input: Tensor, dim: int, start: Tensor | int, length: int) -> Tensor
     if not isinstance(start, Tensor):
         return input.narrow(dim, start, length)
     return input.index_select(dim, torch.arange(length) + start + (start < 0) * input.shape[dim])
+
+
+@_overrides(Tensor.data.__set__)
+def _set_data(tensor: Tensor, data: Tensor) -> None:
+    """A trace would go on with the old values. `w.data = w.data.to(w.dtype)` changes nothing, and passes."""
+    old, new = (
+        (x.untyped_storage(), x.dtype, x.shape, x.stride(), x.storage_offset()) for x in (tensor, data)
+    )
+    if old != new:
+        raise UntracedWriteError(
+            "torch does not trace an assignment to .data; write x.data.copy_(y) for x.data = y",
+            user_line((frame.filename, frame.lineno) for frame in traceback.extract_stack()),
+        )
 
 
 @_overrides(torch.unique_consecutive, Tensor.unique_consecutive)
