@@ -115,6 +115,16 @@ def test_an_op_owns_its_calls_inside_a_vector_function(visit):
         assert "asc_vf_call" in lit and [other for other in calls if f"Reg::{other}" in lit] == [op]
 
 
+def test_ops_of_one_type_on_one_line_share_their_calls(visit):
+    program = af.compile(lambda x, y: x * y + af.exp(x) * y, shapes={"x": [8, 64], "y": [8, 64]})
+    page = opened(visit, program, "mul")
+    rows = page.locator(".ops button", has_text="mul")
+    expect(rows).to_contain_text(["for the 2 on this line"] * 2)
+    rows.last.click()
+    lit = "".join(page.locator(".line.lit").all_text_contents())
+    assert lit.count("Mul(") == program.kernels[0].source.count("Mul(") == 2 and "Exp(" not in lit
+
+
 def test_loops_and_indexed_work_are_drawn(visit):
     model = parse("""m (float[6,2,16] x, float[300] v) => (h, sums) {
         h = RNN<hidden_size=16>(x, w, r) axis = Constant<value_int=0>() sums = CumSum(v, axis) }""")

@@ -2,7 +2,8 @@
 
 const OPEN_LAUNCHES = 16;
 
-function newSelection({ listing: { steps: all } }) {
+function newSelection(kernel) {
+  const [all, owners] = [kernel.listing.steps, ownersOf(kernel)];
   const watchers = [];
   let chosen = new Set();
   const selection = {
@@ -12,9 +13,9 @@ function newSelection({ listing: { steps: all } }) {
     watch: (watcher) => watchers.push(watcher),
     set({ op, step, buffer, steps = [] }) {
       if (step !== undefined) [op, steps] = [all[step].op ?? undefined, [step]];
-      else if (op !== undefined) steps = range(all.length).filter((number) => opsOf(all[number]).includes(op));
+      else if (op !== undefined) steps = range(all.length).filter((number) => opsOf(all[number]).includes(owners[op]));
       chosen = new Set(steps);
-      Object.assign(selection, { op, step, buffer, isEmpty: !chosen.size });
+      Object.assign(selection, { op, owner: owners[op], step, buffer, isEmpty: !chosen.size });
       for (const watcher of watchers) watcher();
     },
   };
@@ -48,7 +49,7 @@ function kernelFigures(kernel) {
     ["Bound by", boundText(kernel), limitText(kernel.work_bound) + waiting],
     ["Tile", shape(kernel.tile), `of ${shape(kernel.space)}${kernel.parts > 1 ? " in the widest part" : ""}`],
     ...(kernel.parts > 1 ? [["Parts", whole(kernel.parts), "run in turn"]] : []),
-    ["UB", bytes(kernel.ub_bytes), percent(kernel.ub_bytes / DATA.ub_capacity)],
+    ...(kernel.ub_bytes ? [["UB", bytes(kernel.ub_bytes), percent(kernel.ub_bytes / DATA.ub_capacity)]] : []),
     ["Footprint", bytes(kernel.footprint_bytes)],
     ["Moved", bytes(kernel.moved_bytes), reread > 1.05 ? `${reread.toFixed(1)}× the footprint` : null],
   ]);

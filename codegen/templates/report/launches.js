@@ -10,6 +10,10 @@ const totalUs = (launches) => sum(launches.map((launch) => launch.estimated_us))
 /** A call of a vector function serves every op in that function. */
 const opsOf = (step) => (step.function.length ? step.function.map(([, op]) => op) : [step.op]);
 
+/** Ops of one type on one line have the same comment in the source, so the first of them holds the calls of all. */
+const ownersOf = ({ origins }) =>
+  origins.map(({ op, where }) => origins.findIndex((other) => other.op === op && other.where === where));
+
 const kernelNumber = (name) => name.split("_")[0];
 const kernelLink = (name, ...text) => html("a", { href: `#${name}` }, text.length ? text : name);
 const boundText = ({ bound, work_bound: work }) => (bound === "launch" ? `launch, then ${work}` : bound);

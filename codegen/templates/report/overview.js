@@ -1,5 +1,6 @@
 // The whole model: where its time goes, what did not fuse, and every kernel's figures.
 
+const REPEATED = KERNELS.length < DATA.kernels.length;
 const ofFirst = (key) => ([first]) => key(first);
 
 /** A row is one kernel, given as its launches. Its bytes are those of one launch, and its time that of all. */
@@ -16,16 +17,20 @@ const COLUMNS = [
     key: ofFirst((kernel) => kernel.tile.reduce((a, b) => a * b, 1)),
     text: ofFirst((kernel) => shape(kernel.tile)),
   },
-  { name: "bound", key: ofFirst(boundText) },
+  {
+    name: "bound",
+    key: ofFirst(boundText),
+    text: ofFirst((kernel) => html("span", { tip: `${kernel.work_bound}: ${limitText(kernel.work_bound)}` }, boundText(kernel))),
+  },
   { name: "cores", minor: true, key: ofFirst((kernel) => kernel.cores), format: whole },
-  { name: "UB", key: ofFirst((kernel) => kernel.ub_bytes / DATA.ub_capacity), format: percent },
+  { name: "UB", key: ofFirst((kernel) => kernel.ub_bytes / DATA.ub_capacity), format: (share) => (share ? percent(share) : "–") },
   { name: "footprint", minor: true, key: ofFirst((kernel) => kernel.footprint_bytes), format: bytes },
   { name: "moved", minor: true, key: ofFirst((kernel) => kernel.moved_bytes), format: bytes },
-  ...(KERNELS.length < DATA.kernels.length ? [
+  ...(REPEATED ? [
     { name: "launches", key: (launches) => launches.length, format: whole, text: launchesButton },
     { name: "µs each", key: (launches) => totalUs(launches) / launches.length, format: rounded },
   ] : []),
-  { name: "modelled µs", key: totalUs, format: rounded },
+  { name: REPEATED ? "µs in all" : "modelled µs", key: totalUs, format: rounded },
 ];
 
 /** Opens the row below, which lists them. */
@@ -96,7 +101,7 @@ function overview() {
   return html("div", {},
     html("h2", {}, DATA.model),
     figures([
-      ["Kernels", whole(KERNELS.length), KERNELS.length < kernels.length ? `in ${whole(kernels.length)} launches` : null],
+      ["Kernels", whole(KERNELS.length), REPEATED ? `in ${whole(kernels.length)} launches` : null],
       ["Modelled time", micros(DATA.estimated_us), launching || null],
       ["Footprint", bytes(DATA.footprint_bytes)],
       ["Moved", bytes(DATA.moved_bytes)],
@@ -108,6 +113,6 @@ function overview() {
     kernels.length > 0 && html("div.stack", {},
       html("div.columns", {}, variantsPanel(), interfacePanel()),
       launchesPanel(),
-      panel("kernels", "Kernels", "sort by any column", kernelTable()),
+      panel("kernels", "Kernels", `${REPEATED ? "bytes are for one launch; " : ""}sort by any column`, kernelTable()),
       html("div.columns", {}, rooflinePanel(), refusalsPanel(DATA.refusals))));
 }

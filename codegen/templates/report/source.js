@@ -4,7 +4,10 @@ function opsPanel(kernel, selection) {
   const { lines, steps } = kernel.listing;
   const served = steps.flatMap((step) =>
     (step.function.length ? step.function.filter(([line]) => lines[line].endsWith(";")).map(([, op]) => op) : [step.op]));
-  const counts = kernel.origins.map((_, op) => served.filter((each) => each === op).length);
+  const owners = ownersOf(kernel);
+  const counts = owners.map((owner) => served.filter((each) => each === owner).length);
+  const sharers = owners.map((owner) => owners.filter((each) => each === owner).length);
+  const callsText = (op) => counted(counts[op], "call") + (sharers[op] > 1 ? ` for the ${sharers[op]} on this line` : "");
   const rows = kernel.origins.map((origin, op) =>
     html("button.row", {
       tip: `${origin.op}\n${origin.where}` + (counts[op] ? "" : "\nIt is done by the copies or by a neighbour's calls."),
@@ -12,7 +15,7 @@ function opsPanel(kernel, selection) {
     },
     html("strong", {}, origin.op),
     html("span.muted.cut", {}, place(origin.where)),
-    html("span.last", {}, counts[op] ? counted(counts[op], "call") : "no call of its own")));
+    html("span.last", {}, counts[op] ? callsText(op) : "no call of its own")));
   const graph = railed(rows, kernel.op_edges, 21);
   const scroller = html("div.scroll", {}, graph);
   selection.watch(() => {
@@ -45,9 +48,9 @@ function sourcePanel(kernel, selection) {
   const scroller = html("div.scroll", { tabindex: 0 }, html("pre.listing", {}, elements));
 
   function showSelection() {
-    const announces = (number) => selection.step === undefined && number in comments && comments[number] === selection.op;
+    const announces = (number) => selection.step === undefined && number in comments && comments[number] === selection.owner;
     const within = ({ step, op } = {}) =>
-      selection.has(step) && (selection.step !== undefined || [op, undefined].includes(selection.op));
+      selection.has(step) && (selection.step !== undefined || [op, undefined].includes(selection.owner));
     const lit = elements.filter((element, number) =>
       element.classList.toggle("lit", announces(number) || selection.has(stepAt[number]) || within(inner.get(number))));
     if (!lit.length || lit.some((element) => element.matches(":hover"))) return;
