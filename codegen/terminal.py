@@ -20,6 +20,16 @@ _LOG_WIDTH = 190
 _LISTED_LAUNCHES = 12
 _MOST_ALIKE = 4
 _SUMMED = ("footprint_bytes", "moved_bytes", "estimated_us")
+_LIMITS = {
+    "S": "the scalar unit",
+    "MTE2": "loads from global memory",
+    "MTE1": "loads from L1 into L0",
+    "M": "matrix products",
+    "V": "vector arithmetic",
+    "FIX": "stores from L0C",
+    "MTE3": "stores to global memory",
+    "memory": "the shared HBM and L2",
+}
 _VERDICTS = {
     Status.PASSED: ("PASS", "green"),
     Status.FAILED: ("FAIL", "bold red"),
@@ -78,9 +88,10 @@ def _free_type(tensor: Record, sizes: Sequence[Record]) -> str:
 
 def _slowest(summary: Record, launches: Sequence[Sequence[Record]]) -> str:
     times = [sum(launch["estimated_us"] for launch in group) for group in launches]
-    kernel, share = launches[times.index(max(times))][0], max(times) / summary["estimated_us"]
+    (kernel, *later), share = launches[times.index(max(times))], max(times) / summary["estimated_us"]
+    spread = f" in {_launches(len(later) + 1)}" * bool(later)
     return (
-        f"{kernel['name']} takes the most time, {share:.0%}, and is bound by {_bound(kernel)}; "
+        f"{kernel['name']} takes the most time, {share:.0%}{spread}, and is bound by {_why(kernel)}; "
         f"--kernel {_number(kernel['name'])} shows it."
     )
 
@@ -89,15 +100,18 @@ def _variant_line(variant: Record) -> str:
     limits = [f"{name} = {low}..{high}" for name, (low, high) in variant["ranges"].items()]
     if variant["most"] is not None and len(variant["measure"]) > 1:
         limits.append(f"{' * '.join(variant['measure'])} <= {variant['most']}")
-    launches = f"{variant['launches']} launch{'es' * (variant['launches'] != 1)}"
-    return f"{', '.join(limits)}: {launches}" + ", shown above" * bool(variant["shown"])
+    return f"{', '.join(limits)}: {_launches(variant['launches'])}" + ", shown above" * bool(variant["shown"])
+
+
+def _launches(count: int) -> str:
+    return f"{count} launch{'es' * (count != 1)}"
 
 
 def show_kernel(kernel: Record) -> None:
     tile = f"tile {format_shape(kernel['tile'])} of {format_shape(kernel['space'])}"
     _line(f"{kernel['name']}: {kernel['unit']} kernel on {counted(kernel['cores'], 'core')}, {tile}", "bold")
     traffic = f"footprint {_size(kernel['footprint_bytes'])}, moved {_size(kernel['moved_bytes'])}"
-    _line(f"{traffic}, {kernel['estimated_us']:.2f} us modelled, bound by {_bound(kernel)}")
+    _line(f"{traffic}, {kernel['estimated_us']:.2f} us modelled, bound by {_why(kernel)}")
     _line(f"The busiest core is busy on {_busy(kernel)}")
     for origin in kernel["origins"]:
         _line(f"  {origin['op']}  {origin['where']}")
@@ -116,7 +130,7 @@ def show_kernel(kernel: Record) -> None:
 
 
 def show_profile(summary: Record) -> None:
-    profile, count = summary["profile"], counted(len(summary["kernels"]), "kernel")
+    profile, count = summary["profile"], _launches(len(summary["kernels"]))
     _line(f"{summary['model']} for {_chip(summary)}: {len(profile['launches'])} of {count} matched", "bold")
     if launches := profile["launches"]:
         error = profile["estimated_us"] / profile["measured_us"] - 1
@@ -273,6 +287,10 @@ def _later_launches(launches: Sequence[Record]) -> str:
 
 def _bound(kernel: Record) -> str:
     return f"launch, then {kernel['work_bound']}" if kernel["bound"] == "launch" else str(kernel["bound"])
+
+
+def _why(kernel: Record) -> str:
+    return f"{_bound(kernel)} ({_LIMITS[kernel['work_bound'].split()[-1]]})"
 
 
 def _busy(kernel: Record) -> str:

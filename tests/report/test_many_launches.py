@@ -178,7 +178,8 @@ def test_the_terminal_names_the_slowest_kernel_and_tallies_state(decoder, capsys
     show_summary(summary)
     printed, times = capsys.readouterr().out, {x["name"]: x["estimated_us"] for x in summary["kernels"]}
     slowest = max(decoder.sources.values(), key=lambda launches: sum(times[x.name] for x in launches))
-    assert f"{slowest[0].name} takes the most time" in printed
+    why = rf"{slowest[0].name} takes the most time, \d+% in {len(slowest)} launches, .* \(\w+ [\w ]+\);"
+    assert re.search(why, printed)
     assert [line for line in printed.splitlines() if "past" in line] == [
         "  state  'past0' f16[4,8], updated in place as 'new_past0', and 5 more like it"
     ]
