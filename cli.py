@@ -81,7 +81,9 @@ def run_command(**arguments: Any) -> None:
 
 @main.command("diff")
 @click.argument("models", nargs=-1, required=True, metavar="MODEL|FOLDER...")
-@click.option("--against", type=choice("reference", "onnxruntime"), help="The witness; reference by default.")
+@click.option(
+    "--against", type=choice("reference", "onnxruntime"), help="What to compare with; reference by default."
+)
 @click.option("--expected", type=PATH, help="Outputs to compare with, such as those saved from a device.")
 @click.option("--input-set", "input_sets", type=choice(*KINDS, "all"), multiple=True, help="Inputs to draw.")
 @click.option("--rtol", type=float, metavar="R", help="Allow each output element R times its expected value.")

@@ -228,7 +228,7 @@ def _agreement(job: DiffJob, runner: Runner, report: DiffReport) -> str:
     outputs = f"{counted(len(report.outputs), 'output')} against {witnesses} ({extent})"
     if runner.program is None:
         return outputs
-    kernels = counted(len(report.kernels), "kernel")
+    kernels = counted_launches(len(runner.program.kernels), len(runner.program.sources))
     return f"{kernels} for {runner.program.target.name} on {runner.backend}, {outputs}"
 
 

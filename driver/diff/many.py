@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from ascforge.driver.options import Options
 from ascforge.ir.errors import AscforgeError
 
 _LISTED_NAMES = 20
-_Result = tuple[list[Outcome], Declared]
+_Result = tuple[Iterable[Outcome], Declared]
 
 
 def find_jobs(models: Sequence[str], template: DiffJob) -> list[DiffJob]:
@@ -42,9 +42,9 @@ def run_jobs(jobs: Sequence[DiffJob], workers: int = 1, progress: Progress = sil
     """The outcomes come in the order of the jobs. One more follows if a shape or a dim suits no model."""
     results: Iterator[_Result]
     if len(jobs) == 1:
-        results, progress = iter([_contained(jobs[0], progress)]), silent
+        results, progress = iter([_started(jobs[0], progress)]), silent
     else:
-        results = map(_contained, jobs) if workers == 1 else _in_parallel(jobs, workers)
+        results = map(_started, jobs) if workers == 1 else _in_parallel(jobs, workers)
     progress("Checking models", 0, len(jobs))
     models = []
     for outcomes, declared in results:
@@ -100,22 +100,29 @@ def _with_data_sets(model: Path, template: DiffJob) -> list[DiffJob]:
     ]
 
 
-def _contained(job: DiffJob, progress: Progress = silent) -> _Result:
-    outcomes: list[Outcome] = []
+def _started(job: DiffJob, progress: Progress = silent, remedy: str = "free some") -> _Result:
+    """Each outcome is worked out when it is asked for, so a log shows a long job's as they come."""
     declared = Declared()
-    try:
-        for outcome in run_job(job, progress, declared if job.shared_options else None):
-            outcomes.append(outcome)
-    except AscforgeError as error:
-        status, message = Status.REFUSED, str(error)
-    except MemoryError:
-        status, message = Status.REFUSED, "out of memory; lower --jobs, or give the model smaller shapes"
-    except Exception:
-        status, message = Status.CRASHED, f"a bug in ascforge\n{traceback.format_exc().rstrip()}"
-    else:
-        return outcomes, declared
-    alone = replace(job, options=declared.narrow(job.options))
-    return [*outcomes, _stopped(alone, status, message)], declared
+
+    def outcomes() -> Iterator[Outcome]:
+        try:
+            yield from run_job(job, progress, declared if job.shared_options else None)
+        except AscforgeError as error:
+            status, message = Status.REFUSED, str(error)
+        except MemoryError:
+            status, message = Status.REFUSED, f"out of memory; {remedy}, or give the model smaller shapes"
+        except Exception:
+            status, message = Status.CRASHED, f"a bug in ascforge\n{traceback.format_exc().rstrip()}"
+        else:
+            return
+        yield _stopped(replace(job, options=declared.narrow(job.options)), status, message)
+
+    return outcomes(), declared
+
+
+def _in_worker(job: DiffJob) -> _Result:
+    outcomes, declared = _started(job, remedy="lower --jobs")
+    return list(outcomes), declared
 
 
 def _stopped(job: DiffJob, status: Status, message: str) -> Outcome:
@@ -126,7 +133,7 @@ def _in_parallel(jobs: Sequence[DiffJob], workers: int) -> Iterator[_Result]:
     # A fork would copy the progress bar's thread and whatever locks it holds.
     pool = ProcessPoolExecutor(min(workers, len(jobs)), multiprocessing.get_context("spawn"))
     try:
-        for job, future in [(job, pool.submit(_contained, job)) for job in jobs]:
+        for job, future in [(job, pool.submit(_in_worker, job)) for job in jobs]:
             try:
                 yield future.result()
             except BrokenExecutor:

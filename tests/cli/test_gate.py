@@ -4,6 +4,7 @@ import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,7 +13,11 @@ from cli_tools import block, cli, cli_json, refused, sample, save_block, save_mo
 from onnx import helper
 
 import ascforge as af
+from ascforge.codegen.outcome import Status
 from ascforge.driver import run as runner
+from ascforge.driver.diff.job import DiffJob
+from ascforge.driver.diff.many import run_jobs
+from ascforge.driver.options import Options
 from ascforge.ir.isa.vector import Elementwise
 from ascforge.ir.kernel import If, Loop
 from ascforge.runtime.diff.random_inputs import KINDS
@@ -98,6 +103,19 @@ def test_the_kernel_budget_counts_launches():
     save_model("twice.onnx", nodes, {"x": [8]}, ["y"])
     result = cli("diff", "twice.onnx", "--no-fuse", "--max-kernels", 1, status=1)
     assert "2 launches of 1 kernel, over the budget of 1" in result.stdout
+    assert "2 launches of 1 kernel for a2" in result.stdout
+
+
+def test_each_verdict_is_given_before_the_next_case_runs(monkeypatch):
+    outcomes = run_jobs([DiffJob("block.onnx", Options(dims={"N": 2}), input_sets=("normal", "zeros"))])
+    assert next(outcomes).status is Status.PASSED
+    monkeypatch.setattr(runner, "launch_all", Mock(side_effect=MemoryError))
+    assert next(outcomes).status is Status.REFUSED
+
+
+def test_one_job_out_of_memory_is_not_told_to_lower_its_jobs(monkeypatch):
+    monkeypatch.setattr(runner, "lower", Mock(side_effect=MemoryError))
+    assert "out of memory; free some" in refused("diff", *BLOCK)
 
 
 def test_the_kernel_budget_catches_a_lost_fusion():
