@@ -66,6 +66,8 @@ def test_each_variant_has_its_own_view_and_the_source_that_compile_writes(visit,
     assert page.locator(".source .line").all_text_contents() == source.read_text().splitlines()
     page.evaluate("location.hash = 'k0_v0'")
     expect(page.locator("h2")).to_contain_text("_v0")
+    page.evaluate("location.hash = 'k0_v99'")
+    expect(page.get_by_role("alert")).to_contain_text("There is no kernel k0_v99")
 
 
 def test_each_part_of_a_shared_launch_has_its_tiles(visit):

@@ -11,7 +11,8 @@ let shown = {};
 function viewOf(fragment) {
   if (["", "overview", overviewOf(VARIANT)].includes(fragment)) return home;
   const launch = DATA.kernels[Number(/^k?(\d+)(_\w*)?$/i.exec(fragment)?.[1])];
-  return launch ? kernelView(launch) : { element: unknownKernel(fragment) };
+  const variant = DATA.variants.length > 1 ? /_v(\d+)$/.exec(fragment)?.[1] : undefined;
+  return launch && Number(variant ?? VARIANT) === VARIANT ? kernelView(launch) : { element: unknownKernel(fragment) };
 }
 
 function unknownKernel(fragment) {
