@@ -86,6 +86,7 @@ def run_command(**arguments: Any) -> None:
 )
 @click.option("--expected", type=PATH, help="Outputs to compare with, such as those saved from a device.")
 @click.option("--input-set", "input_sets", type=choice(*KINDS, "all"), multiple=True, help="Inputs to draw.")
+@click.option("--at", multiple=True, metavar="N=17", help="Draw inputs for this run-time size alone.")
 @click.option("--rtol", type=float, metavar="R", help="Allow each output element R times its expected value.")
 @click.option("--atol", type=float, metavar="A", help="Allow it A more. Both replace what rounding explains.")
 @click.option("--max-kernels", type=click.IntRange(min=0), metavar="N", help="Fail above N launches.")

@@ -37,6 +37,7 @@ def assert_matches(
     seed: int = UNSET,
     state: Mapping[str, str] | None = None,
     hf32: bool = UNSET,
+    at: Mapping[str, int] | None = None,
 ) -> None:
     """Does what `ascforge diff` does, and raises `AssertionError` with its report if a check fails.
 
@@ -61,9 +62,8 @@ def assert_matches(
     )
     kinds = (input_sets,) if isinstance(input_sets, str) else tuple(input_sets)
     folder = None if build is None else Path(build)
-    job = DiffJob(
-        model, options, inputs, kinds, expected, against, backend, folder, max_kernels, max_us, rtol, atol
-    )
+    limits = max_kernels, max_us, rtol, atol
+    job = DiffJob(model, options, inputs, kinds, expected, against, backend, folder, *limits, at or {})
     failures = [f"{o.model}, {o.case}: {o.details()}" for o in run_job(job) if o.status]
     if failures:
         raise AssertionError("\n\n".join(failures))

@@ -128,6 +128,7 @@ def diff_command(
     from ascforge.driver.diff.job import DiffJob
     from ascforge.driver.diff.many import find_jobs, run_jobs
 
+    arguments["at"] = pairs("--at", arguments["at"])
     found, outcomes = find_jobs(models, DiffJob(None, **arguments)), []
     sources = [path for job in found for path in (job.model, job.inputs, job.expected, job.options.weights)]
     check_result_paths([junit, html], sources)

@@ -19,7 +19,7 @@ from ascforge.ir.errors import AscforgeError
 from ascforge.ir.files import explained, read_bytes
 from ascforge.ir.limits import check_size
 from ascforge.ir.program import GlobalTensor, Role, is_served
-from ascforge.ir.sizes import Dim
+from ascforge.ir.sizes import Dim, is_fixed
 from ascforge.ir.target import Target, Unit, find_target
 
 AGAIN = "compile the model again"
@@ -99,6 +99,12 @@ class SavedBuild:
             for name, value in values.items():
                 if option != "state" and self.options.bindings().get(option, {}).get(name) != value:
                     raise self.refusal(f"was not compiled for {name}={value}; leave the option out")
+        free = {entry["name"] for entry in self.manifest["inputs"] if "shape_formula" in entry}
+        fixed = [name for name, n in given.dims.items() if name in self.options.dims and is_fixed(n)]
+        fixed += [name for name, shape in given.shapes.items() if name in free and is_fixed(shape)]
+        if fixed:
+            way_out = "leave the option out, and choose the sizes with --inputs or diff's --at"
+            raise self.refusal(f"was compiled for a range of {fixed[0]!r}; {way_out}")
         return replace(
             self.options,
             shapes={**given.shapes, **self.options.shapes},

@@ -43,7 +43,7 @@ def read_sizes(graph: Graph, arrays: Mapping[str, Array], where: str | None = No
     return sizes
 
 
-def chosen_sizes(graph: Graph, given: Mapping[str, str]) -> dict[str, int]:
+def chosen_sizes(graph: Graph, given: Mapping[str, int | str]) -> dict[str, int]:
     """From `--at`, and the upper end for each size that it leaves out."""
     sizes = upper_ends(graph.dims)
     for name, text in given.items():

@@ -17,7 +17,7 @@ from ascforge.driver.model import Declared, Model
 from ascforge.driver.options import Options, format_ranges
 from ascforge.driver.program import Program
 from ascforge.driver.run import Runner, prepare
-from ascforge.driver.sizes import format_sizes
+from ascforge.driver.sizes import chosen_sizes, format_sizes
 from ascforge.driver.state import with_state
 from ascforge.ir.dtypes import Array
 from ascforge.ir.errors import AscforgeError
@@ -47,6 +47,8 @@ class DiffJob:
     max_us: float | None = None
     rtol: float | None = None
     atol: float | None = None
+    at: Mapping[str, int | str] = field(default_factory=dict)
+    """The run-time sizes to draw inputs for, in place of several for each variant."""
     shared_options: bool = False
     """Whether its shapes and dims are meant for other models too."""
     refusal: str | None = None
@@ -68,6 +70,8 @@ class DiffJob:
             raise AscforgeError("--expected and --against both say what to compare with; drop one")
         if self.inputs is not None and self.input_sets:
             raise AscforgeError("--inputs and --input-set both say what to run on; drop one")
+        if self.inputs is not None and self.at:
+            raise AscforgeError("--inputs and --at both say what sizes to run at; drop one")
         if self.backend == "reference" and (self.max_kernels, self.max_us) != (None, None):
             raise AscforgeError("the reference backend has no kernels to hold to a budget; use sim or host")
         limits = {"budget": (self.max_kernels, self.max_us), "tolerance": (self.rtol, self.atol)}
@@ -89,6 +93,7 @@ class DiffJob:
             *(("--shape", f"{k}={format_ranges(shape)}") for k, shape in options.shapes.items()),
             *(("--dim", f"{name}={format_range(extent)}") for name, extent in options.dims.items()),
             *(("--state", f"{output}={name}") for output, name in options.state.items()),
+            *(("--at", f"{name}={size}") for name, size in self.at.items()),
             ("--cores", options.cores),
             ("--ub-bytes", options.ub_bytes),
             ("--amp", options.amp),
@@ -126,10 +131,12 @@ def run_job(job: DiffJob, progress: Progress = silent, declared: Declared | None
     if declared:
         job = replace(job, options=prepared.model.options)
     kinds = _kinds(job.input_sets)
-    for number, sizes in enumerate(prepared.sizes_to_try()):
+    points = [chosen_sizes(prepared.model.graph, job.at)] if job.at else prepared.sizes_to_try()
+    for number, sizes in enumerate(points):
         runner = prepared.runner(sizes)
         for kind in kinds[: 1 if number else None]:
             single = replace(job, input_sets=(kind,) if job.input_sets else (), max_kernels=None, max_us=None)
+            single = replace(single, at=sizes if data is None else {})
             outcome = _compare(single, runner, kind, progress)
             case = ", ".join(filter(None, (outcome.case, format_sizes(sizes))))
             yield replace(outcome, case=case, seconds=time.perf_counter() - started)

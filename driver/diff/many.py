@@ -34,6 +34,8 @@ def find_jobs(models: Sequence[str], template: DiffJob) -> list[DiffJob]:
     several = len({job.label for job in jobs}) > 1
     if several and template.build:
         raise AscforgeError("a build folder belongs to one model; give only that model with --build")
+    if several and template.at:
+        raise AscforgeError("run-time sizes belong to one model; give only that model with --at")
     shared = several or any(map(os.path.isdir, models))
     return [replace(job, shared_options=shared) for job in jobs]
 

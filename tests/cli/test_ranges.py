@@ -57,6 +57,15 @@ def test_diff_tries_both_ends_and_a_prime_unless_it_has_inputs(model):
     assert "N 17, outside its range 1..16" in refused("diff", model, "--dim", "N=1..16", "--inputs", "in.npz")
 
 
+def test_a_case_of_diff_is_repeated_at_its_size_alone(model):
+    results = cli_json("diff", model, "--dim", "N=1..8")["results"]
+    assert len(results) > 1
+    assert cli_json(*results[-1]["repeat"].split()[1:])["results"] == results[-1:]
+    assert "outside its range 1..8" in refused("diff", model, "--dim", "N=1..8", "--at", "N=9")
+    assert "drop one" in refused("diff", model, "--inputs", "in.npz", "--at", "N=2")
+    assert "one model" in refused("diff", model, "block.onnx", "--at", "N=2")
+
+
 def test_inspect_shows_one_size(model):
     small, large = (cli_json("inspect", model, *RANGE, *at) for at in (("--at", "N=17"), ()))
     assert [x["inputs"][0]["shape"] for x in (small, large)] == [[17, 40], [600, 40]]
@@ -91,6 +100,8 @@ def test_a_folder_runs_at_every_size_from_its_manifest(model):
     cli("run", model, "--build", "build", "--inputs", "in.npz", "-o", "out.npz")
     np.testing.assert_allclose(np.load("out.npz")["y"], np.tanh(x + r), atol=1e-6)
     assert "not compiled for N=1..9" in refused("diff", model, "--build", "build", "--dim", "N=1..9")
+    for option in ("--dim=N=900", "--shape=x=900x40"):
+        assert "compiled for a range" in refused("diff", model, "--build", "build", option)
     manifest["variants"][0]["kernels"][0]["cores_formula"] = "exit(1)"
     Path("build/manifest.json").write_text(json.dumps(manifest))
     assert "not a formula" in refused("diff", model, "--build", "build")
