@@ -1,6 +1,6 @@
 # An application around three build folders, which the test puts beside this file.
 cmake_minimum_required(VERSION 3.16)
-project(application LANGUAGES C CXX)
+project(application LANGUAGES C)
 
 add_subdirectory(build)
 add_subdirectory(encoder)
