@@ -1,6 +1,7 @@
 """ONNX's own node tests, at their own tolerances."""
 
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from ascforge.ir.graph_text import format_graph
 from ascforge.ir.lengths import trimmed
 from ascforge.runtime.reference import run_graph
 
+IN_SCOPE = Path(__file__).parents[1] / "data/conformance.txt"
 GROUPS = 12
 REFUSED_IN_SCOPE = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "disagree on the divisor",
@@ -90,8 +92,8 @@ def run_reference(model, feed):
             constants |= {name: feed[name] for name in error.inputs}
 
 
-def check_in_scope(shared, cases, part, target):
-    names = (shared / "conformance.txt").read_text().split()[part]
+def check_in_scope(cases, part, target):
+    names = IN_SCOPE.read_text().split()[part]
     for name in names:
         refusal = check(cases[name], lambda model, feed: onnx_backend.run_model(model, feed, target=target))
         if name in REFUSED_IN_SCOPE:
@@ -101,12 +103,12 @@ def check_in_scope(shared, cases, part, target):
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
-def test_in_scope_through_kernels_on_a2(shared, cases, group):
-    check_in_scope(shared, cases, slice(group, None, GROUPS), "a2")
+def test_in_scope_through_kernels_on_a2(cases, group):
+    check_in_scope(cases, slice(group, None, GROUPS), "a2")
 
 
-def test_a_share_through_kernels_on_950(shared, cases):
-    check_in_scope(shared, cases, slice(None, None, 7), "950pr")
+def test_a_share_through_kernels_on_950(cases):
+    check_in_scope(cases, slice(None, None, 7), "950pr")
 
 
 def test_every_node_test_is_right_or_refused(cases):
