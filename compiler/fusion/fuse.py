@@ -104,11 +104,12 @@ class _Fuser:
     def is_table(self, value: Node, reader: Node) -> bool:
         """Whether reductions make the value, and it is the reader's indices or comes from fewer terms.
 
-        Merged, they would be repeated for each of the reader's tiles, or run for one row at a time.
+        Merged, they would be repeated for each of the reader's tiles, or run for one row at a time. What a
+        product repeats of its prologue, such as a norm, its estimate counts.
         """
         nodes = self.members[self.owner[value]]
         terms = [x.inputs[0].type.size for x in nodes if ops.schema_of(x).kind is ops.Kind.REDUCE]
-        if not terms or value.shape == ():
+        if not terms or value.shape == () or ops.schema_of(reader).on_cube:
             return False
         indexes = (indices := ops.indices_of(reader)) is not None and ops.view_chain(indices)[0] is value
         return indexes or max(typical((value.type.size, *terms))) < typical(reader.type.size)
@@ -181,8 +182,9 @@ class _Fuser:
     def _merged(self, first: Plan, second: Plan, *, repeats: bool) -> Plan:
         """A merge that `repeats` work has to be faster outright."""
         feeds = self.dag.has_edge(first, second)
-        if self._has_detour(first, second) or (not feeds and self._has_detour(second, first)):
-            raise PlanError(_CYCLE)
+        if between := self._detour(first, second) or (not feeds and self._detour(second, first)):
+            main = next((x for x in between.nodes if ops.schema_of(x).on_cube), between.writes[-1])
+            raise PlanError(f"the kernel of {main.origin.op} has to run between them")
         merged = self.merger.plan(dict.fromkeys((*self.members[first], *self.members[second])))
         together, apart = merged.estimate_us, first.estimate_us + second.estimate_us
         # Plans that only stand side by side can share a launch, which is better than nesting their loops.
@@ -203,8 +205,8 @@ class _Fuser:
             return False
         return whole < sum(separate) + _allowance(parts)
 
-    def _has_detour(self, start: Plan, end: Plan) -> bool:
-        """Whether other plans lead from `start` to `end`. Searches from both, to end with the shorter."""
+    def _detour(self, start: Plan, end: Plan) -> Plan | None:
+        """Another plan on a way from `start` to `end`. Searches from both, to end with the shorter."""
         ahead = deque(plan for plan in self.dag.successors(start) if plan is not end)
         behind = deque(plan for plan in self.dag.predecessors(end) if plan is not start)
         reached, reaching = set(ahead), set(behind)
@@ -215,10 +217,10 @@ class _Fuser:
             ):
                 plan = queue.popleft()
                 if plan in others:
-                    return True
+                    return plan
                 queue.extend(neighbour for neighbour in step(plan) if neighbour not in seen)
                 seen.update(step(plan))
-        return False
+        return None
 
     def _commit(self, merged: Plan, parts: tuple[Plan, Plan]) -> None:
         self.parts[merged] = parts

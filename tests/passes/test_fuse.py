@@ -74,7 +74,7 @@ def test_no_merge_closes_a_cycle():
 
     program = checked(residual, x=normal(32, 32), w=normal(32, 32))
     reasons = {(refusal.producer.op, refusal.consumer.op): refusal.reason for refusal in program.refusals}
-    assert reasons["exp", "add"] == "another kernel has to run between them"
+    assert reasons["exp", "add"] == "the kernel of matmul has to run between them"
 
 
 def test_a_merge_that_does_not_fit_is_undone():

@@ -79,9 +79,9 @@ def decode_step(width, heads, key_heads, hidden, context, layers):
     return compile_graph(graph, find_target("a2"), state=state).program
 
 
-def test_a_small_layer_takes_at_most_seven_launches():
+def test_a_small_layer_takes_at_most_six_launches():
     two, three = (len(decode_step(576, 9, 3, 1536, 256, layers).kernels) for layers in (2, 3))
-    assert three - two <= 7
+    assert three - two <= 6
 
 
 def test_a_layer_of_llama_7b_is_modelled_near_the_rate_of_hbm():
