@@ -19,6 +19,7 @@ from ascforge.compiler.frontend.torch.model import (
     differentiated,
     import_model,
     import_with_gradients,
+    lost_changes,
 )
 from ascforge.compiler.frontend.torch.tensors import TORCH_DTYPES, TensorMeta
 from ascforge.compiler.frontend.torch.tracing import quietly
@@ -50,9 +51,6 @@ def load_torch(source: Any, options: Options, hints: Hints, example_inputs: Sequ
 
 
 def _load(model: CapturedModel, options: Options, hints: Hints, weights: Mapping[str, Constant]) -> Model:
-    for path in model.assigned:
-        advice = "register it as a buffer to make it state"
-        warnings.warn(f"{model.name}: every run starts from the same {path!r}; {advice}", stacklevel=2)
     inputs = {
         name: f"{t}{format_axes(axes)}" for name, (t, axes) in model.inputs.items() if name not in weights
     }
@@ -73,6 +71,9 @@ def _load(model: CapturedModel, options: Options, hints: Hints, weights: Mapping
     except AscforgeError as error:
         error.where = error.where or model.name
         raise
+    if lost := ", ".join(map(repr, lost_changes(model, values))):
+        advice = "register it as a buffer and write it in place to make it state"
+        warnings.warn(f"{model.name}: every run starts from the same {lost}; {advice}", stacklevel=2)
     eager = EagerModel(model, differentiated(model, graph) if options.grad else (), output_lengths(graph))
     if options.grad:
         graph = import_with_gradients(model, graph, values, eager)

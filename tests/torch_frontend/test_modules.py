@@ -1,5 +1,6 @@
 """What an exporter to ONNX forgets: torch's own gradients, writes, and the edges of its ops."""
 
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -214,3 +215,57 @@ def test_the_incomplete_gamma_function_on_both_sides_of_its_switch():
     a = torch.tensor([0.01, 0.5, 3, 11.9, 12, 80, 5000])[:, None]
     x = a * torch.tensor([0, 1e-3, 0.4, 0.71, 0.99, 1, 1.05, 1.31, 4, 200, torch.inf])
     assert_as_eager(Module(lambda _, a, x: [torch.igamma(a, x)]), a, x, backend="reference")
+
+
+def add_up(m, x):
+    m.a = m.a + x
+    return m.a * m.b
+
+
+def swap(m, x):
+    m.a, m.b = m.b, m.a + x
+    return m.a * x
+
+
+def give_the_last(m, x):
+    last, m.a = m.a, x * 2
+    return last
+
+
+def fill_both(m, x):
+    y, m.a = m.a * m.b, x * 2
+    m.b = m.a
+    return y
+
+
+def spread_and_cast(m, x):
+    y = m.a + m.counts
+    m.a.copy_(x.sum())
+    m.counts.copy_(x * 9)
+    return y
+
+
+@pytest.mark.parametrize("forward", [add_up, swap, give_the_last, fill_both, spread_and_cast])
+def test_an_inner_layer_keeps_what_it_assigns_to_its_buffers(forward):
+    layer = Module(forward, a=torch.randn(4), b=torch.randn(4), counts=torch.arange(4))
+    module = nn.Sequential(layer)
+    program = af.compile(module, example_inputs=[torch.ones(4)])
+    for x in torch.randn(3, 4):
+        assert_close(next(iter(program.run({"input": x}).values())), module(x))
+
+
+def test_python_state_that_the_next_call_would_read_gives_a_warning():
+    def forward(m, x):
+        m.seen.append(x)
+        m.last = x
+        m.table = torch.arange(4) if m.table is None else m.table
+        return m.table * (sum(m.seen) if m.remembers else x)
+
+    module = Module(forward, table=None)
+    module.seen, module.remembers = [], False
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        af.compile(module, example_inputs=[torch.zeros(4)])
+    module.remembers = True
+    with pytest.warns(UserWarning, match="every run starts from the same .*'seen'"):
+        af.compile(module, example_inputs=[torch.zeros(4)])
+    assert module.seen == [] and module.table is None and not hasattr(module, "last")

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import warnings
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -17,20 +16,25 @@ from ascforge.compiler.frontend.free_axes import Declared, bind_axes
 from ascforge.compiler.frontend.torch.decompositions import isin
 from ascforge.compiler.frontend.torch.free_axes import check_assumptions, exported_ranges, with_free_axes
 from ascforge.compiler.frontend.torch.locations import refusal
+from ascforge.compiler.frontend.torch.module_state import (
+    Attributes,
+    assignments_as_writes,
+    changes_of,
+    following_aliases,
+    replaced_twins,
+    with_own_copies,
+)
 from ascforge.compiler.frontend.torch.overrides import UntracedWriteError, overriding
 from ascforge.compiler.frontend.torch.symbols import size_of, solve
 from ascforge.compiler.frontend.torch.tensors import graph_dtype
-from ascforge.compiler.frontend.torch.tracing import (
-    attributes_of,
-    following_aliases,
-    has_writes,
-    quietly,
-    replaced_twins,
-    with_attributes,
-    with_own_copies,
-)
+from ascforge.compiler.frontend.torch.tracing import has_writes, quietly
 from ascforge.compiler.frontend.torch.whole_ops import WHOLE_OPS
-from ascforge.compiler.frontend.torch.writes import with_aliases_shown, with_writes_as_results, write_refusal
+from ascforge.compiler.frontend.torch.writes import (
+    keeping_needed_copies,
+    with_aliases_shown,
+    with_writes_as_results,
+    write_refusal,
+)
 from ascforge.compiler.frontend.tracer.dtypes import to_torch
 from ascforge.ir.dtypes import DType, Shape, TensorType
 from ascforge.ir.errors import AscforgeError
@@ -48,7 +52,7 @@ class CapturedModel:
         name: str,
         exported: Any,
         module: torch.nn.Module | None,
-        assigned: Sequence[str],
+        changed: Sequence[str],
         retrace: bool = True,
     ) -> None:
         """The names of the outputs are those of torch's ONNX export only with `retrace`."""
@@ -58,8 +62,8 @@ class CapturedModel:
         """None if only the exported program is at hand."""
         self.own_ranges: Mapping[str, int] = {}
         """Those that it was exported with, for the axes that no shape binds."""
-        self.assigned = [path for path in assigned if path in exported.constants]
-        """The plain attributes that `forward` reads and replaces. Unlike buffers, they cannot be state."""
+        self.changed = changed
+        """The paths of what `forward` changes in the module, but for the weights that become state."""
         named = (None if retrace else with_writes_as_results(exported)) or _without_writes(exported)
         self.outputs = _output_names(named.graph_signature)
         """One for each leaf of what `forward` returns. None stands for one that is no tensor."""
@@ -261,7 +265,7 @@ def capture(
         with quietly():
             exported = _load(os.fspath(model)) if is_file else model
         own = {} if sampled is None else exported_ranges(exported, lambda x: x in shapes or x in sampled)
-        captured = _captured(name, lambda: exported, None, retrace and is_fixed(own | dict(dims)))
+        captured = _captured(name, lambda: (exported, []), None, retrace and is_fixed(own | dict(dims)))
         captured.own_ranges = own
         return captured
     args, errors = _arguments(example_inputs, name), []
@@ -276,13 +280,12 @@ def capture(
 
 
 def _captured(
-    name: str, export: Callable[[], Any], module: torch.nn.Module | None, retrace: bool
+    name: str, export: Callable[[], tuple[Any, list[str]]], module: torch.nn.Module | None, retrace: bool
 ) -> CapturedModel:
-    with quietly(), warnings.catch_warnings(record=True, action="always") as caught:
-        exported = export()
-        texts = " ".join(str(x.message) for x in caught if "assigned during export" in str(x.message))
+    with quietly(), keeping_needed_copies():
+        exported, changed = export()
         try:
-            return CapturedModel(name, exported, module, re.findall(r"self\.([\w.]+)", texts), retrace)
+            return CapturedModel(name, exported, module, changed, retrace)
         except Exception as error:
             if reason := write_refusal(exported):
                 raise AscforgeError(reason, name) from None
@@ -307,17 +310,26 @@ def _arguments(example_inputs: Any, name: str) -> tuple[Any, ...]:
     return tuple(pytree.tree_map_only(np.ndarray, lambda x: to_torch(x.copy()), args))
 
 
-def _export(module: Any, args: tuple[Any, ...], shapes: Mapping[str, Shape], strict: bool) -> Any:
+def _export(
+    module: Any, args: tuple[Any, ...], shapes: Mapping[str, Shape], strict: bool
+) -> tuple[Any, list[str]]:
+    """With the paths of what `forward` changes in the module and the export does not record."""
     try:
         samples, free = with_free_axes(module, args, shapes)
         export = functools.partial(torch.export.export, module, samples, dynamic_shapes=free, strict=strict)
         if strict:
-            with with_attributes(attributes_of(module)):
-                return export()
+            with Attributes(module).applied():
+                exported = export()
+            return exported, changes_of(module, samples)
 
-        def traced() -> Any:
-            with with_attributes(attributes_of(module)), overriding(), following_aliases(module):
-                return export()
+        def traced() -> tuple[Any, list[str]]:
+            with (
+                Attributes(module).applied(),
+                overriding(),
+                following_aliases(module),
+                assignments_as_writes(module) as changed,
+            ):
+                return export(), changed
 
         with replaced_twins(module) as slots:
             exported = traced()

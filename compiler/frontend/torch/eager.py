@@ -9,8 +9,8 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 
 from ascforge.compiler.frontend.torch.capture import CapturedModel
+from ascforge.compiler.frontend.torch.module_state import Attributes, following_aliases
 from ascforge.compiler.frontend.torch.tensors import as_pairs
-from ascforge.compiler.frontend.torch.tracing import attributes_of, following_aliases, with_attributes
 
 
 class EagerModel:
@@ -32,10 +32,22 @@ class EagerModel:
         self._model = model
         self._differentiated = differentiated
         self._module = None if traced else model.module
-        self._attributes = attributes_of(model.module) if model.module else {}
+        self._attributes = Attributes(model.module)
 
     def __call__(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """`tensors` has each input and weight, and `grad_Y` for each float output. None is changed."""
+        with self._attributes.applied():
+            return self._run(tensors)
+
+    def after(
+        self, earlier: Mapping[str, torch.Tensor], tensors: Mapping[str, torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
+        """The second of two calls, between which the module keeps its Python state."""
+        with self._attributes.applied():
+            self._run(earlier)
+            return self._run(tensors)
+
+    def _run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         model = self._model
         leaves = {name: tensors[name].detach().requires_grad_() for name in self._differentiated}
         with torch.set_grad_enabled(bool(leaves)):
@@ -54,7 +66,7 @@ class EagerModel:
         named = [spec.target for spec in model.program.graph_signature.input_specs if spec.kind in kinds]
         weights = {name: given[model.first_names[name]] for name in named}
         module = model.unguarded if self._module is None else self._module
-        with with_attributes(self._attributes), following_aliases(module):
+        with following_aliases(module):
             returned = torch.func.functional_call(module, weights, args, kwargs, tie_weights=False)
         given |= {name: weights[name] for name in model.writes if name in weights}
         results = zip(model.outputs, pytree.tree_leaves(returned), strict=True)

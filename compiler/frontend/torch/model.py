@@ -1,7 +1,7 @@
 """Builds the graph of a captured model: its forward pass, and with gradients its backward pass too."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -51,6 +51,40 @@ def import_model(
     )
 
 
+def _samples(model: CapturedModel) -> dict[str, torch.Tensor]:
+    leaves = zip(model.arguments, pytree.tree_leaves(model.exported.example_inputs), strict=True)
+    return {x.name: as_pairs(sample) for x, sample in leaves if torch.is_tensor(sample)}
+
+
+def lost_changes(model: CapturedModel, values: Mapping[str, torch.Tensor]) -> Sequence[str]:
+    """Of `model.changed`, those that would matter to the module's next call.
+
+    A table that is filled on first use, or a result that is kept for a plot, does not.
+    """
+    read = _read_weights(model)
+    if replaced := [path for path in model.changed if path in read]:
+        return replaced
+    if not model.changed:
+        return ()
+    eager, samples = EagerModel(model), _samples(model)
+    others = {name: x + 1 if x.is_floating_point() else x for name, x in samples.items()}
+    with quietly(), torch.no_grad():
+        try:
+            first, second = (
+                eager({**samples, **values}),
+                eager.after({**others, **values}, {**samples, **values}),
+            )
+            torch.testing.assert_close(first, second, equal_nan=True)
+        except Exception:
+            return model.changed
+    return ()
+
+
+def _read_weights(model: CapturedModel) -> set[str]:
+    read = {node.name for node in model.program.graph.find_nodes(op="placeholder") if node.users}
+    return {x.target for x in model.program.graph_signature.input_specs if x.target and x.arg.name in read}
+
+
 def check_short_axes(
     model: CapturedModel, types: Mapping[str, TensorType], values: Mapping[str, torch.Tensor]
 ) -> None:
@@ -61,8 +95,7 @@ def check_short_axes(
     dims = dims_of(types)
     if model.module is None or not dims:
         return
-    leaves = zip(model.arguments, pytree.tree_leaves(model.exported.example_inputs), strict=True)
-    samples = {x.name: as_pairs(sample) for x, sample in leaves if torch.is_tensor(sample)}
+    samples = _samples(model)
     usual = {name: min(max(x.low, 2), x.high) for name, x in dims.items()}
     for name, length in [(name, length) for name, x in dims.items() for length in range(x.low, 2)]:
         shapes = {key: bind(types[key].shape, usual | {name: length}) for key in samples}
@@ -108,11 +141,11 @@ def _argument(builder: Builder, model: CapturedModel, spec: Any, tensors: Mappin
 
 def differentiated(model: CapturedModel, forward: Graph) -> list[str]:
     """The float inputs and parameters that the model reads, and the buffers that could be parameters."""
-    read = {node.name for node in model.program.graph.find_nodes(op="placeholder") if node.users}
+    read = _read_weights(model)
     weights = [
         model.first_names[spec.target]
         for spec in model.program.graph_signature.input_specs
-        if spec.arg.name in read and _is_trained(model, spec)
+        if spec.target in read and _is_trained(model, spec)
     ]
     inputs = [name for name, node in forward.inputs.items() if name in model.inputs and node.dtype.is_float]
     return [*inputs, *dict.fromkeys(weights)]

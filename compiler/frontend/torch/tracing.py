@@ -3,16 +3,14 @@
 import io
 import logging
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from ascforge.compiler.frontend.torch.symbols import TorchSizes
 from ascforge.compiler.frontend.torch.tensors import TensorMeta
@@ -85,90 +83,3 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-
-
-def attributes_of(module: torch.nn.Module) -> dict[torch.nn.Module, dict[str, Any]]:
-    return {layer: dict(vars(layer)) for layer in module.modules()}
-
-
-@contextmanager
-def with_attributes(attributes: Mapping[torch.nn.Module, dict[str, Any]]) -> Iterator[None]:
-    """Puts a module in the mode that `attributes` record, and afterwards undoes what it assigns to itself."""
-
-    def assign(values: Mapping[torch.nn.Module, dict[str, Any]]) -> None:
-        for layer, own in values.items():
-            vars(layer).clear()
-            vars(layer).update(own)
-
-    before = {layer: dict(vars(layer)) for layer in attributes}
-    assign(attributes)
-    try:
-        yield
-    finally:
-        assign(before)
-
-
-class _Aliases(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__()
-        self._homes = {
-            id(buffer): (buffer, layer, name)
-            for layer in module.modules()
-            for name, buffer in layer.named_buffers(recurse=False)
-        }
-
-    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if any(id(x) in self._homes for x in pytree.tree_leaves((args, kwargs))):
-            args, kwargs = pytree.tree_map(self._current, (args, kwargs))
-        return function(*args, **(kwargs or {}))
-
-    def _current(self, x: Any) -> Any:
-        return getattr(*self._homes[id(x)][1:]) if id(x) in self._homes else x
-
-
-@contextmanager
-def following_aliases(module: torch.nn.Module) -> Iterator[None]:
-    """An object such as a static cache may hold a module's buffers too. torch swaps only the module's own
-    for its stand-ins, so while `forward` runs, this swaps the others whenever an op is given one."""
-    aliases, running = _Aliases(module), ExitStack()
-    with (
-        module.register_forward_pre_hook(lambda *_: running.enter_context(aliases) and None),
-        module.register_forward_hook(lambda *_: running.close()),
-        running,  # an export runs no hook after an error
-    ):
-        yield
-
-
-_Slot = tuple[dict[str, Any], str]
-"""A layer's buffers, and the name of one."""
-
-
-@contextmanager
-def replaced_twins(module: torch.nn.Module) -> Iterator[list[_Slot]]:
-    """Lists the buffers that start as one tensor with another, and to which `forward` assigns a new one.
-
-    An export takes that for a write into the tensor, which the other would see.
-    """
-    slots = [(layer._buffers, name) for layer in module.modules() for name in layer._buffers]
-    holders = Counter(id(buffers[name]) for buffers, name in slots if buffers[name] is not None)
-    twins = [(buffers, name) for buffers, name in slots if holders[id(buffers[name])] > 1]
-    before: list[torch.Tensor] = []
-    replaced: list[_Slot] = []
-
-    def compare(*_: object) -> None:
-        replaced.extend(slot for slot, x in zip(twins, before, strict=False) if slot[0][slot[1]] is not x)
-
-    with (
-        module.register_forward_pre_hook(lambda *_: before.extend(buffers[name] for buffers, name in twins)),
-        module.register_forward_hook(compare),
-    ):
-        yield replaced
-
-
-@contextmanager
-def with_own_copies(slots: Sequence[_Slot]) -> Iterator[None]:
-    with ExitStack() as undo:
-        for buffers, name in slots:
-            undo.callback(buffers.__setitem__, name, buffers[name])
-            buffers[name] = buffers[name].clone()
-        yield

@@ -9,7 +9,10 @@ That is right only if nothing else sees the written memory. Any other export is 
 
 import copy
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import networkx as nx
 import torch
@@ -105,6 +108,32 @@ def with_aliases_shown(exported: Any) -> Any:
     program = copy.copy(exported)
     program._graph_module = torch.fx.GraphModule(exported.graph_module, graph)
     return program
+
+
+@contextmanager
+def keeping_needed_copies() -> Iterator[None]:
+    """After its second trace torch takes `x` for the new value of `buffer.copy_(x)`.
+
+    That is wrong if the copy broadcasts or casts, and fails if `x` goes to two buffers.
+    """
+    home, name = torch.export.exported_program, "_remove_unnecessary_copy_op_pass"
+    remove = getattr(home, name, None)
+
+    def remove_if_idle(module: torch.fx.GraphModule, signature: Any) -> Any:
+        results = module.graph.output_node().all_input_nodes
+        copies = [x for x in results if x.target is torch.ops.aten.copy.default]
+        sources = [x.args[1] for x in copies]
+        is_idle = len(set(sources)) == len(copies) and list(map(_type, sources)) == list(map(_type, copies))
+        return remove(module, signature) if remove and is_idle else (module, signature)
+
+    with mock.patch.object(home, name, remove_if_idle, create=True):
+        yield
+
+
+def _type(node: Any) -> object:
+    """As text, since to compare symbols would make torch assume the answer."""
+    traced = node.meta["val"] if isinstance(node, Node) else node
+    return (traced.dtype, str(traced.shape)) if torch.is_tensor(traced) else None
 
 
 def _run_composite(op: Any, *args: Any) -> Any:
