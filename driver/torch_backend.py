@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._guards import detect_fake_mode
+from torch._guards import TracingContext, detect_fake_mode
 
 from ascforge.compiler.frontend.torch.importer import AtenImporter
 from ascforge.compiler.frontend.torch.model import finish
@@ -64,12 +65,52 @@ def compile_graph(
     parsed.chip()
 
     def compiler(name: str) -> Callable[..., Any]:
-        return lambda graph, _: make_boxed_func(_CompiledGraph(name, graph, parsed, backend, folder))
+        def compile_one(graph: torch.fx.GraphModule, _: object) -> Any:
+            shared = _sharing_memory(graph) if name == "forward" else []
+            return make_boxed_func(_CompiledGraph(name, graph, parsed, backend, folder, shared))
+
+        return compile_one
 
     compiled: Callable[..., Any] = aot_autograd(
         fw_compiler=compiler("forward"), bw_compiler=compiler("backward")
     )(module, example_inputs)
     return compiled
+
+
+def _sharing_memory(graph: torch.fx.GraphModule) -> list[list[int]]:
+    """The groups of results that are views of one new tensor, each in the order in which they are made.
+
+    torch rebuilds the views of an input itself. What it saves for the backward pass comes last, and stays
+    apart.
+    """
+    count = TracingContext.get().fw_metadata.num_forward_returns
+    results, groups = graph.graph.output_node().args[0][:count], defaultdict(list)
+    for node, at in sorted((x, at) for at, x in enumerate(results) if _memory(x) is not None):
+        groups[_memory(node)].append(at)
+    given = set(map(_memory, graph.graph.find_nodes(op="placeholder")))
+    return [group for memory, group in groups.items() if len(group) > 1 and memory not in given]
+
+
+def _memory(node: Any) -> object:
+    traced: Any = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
+    return traced.untyped_storage() if torch.is_tensor(traced) and traced.layout is torch.strided else None
+
+
+def _in_one_memory(tensors: Sequence[torch.Tensor], metas: Sequence[TensorMeta]) -> list[torch.Tensor]:
+    """So that a write to one, after the graph, reaches the others."""
+    memory = torch.UntypedStorage(0)  # which grows to hold each
+    views = [torch.empty(0, dtype=x.dtype).set_(memory, x.offset, x.shape, x.strides) for x in metas]
+    for view, tensor in zip(views, tensors, strict=True):
+        once = tuple(slice(None if stride else 1) for stride in view.stride())
+        view[once] = tensor[once]
+    first, *rest = views  # autograd must know the others for its views
+    return [
+        first,
+        *(
+            first.as_strided(x.shape, x.stride(), x.storage_offset()) if x.dtype is first.dtype else x
+            for x in rest
+        ),
+    ]
 
 
 class _Build(NamedTuple):
@@ -79,6 +120,8 @@ class _Build(NamedTuple):
     """For each of torch's symbols, a run-time size or the value that is compiled in."""
     program: Program
     results: list[Callable[..., Any]]
+    metas: list[Any]
+    """Of the results."""
     data_lengths: dict[str, str]
     """For each length that depends on the data, the output that holds it."""
 
@@ -92,6 +135,8 @@ class _CompiledGraph:
     options: Options
     backend: str
     folder: Path | None
+    shared: list[list[int]]
+    """The groups of results that lie in one memory."""
     builds: list[_Build] = field(default_factory=list)
     ranges: GrowingRanges = field(default_factory=GrowingRanges)
 
@@ -112,7 +157,14 @@ class _CompiledGraph:
         inputs = {x.name: as_pairs(y) for x, y in zip(self._placeholders, args, strict=True) if _is_input(y)}
         outputs = build.program.run(inputs, self.backend)
         lengths |= {length: int(outputs[name]) for length, name in build.data_lengths.items()}
-        return [result(outputs, args, lengths) for result in build.results]
+        results = [result(outputs, args, lengths) for result in build.results]
+        for group in self.shared:
+            views = _in_one_memory(
+                [results[at] for at in group], [bind(build.metas[at], lengths) for at in group]
+            )
+            for at, view in zip(group, views, strict=True):
+                results[at] = view
+        return results
 
     @property
     def _placeholders(self) -> list[torch.fx.Node]:
@@ -161,7 +213,7 @@ class _CompiledGraph:
             program.save(
                 self.folder / f"{next(_SAVED.setdefault(self.folder, itertools.count()))}_{self.name}"
             )
-        return _Build(declared, sizes, program, results, data_lengths)
+        return _Build(declared, sizes, program, results, metas_of(list(found)), data_lengths)
 
 
 def _declared(node: torch.fx.Node, x: Any, sizes: Symbols) -> Any:

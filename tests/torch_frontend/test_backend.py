@@ -55,7 +55,33 @@ def test_refusals(backend):
         return torch.linalg.inv(x)
 
     line = invert.__code__.co_firstlineno + 1
-    with pytest.raises(Exception, match=rf"test_backend.py:{line}: .*aten\.linalg_inv_ex on float32 is not"):
+    with pytest.raises(
+        Exception, match=rf"test_backend.py:{line}: linalg_inv: aten\.linalg_inv_ex on float32"
+    ):
         torch.compile(invert, backend=backend)(torch.eye(2))
     with pytest.raises(Exception, match="there is no option 'folder'; use target"):
         torch.compile(lambda x: x + 1, backend=backend, options={"folder": "."})(torch.eye(2))
+
+
+def test_results_that_share_memory_still_do_after_the_graph(backend):
+    def function(x):
+        y = x * 2
+        return y, y[1:, 1], y[0].expand(3, -1)
+
+    x = torch.randn(3, 4)
+    ours, theirs = torch.compile(function, backend=backend)(x), function(x)
+    for whole, column, _ in (ours, theirs):
+        column.add_(1)
+        whole.mul_(3)
+    assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_an_encoder_layer_without_gradients(backend, norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0, activation, batch_first=True, norm_first=norm_first).eval()
+    x, hidden = torch.randn(3, 3, 4), torch.ones(3, 3).triu(1).bool()
+    mask = {"src_mask" if norm_first else "src_key_padding_mask": hidden}
+    with torch.no_grad():
+        compiled = torch.compile(lambda: layer(x, **mask), backend=backend, options={"backend": "reference"})
+        assert_close(compiled(), layer(x, **mask))

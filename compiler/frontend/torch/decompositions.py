@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ascforge.compiler.frontend.torch.call import F, find_by_op
 
@@ -410,3 +411,41 @@ _SEGMENT_FOLDS = {
     "prod": (1, torch.prod),
     "sum": (0, torch.sum),
 }
+
+
+@decomposes("_transformer_encoder_layer_fwd")
+def _encoder_layer(
+    x: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    use_gelu: bool,
+    norm_first: bool,
+    eps: float,
+    *rest: Any,
+) -> Tensor:
+    """What `nn.TransformerEncoderLayer` calls without gradients. Any entry of its mask but 0 hides a key."""
+    norms, up, down = (rest[:2], rest[2:4]), rest[4:6], rest[6:8]
+    mask, mask_type = (*rest[8:], None, None)[:2]
+    visible = None if mask is None else (mask[:, None, None] if mask_type == 1 else mask) == 0
+
+    def attend(y: Tensor) -> Tensor:
+        parts = functional.linear(y, qkv_weight, qkv_bias).chunk(3, -1)
+        q, k, v = (part.unflatten(-1, (heads, width // heads)).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(q, k, v, visible)
+        return functional.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
+
+    def feed_forward(y: Tensor) -> Tensor:
+        return functional.linear(
+            (functional.gelu if use_gelu else torch.relu)(functional.linear(y, *up)), *down
+        )
+
+    for block, (weight, bias) in zip((attend, feed_forward), norms, strict=True):
+        if norm_first:
+            x = x + block(functional.layer_norm(x, [width], weight, bias, eps))
+        else:
+            x = functional.layer_norm(x + block(x), [width], weight, bias, eps)
+    return x

@@ -16,6 +16,9 @@ _LIBRARY = re.compile(
     r"|/compiler/frontend/torch/|/driver/\w+\.py$|/(contextlib|functools)\.py$"
 )
 """By the shape of the path, since a .pt2 file holds the paths of the machine that saved it."""
+_CALLABLE = re.compile(r"<(?:built-in )?(?:function|method) (\w+).*>")
+_VARIABLE = re.compile(r"^L\['\w+'\]\.?")
+"""`torch.compile` gives an op by its `repr`, and a layer's path from a local variable."""
 
 
 class Origins:
@@ -27,13 +30,15 @@ class Origins:
 
     def of(self, node: torch.fx.Node) -> Origin:
         source = (node.meta.get("from_node") or [node])[0]
-        parts = str(getattr(source.target, "__name__", source.target)).removeprefix("aten.").split(".")
+        op = str(getattr(source.target, "__name__", source.target))
+        parts = _CALLABLE.sub(r"\1", op).removeprefix("aten.").split(".")
         where = user_line(_FRAME.findall(node.meta.get("stack_trace") or "")) or self._layer(node)
         return self._seen.setdefault((source.name, where), Origin(parts[0], where))
 
     def _layer(self, node: torch.fx.Node) -> str:
         """For a model that is made of torch's own layers alone."""
-        paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if path]
+        stack = (node.meta.get("nn_module_stack") or {}).values()
+        paths = [own for path, _ in stack if (own := _VARIABLE.sub("", path))]
         return f"{self._model}: layer {paths[-1]!r}" if paths else self._model
 
 
