@@ -24,6 +24,7 @@ def test_ops_on_free_axes():
             functional.pad(x, (0, -columns % 4)),
             functional.avg_pool2d(x[None], 3, 2, 1, count_include_pad=False),
             functional.interpolate(x[None], scale_factor=2.0, mode="linear"),
+            functional.max_pool1d(x, 3, 2, 1),
             x.var(1).repeat(2).log_softmax(0),
         ]
 
@@ -57,6 +58,8 @@ def test_a_cache_that_another_object_holds_too():
     [
         (lambda _, x: x + 1 if x.shape[0] != 7 else x, r"traced it for x.shape\[0\] != 7"),
         (lambda _, x: x + 1 if x.shape[0] == 1 else x * 3, "does something else when x_0 is 1"),
+        (lambda _, x: x * (1e-3 if x.shape[0] == 1 else 2e-3), "does something else when x_0 is 1"),
+        (lambda _, x: x + 1 if x.shape[0] // 4 != 1 else x, "does something else when x_0 is 4"),
         (lambda _, x: x.squeeze() + 1, r"squeeze: .*\(x_0 = 1..9\); fix the axis"),
         (lambda _, x: sum(x), "traced it for 3 alone on axis 0"),
         (lambda _, x: x[-2:] + 1, "slice: .* start the range of x_0 at 2"),

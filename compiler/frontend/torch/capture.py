@@ -157,7 +157,8 @@ class CapturedModel:
                     raise AscforgeError(
                         f"torch traced it for {own} alone on axis {axis} of {name!r}; give that length, or "
                         + (
-                            "a range to each input that has this axis"
+                            "a range to each input that has this axis, "
+                            "and keep it out of len(), range() and math"
                             if self.module
                             else "export it with a Dim"
                         )

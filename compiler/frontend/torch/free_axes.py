@@ -1,5 +1,6 @@
 """The free axes of a torch model: asks the export for them, and checks what it assumed of them."""
 
+import bisect
 import inspect
 import math
 import re
@@ -12,7 +13,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils import _pytree as pytree
 
-from ascforge.compiler.frontend.torch.symbols import TorchSizes
+from ascforge.compiler.frontend.torch.symbols import NoFormulaError, TorchSizes, size_of
 from ascforge.ir.dtypes import Shape
 from ascforge.ir.errors import UnequalExtentsError
 from ascforge.ir.limits import MAX_ELEMENTS
@@ -73,17 +74,9 @@ def check_assumptions(exported: Any, module: torch.nn.Module | None, shapes: Seq
     """
     for code in getattr(exported, "_guards_code", ()):
         sizes = TorchSizes()
-        tensors = [
-            SimpleNamespace(size=lambda shape=shape, of=sizes: list(map(of, shape))) for shape in shapes
-        ]
-        args, kwargs = pytree.tree_unflatten(tensors, exported.call_spec.in_spec)
-        if module is None:
-            named = dict(zip(exported.module_call_graph[0].signature.forward_arg_names, args, strict=False))
-        else:
-            named = dict(inspect.signature(module.forward).bind(*args).arguments)
         holds = True
         with suppress(LookupError, NameError, AttributeError, TypeError):  # it is not about a shape
-            holds = bool(eval(code, {"L": named | kwargs, "math": math, "torch": torch}))
+            holds = bool(_evaluate(code, exported, module, shapes, sizes))
         margin = 0
         try:
             sizes.check()
@@ -99,3 +92,55 @@ def check_assumptions(exported: Any, module: torch.nn.Module | None, shapes: Seq
             + ("narrow the range" if ranges else "export it with such shapes"),
             [] if bind(margin, dict.fromkeys(dims_of(margin), 0)) else [(margin, 0), (-margin, 0)],
         )
+
+
+def _evaluate(
+    code: str, exported: Any, module: torch.nn.Module | None, shapes: Sequence[Shape], sizes: TorchSizes
+) -> Any:
+    tensors = [SimpleNamespace(size=lambda shape=shape: list(map(sizes, shape))) for shape in shapes]
+    args, kwargs = pytree.tree_unflatten(tensors, exported.call_spec.in_spec)
+    if module is None:
+        named = dict(zip(exported.module_call_graph[0].signature.forward_arg_names, args, strict=False))
+    else:
+        named = dict(inspect.signature(module.forward).bind(*args).arguments)
+    return eval(code, {"L": named | kwargs, "math": math, "torch": torch})
+
+
+def doubtful_lengths(exported: Any, module: torch.nn.Module, shapes: Sequence[Shape]) -> list[dict[str, int]]:
+    """Lengths of some axes, the others being short, at which `forward` may leave its trace.
+
+    torch records no branch on whether an axis is 0 or 1 long. It does record that a formula such as `n // 2`
+    is neither, but mostly to skip work of its own, so `check_assumptions` lets that pass.
+    """
+    dims = dims_of(shapes)
+    usual = usual_lengths(shapes)
+    points = [{name: length} for name, x in dims.items() for length in range(x.low, 2)]
+    points.append({name: 1 for name, x in dims.items() if x.low <= 1})
+    for code in getattr(exported, "_guards_code", ()):
+        if not (found := re.fullmatch("(.*) != ([01])", code)):
+            continue
+        sizes = TorchSizes()
+        with suppress(LookupError, NameError, AttributeError, TypeError, SyntaxError, NoFormulaError):
+            margin = size_of(_evaluate(found[1], exported, module, shapes, sizes), sizes.symbols) - int(
+                found[2]
+            )
+            for name, x in dims_of(margin).items():
+                length = _root(margin, usual, name, range(max(x.low, 2), x.high + 1))
+                points += [] if length is None else [{name: length}]
+    return [x for at, x in enumerate(points) if x and x not in points[:at]]
+
+
+def usual_lengths(shapes: Any) -> dict[str, int]:
+    """For each free axis, the shortest that torch traces for."""
+    return {name: min(max(x.low, 2), x.high) for name, x in dims_of(shapes).items()}
+
+
+def _root(size: int, others: Mapping[str, int], axis: str, lengths: range) -> int | None:
+    """The first length at which a size that only grows, or only shrinks, is 0."""
+
+    def value(length: int) -> int:
+        return bind(size, {**others, axis: length})
+
+    sign = -1 if lengths and value(lengths[0]) > value(lengths[-1]) else 1
+    at = bisect.bisect_left(lengths, 0, key=lambda length: sign * value(length))
+    return lengths[at] if at < len(lengths) and not value(lengths[at]) else None

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from ascforge.compiler.frontend.torch.capture import CapturedModel
 from ascforge.compiler.frontend.torch.eager import EagerModel
-from ascforge.compiler.frontend.torch.free_axes import resized
+from ascforge.compiler.frontend.torch.free_axes import doubtful_lengths, resized, usual_lengths
 from ascforge.compiler.frontend.torch.importer import AtenImporter
 from ascforge.compiler.frontend.torch.locations import refusal
 from ascforge.compiler.frontend.torch.overrides import overriding
@@ -88,17 +88,13 @@ def _read_weights(model: CapturedModel) -> set[str]:
 def check_short_axes(
     model: CapturedModel, types: Mapping[str, TensorType], values: Mapping[str, torch.Tensor]
 ) -> None:
-    """torch traces as if no free axis were 0 or 1 long, and records no branch that `forward` takes on that.
-
-    So the trace is held against the module itself at each such length.
-    """
-    dims = dims_of(types)
-    if model.module is None or not dims:
+    """Holds the trace against the module itself, at the lengths for which torch does not vouch."""
+    if model.module is None or not dims_of(types):
         return
     samples = _samples(model)
-    usual = {name: min(max(x.low, 2), x.high) for name, x in dims.items()}
-    for name, length in [(name, length) for name, x in dims.items() for length in range(x.low, 2)]:
-        shapes = {key: bind(types[key].shape, usual | {name: length}) for key in samples}
+    leaves = [types[x.name].shape if x.name in types else () for x in model.arguments]
+    for lengths in doubtful_lengths(model.exported, model.module, leaves):
+        shapes = {key: bind(types[key].shape, usual_lengths(leaves) | lengths) for key in samples}
         tensors = {key: resized(x, dict(enumerate(shapes[key]))) for key, x in samples.items()} | dict(values)
         with quietly(), torch.no_grad():
             try:
@@ -106,10 +102,10 @@ def check_short_axes(
             except Exception:  # the module itself cannot take these samples, so they tell nothing
                 continue
             try:
-                torch.testing.assert_close(
-                    EagerModel(model, traced=True)(tensors), expected, rtol=1e-2, atol=1e-2, equal_nan=True
-                )
+                _assert_alike(model, EagerModel(model, traced=True)(tensors), expected)
             except Exception:
+                name, length = next(iter(lengths.items()))
+                case = " and ".join(f"{axis} is {n}" for axis, n in lengths.items())
                 # So does a mask that is spread over the batch, unless the two are tied.
                 alike = [
                     (x.shape[axis], y.shape[axis])
@@ -118,10 +114,22 @@ def check_short_axes(
                     if name in dims_of(x.shape[axis]) and _same_range(x.shape[axis], y.shape[axis])
                 ]
                 raise UnequalExtentsError(
-                    f"forward does something else when {name} is {length} than torch traced for longer ones; "
-                    f"start the range at {length + 1}, and compile that length apart",
+                    f"forward does something else when {case} than torch traced for other lengths; "
+                    f"start the range of {name} above {length}, and compile shorter lengths apart",
                     alike,
                 ) from None
+
+
+def _assert_alike(
+    model: CapturedModel, actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]
+) -> None:
+    """Up to rounding, since the module may take a shortcut that its trace does not."""
+    dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in model.program.graph.nodes}
+    share = 1e-4 if dtypes.isdisjoint((torch.float16, torch.bfloat16)) else 1e-2
+    for name, y in expected.items():
+        largest = float(y.double().nan_to_num(0, 0, 0).abs().max()) if y.numel() else 0
+        atol = min(share * (largest + 1e-2), 1e-2)
+        torch.testing.assert_close(actual[name], y, rtol=share, atol=atol, equal_nan=True)
 
 
 def _same_range(a: int, b: int) -> bool:

@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -88,6 +89,45 @@ def _narrow(input: Tensor, dim: int, start: Tensor | int, length: int) -> Tensor
     if not isinstance(start, Tensor):
         return input.narrow(dim, start, length)
     return input.index_select(dim, torch.arange(length) + start + (start < 0) * input.shape[dim])
+
+
+@_overrides(functional.max_pool1d)
+def _max_pool1d(input: Tensor, kernel_size: Any, stride: Any = None, **options: Any) -> Any:
+    """torch's own fixes a free length."""
+    if isinstance(input.shape[-1], int):
+        return functional.max_pool1d(input, kernel_size, stride, **options)
+
+    def pair(first: int, n: Any) -> list[int]:
+        return [first, n if isinstance(n, int) else n[0]]
+
+    window, step = pair(1, kernel_size), pair(1, stride or kernel_size)
+    padding, dilation = pair(0, options["padding"]), pair(1, options["dilation"])
+    return torch.max_pool2d(
+        input.unsqueeze(-2), window, step, padding, dilation, options["ceil_mode"]
+    ).squeeze(-2)
+
+
+@_overrides(Tensor.__setitem__)
+def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
+    """torch would read the value of a scalar tensor in the index, as in `cache[:, step] = row`."""
+    parts = index if isinstance(index, tuple) else (index,)
+    is_advanced = (isinstance(x, Tensor | list | bool) and not _is_traced_position(x) for x in parts)
+    if not any(map(_is_traced_position, parts)) or any(is_advanced):
+        tensor[index] = value
+        return
+    block = tensor.new_zeros(tensor[tuple(0 if _is_traced_position(x) else x for x in parts)].shape)
+    block[...] = value
+    parts = tuple(x[None] if _is_traced_position(x) else x for x in parts)
+    tensor[parts] = block.reshape(tensor[parts].shape)
+
+
+def _is_traced_position(x: Any) -> bool:
+    return (
+        isinstance(x, FakeTensor)
+        and x.constant is None
+        and not x.ndim
+        and x.dtype in (torch.int32, torch.int64)
+    )
 
 
 @_overrides(Tensor.data.__set__)
