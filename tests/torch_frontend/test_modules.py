@@ -269,3 +269,26 @@ def test_python_state_that_the_next_call_would_read_gives_a_warning():
     with pytest.warns(UserWarning, match="every run starts from the same .*'seen'"):
         af.compile(module, example_inputs=[torch.zeros(4)])
     assert module.seen == [] and module.table is None and not hasattr(module, "last")
+
+
+def test_a_parameter_keeps_its_hooks_and_its_own_gradient():
+    weight = nn.Parameter(torch.randn(4))
+    weight.register_hook(lambda gradient: gradient * torch.tensor([0.0, 1, 2, 3]))
+    module = Module(lambda m, x: (x * m.a + m.b) * weight, a=weight, b=nn.Parameter(weight.data))
+    x, seed = torch.randn(2, 4)
+    outputs = af.compile(module, example_inputs=[x], grad=True).run({"x": x, "grad_mul_1": seed})
+    module(x).backward(seed)
+    assert_close(outputs["grad_a"], module.a.grad)
+    assert_close(outputs["grad_b"], module.b.grad)
+
+
+def test_a_cache_is_written_at_a_scalar_position():
+    def forward(m, x):
+        m.cache[:, m.step % 3] = x
+        m.step += 1
+        return m.cache * 2
+
+    module = Module(forward, cache=torch.zeros(2, 3, 4), step=torch.tensor(1))
+    program = af.compile(module, example_inputs=[torch.ones(4)])
+    for x in torch.randn(3, 4):
+        assert_close(program.run({"x": x})["mul"], module(x))

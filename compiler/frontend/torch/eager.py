@@ -30,9 +30,31 @@ class EagerModel:
         """
         self._padded = padded
         self._model = model
-        self._differentiated = differentiated
         self._module = None if traced else model.module
         self._attributes = Attributes(model.module)
+        self._originals = {} if self._module is None else _originals(self._module)
+        firsts = {name: name for name in model.inputs} | model.first_names
+        owners: dict[object, str] = {}
+        self._leaf_names = {
+            name: owners.setdefault(self._identity(name, first), name)
+            for name, first in firsts.items()
+            if first in differentiated
+        }
+        """For each tensor that gets a gradient, the first of its names."""
+
+    def _identity(self, name: str, first: str) -> object:
+        """Two parameters in one memory have a gradient each, as has one that a buffer shows detached."""
+        return (
+            id(self._originals[name])
+            if name in self._originals and first not in self._model.writes
+            else first
+        )
+
+    def _leaf(self, name: str, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        leaf = tensors[self._model.first_names.get(name, name)].detach().requires_grad_()
+        for hook in (getattr(self._originals.get(name), "_backward_hooks", None) or {}).values():
+            leaf.register_hook(hook)
+        return leaf
 
     def __call__(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """`tensors` has each input and weight, and `grad_Y` for each float output. None is changed."""
@@ -49,7 +71,7 @@ class EagerModel:
 
     def _run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         model = self._model
-        leaves = {name: tensors[name].detach().requires_grad_() for name in self._differentiated}
+        leaves = {name: self._leaf(name, tensors) for name in dict.fromkeys(self._leaf_names.values())}
         with torch.set_grad_enabled(bool(leaves)):
             given = {**tensors, **leaves}
             given |= {name: given[name].clone() for name in model.writes}
@@ -64,7 +86,7 @@ class EagerModel:
         args, kwargs = pytree.tree_unflatten(flat, model.program.call_spec.in_spec)
         kinds = (InputKind.PARAMETER, InputKind.BUFFER)
         named = [spec.target for spec in model.program.graph_signature.input_specs if spec.kind in kinds]
-        weights = {name: given[model.first_names[name]] for name in named}
+        weights = {name: given[self._leaf_names.get(name, model.first_names[name])] for name in named}
         module = model.unguarded if self._module is None else self._module
         with following_aliases(module):
             returned = torch.func.functional_call(module, weights, args, kwargs, tie_weights=False)
@@ -102,5 +124,10 @@ class EagerModel:
             name: torch.zeros_like(x) if share is None else share.to_dense()
             for (name, x), share in zip(leaves.items(), found, strict=True)
         }
-        names = {name: name for name in self._model.inputs} | self._model.first_names
-        return {f"grad_{name}": shares[first] for name, first in names.items() if first in shares}
+        return {f"grad_{name}": shares[first] for name, first in self._leaf_names.items()}
+
+
+def _originals(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(
+        [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    )
