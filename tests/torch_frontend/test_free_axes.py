@@ -127,3 +127,9 @@ def test_a_written_dropout_leaves_the_names_of_outputs_alone():
 
     graph = load_model(Module(forward), Options(), example_inputs=[torch.ones(2)]).graph
     assert list(graph.outputs) == ["clone_1"]
+
+
+def test_an_input_that_has_the_name_of_a_builtin():
+    module, x = torch.nn.Sequential(torch.nn.ReLU()), torch.randn(3, 2)
+    program = af.compile(module, example_inputs=[x], shapes={"input": [(1, 4), 2]})
+    assert_close(program.run({"input": x}, "reference")["relu"], module(x))

@@ -53,7 +53,7 @@ def with_writes_as_results(exported: Any) -> Any:
     parts = [part for part in exported.graph_module.modules() if hasattr(part, "graph")]
     if any(has_writes(part.graph) for part in parts[1:]) or any(map(_casts_inside, parts)):
         return None
-    graph = copy.deepcopy(exported.graph)
+    graph = _copied(exported.graph)
     order = {node: place for place, node in enumerate(graph.nodes)}
     sources: dict[Node, Node] = {}
     for node in [node for node in graph.nodes if _writes(node)]:
@@ -83,13 +83,21 @@ def with_writes_as_results(exported: Any) -> Any:
     return program
 
 
+def _copied(graph: torch.fx.Graph) -> torch.fx.Graph:
+    """torch's copy renames a node that has a builtin's name, such as `input`, and the signature would not."""
+    twin = copy.deepcopy(graph)
+    for node, original in zip(twin.nodes, graph.nodes, strict=True):
+        node.name = original.name
+    return twin
+
+
 def with_aliases_shown(exported: Any) -> Any:
     """For torch's second trace, which takes a whole op's result for a copy even where it is a view.
 
     Where that memory is written later, the op's own code runs instead. The op stays, unused, so that those
     after it keep their names.
     """
-    graph = copy.deepcopy(exported.graph)
+    graph = _copied(exported.graph)
     order = {node: place for place, node in enumerate(graph.nodes)}
     sharing: nx.utils.UnionFind[Node] = nx.utils.UnionFind()
     for node in graph.nodes:
