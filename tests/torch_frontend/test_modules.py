@@ -292,3 +292,13 @@ def test_a_cache_is_written_at_a_scalar_position():
     program = af.compile(module, example_inputs=[torch.ones(4)])
     for x in torch.randn(3, 4):
         assert_close(program.run({"x": x})["mul"], module(x))
+
+
+def test_a_layer_that_is_used_twice_has_one_state():
+    layer = Module(add_up, a=torch.randn(4), b=torch.randn(4))
+    module = nn.Sequential(layer, layer)
+    program = af.compile(module, example_inputs=[torch.ones(4)])
+    for x in torch.randn(2, 4):
+        result, state = program.run({"input": x}, "reference").values()
+        assert_close(result, module(x))
+        assert_close(state, layer.a)

@@ -31,6 +31,7 @@ from ascforge.compiler.frontend.torch.tracing import has_writes, quietly
 from ascforge.compiler.frontend.torch.whole_ops import WHOLE_OPS
 from ascforge.compiler.frontend.torch.writes import (
     keeping_needed_copies,
+    retraced,
     with_aliases_shown,
     with_writes_as_results,
     write_refusal,
@@ -227,10 +228,10 @@ def _without_writes(exported: Any) -> Any:
     """Some of torch's decompositions fail in an export, and the importer can do without them."""
     exported = with_aliases_shown(exported)
     try:
-        return exported.run_decompositions(_decompositions())
+        return retraced(exported, _decompositions())
     except Exception:
         graphs = [part.graph for part in exported.graph_module.modules() if hasattr(part, "graph")]
-        return exported.run_decompositions({}) if any(map(has_writes, graphs)) else exported
+        return retraced(exported, {}) if any(map(has_writes, graphs)) else exported
 
 
 def _with_statistics(program: Any) -> Any:
@@ -239,7 +240,7 @@ def _with_statistics(program: Any) -> Any:
     norms = program.graph.find_nodes(op="call_function", target=op)
     if not any(running_mean and is_training for running_mean, _, is_training in (x.args[3:6] for x in norms)):
         return program
-    return program.run_decompositions({op: torch.export.default_decompositions()[op]})
+    return retraced(program, {op: torch.export.default_decompositions()[op]})
 
 
 def _output_names(signature: Any) -> list[str | None]:

@@ -61,8 +61,8 @@ def lost_changes(model: CapturedModel, values: Mapping[str, torch.Tensor]) -> Se
 
     A table that is filled on first use, or a result that is kept for a plot, does not.
     """
-    read = _read_weights(model)
-    if replaced := [path for path in model.changed if path in read]:
+    read = {model.first_names[name] for name in _read_weights(model)}
+    if replaced := [path for path in model.changed if model.first_names.get(path) in read]:
         return replaced
     if not model.changed:
         return ()

@@ -9,6 +9,7 @@ That is right only if nothing else sees the written memory. Any other export is 
 
 import copy
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -144,6 +145,29 @@ def _type(node: Any) -> object:
     return (traced.dtype, str(traced.shape)) if torch.is_tensor(traced) else None
 
 
+def retraced(exported: Any, decompositions: dict[Any, Any]) -> Any:
+    """torch's second trace fails on a written buffer with two names, as in a layer that is used twice.
+
+    The export reads it by one name alone, so meanwhile the others stand for copies.
+    """
+    unread = {x.name for x in exported.graph.find_nodes(op="placeholder") if not x.users}
+    buffers = exported.graph_signature.inputs_to_buffers
+    stores = exported.state_dict, exported.constants
+    holders = Counter(_home(x) for store in stores for x in store.values() if torch.is_tensor(x))
+    stored = {**stores[0], **stores[1]}
+    spare = {name for node, name in buffers.items() if node in unread and holders[_home(stored[name])] > 1}
+    originals = [{name: store[name] for name in spare & store.keys()} for store in stores]
+    program = copy.copy(exported)
+    program._state_dict, program._constants = (
+        {**store, **{name: x.clone() for name, x in own.items()}}
+        for store, own in zip(stores, originals, strict=True)
+    )
+    program = program.run_decompositions(decompositions)
+    for store, own in zip((program.state_dict, program.constants), originals, strict=True):
+        store.update(own)
+    return program
+
+
 def _run_composite(op: Any, *args: Any) -> Any:
     """By its C++ code, as in eager PyTorch. A trace puts other rules in Python's dispatcher."""
     with no_python_dispatcher():
@@ -207,10 +231,14 @@ def _is_private(write: Node, order: dict[Node, int], earlier: dict[Node, Node]) 
     return all(order[user] <= order[write] for alias in aliases for user in alias.users)
 
 
+def _home(x: torch.Tensor) -> int:
+    return int(x.untyped_storage().data_ptr()) if x.layout is torch.strided else id(x)
+
+
 def _sharers(exported: Any, name: str | None) -> list[str]:
     """The other weights in the memory of this one."""
     stored = {**exported.state_dict, **exported.constants}
-    homes = {key: x.untyped_storage().data_ptr() for key, x in stored.items() if torch.is_tensor(x)}
+    homes = {key: _home(x) for key, x in stored.items() if torch.is_tensor(x)}
     return [other for other, home in homes.items() if other != name and home == homes.get(name)]
 
 
