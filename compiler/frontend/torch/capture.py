@@ -125,7 +125,9 @@ class CapturedModel:
     def _symbol_names(self) -> dict[Any, str]:
         """Those of a module were never shown to the user, so they go by where they first stand, as `x_0`."""
         places = [(n.node.expr, f"{name}_{axis}") for name, axis, n in self._symbolic_axes()]
-        first = {size: place for size, place in reversed(places) if size.is_symbol and self.module}
+        first = {
+            size: place for size, place in reversed(places) if size.is_symbol and self.module is not None
+        }
         return {symbol: first.get(symbol, str(symbol)) for size, _ in places for symbol in size.free_symbols}
 
     def _symbolic_axes(self) -> list[tuple[str, int, Any]]:
@@ -160,7 +162,7 @@ class CapturedModel:
                         + (
                             "a range to each input that has this axis, "
                             "and keep it out of len(), range() and math"
-                            if self.module
+                            if self.module is not None
                             else "export it with a Dim"
                         )
                     )
