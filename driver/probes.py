@@ -24,6 +24,10 @@ def with_dumps(graph: Graph, names: Sequence[str]) -> Graph:
             raise AscforgeError(
                 f"no value that the outputs need is called {name!r}; the nearest are {nearest}", graph.name
             )
+        if known[name].is_constant and name not in graph.outputs:  # it may have been transposed or padded
+            raise AscforgeError(
+                f"{name!r} is a constant, which no kernel computes; read it from the model", graph.name
+            )
     outputs = graph.outputs | {name: known[name] for name in names}
     return Graph(graph.name, graph.nodes, graph.inputs, outputs, graph.names)
 

@@ -203,6 +203,9 @@ def test_run_dumps_the_values_of_an_onnx_model():
     with np.load("out.npz") as out:
         assert out.files == ["y", "negated"] and (out["negated"] == -X).all()
     assert "the nearest are 'negated'" in refused(*run, "negate")
+    product = helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)
+    save_model("model.onnx", [product], {"x": [8, 32]}, ["y"], {"w": X})
+    assert "'w' is a constant" in refused(*run, "w")
 
 
 def in_fractals(matrix):
