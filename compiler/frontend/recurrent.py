@@ -30,9 +30,16 @@ Cell = Callable[[Direction, Value, CellState], CellState]
 """From one step's share of the input product, and the state, to the next state."""
 
 
+def project(x: Value, weights: Value) -> Value:
+    """The factors have the type of the weights, and the result is f32."""
+    if weights.dtype is DType.F32:
+        return x.op("matmul", weights)
+    return x.cast(weights.dtype).op("matmul", weights, dtype=DType.F32)
+
+
 @dataclass(frozen=True)
 class RecurrentLayer:
-    """It works in the type of its weights."""
+    """Its gates, bias and state are f32, since their rounding would pile up from step to step."""
 
     cell: Cell
     weights: Value
@@ -80,9 +87,9 @@ class RecurrentLayer:
         """One product ahead of the loop serves all steps, if there are several."""
         loop, (directions, features, gates) = direction.loop, self.weights.shape
         if x.shape[0] == 1:
-            share = loop.pick(x, time).op("matmul", direction.own(self.weights))
+            share = project(loop.pick(x, time), direction.own(self.weights))
             return share + direction.own(self.bias) if self.bias else share
-        shares = x.op("matmul", self.weights.transpose((1, 0, 2)).reshape((features, directions * gates)))
+        shares = project(x, self.weights.transpose((1, 0, 2)).reshape((features, directions * gates)))
         shares = shares + self.bias.reshape([-1]) if self.bias else shares
         shape = (1, x.shape[1], gates)
         return loop.block(shares, (time, 0, direction.number * gates), shape).reshape(shape[1:])

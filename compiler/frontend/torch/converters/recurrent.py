@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from ascforge.compiler.frontend.arrange import concat, stack
-from ascforge.compiler.frontend.recurrent import CellState, Direction, RecurrentLayer
+from ascforge.compiler.frontend.recurrent import CellState, Direction, RecurrentLayer, project
 from ascforge.compiler.frontend.torch.call import AtenCall, converts
 from ascforge.ir.value import Value
 
@@ -18,16 +18,14 @@ def _gates(x: Value, count: int) -> list[Value]:
 
 
 def _lstm_cell(layer: _Parameters, direction: Direction, x: Value, state: CellState) -> CellState:
-    admit, keep, candidate, show = _gates(x + state[0].op("matmul", direction.own(layer["hidden"])), 4)
+    admit, keep, candidate, show = _gates(x + project(state[0], direction.own(layer["hidden"])), 4)
     memory = keep.op("sigmoid") * state[1] + admit.op("sigmoid") * candidate.op("tanh")
     output = show.op("sigmoid") * memory.op("tanh")
-    return output.op(
-        "matmul", direction.own(layer["projection"])
-    ) if "projection" in layer else output, memory
+    return project(output, direction.own(layer["projection"])) if "projection" in layer else output, memory
 
 
 def _gru_cell(layer: _Parameters, direction: Direction, x: Value, state: CellState) -> CellState:
-    mixed = state[0].op("matmul", direction.own(layer["hidden"]))
+    mixed = project(state[0], direction.own(layer["hidden"]))
     mixed = mixed + direction.own(layer["hidden_bias"]) if "hidden_bias" in layer else mixed
     (*given, fresh), (*seen, remembered) = _gates(x, 3), _gates(mixed, 3)
     reset, update = ((a + b).op("sigmoid") for a, b in zip(given, seen, strict=True))
@@ -62,7 +60,7 @@ def recurrent(
         bias = bias + layer["hidden_bias"] if bias and cell is _lstm_cell else bias
         x, *ends = RecurrentLayer(partial(cell, layer), layer["input"], bias, [False, True][:directions]).run(
             x,
-            [state.slice(0, number * directions, directions) for state in states],
+            [state.slice(0, number * directions, directions).widen() for state in states],
             call.dtype,
             ("btd" if last and batch_first else "tbd", "db"),
         )
@@ -72,6 +70,6 @@ def recurrent(
 
 
 def _by_direction(parameters: Sequence[Value]) -> Value:
-    """Matrices are transposed, to stand on the right of a product."""
+    """Matrices are transposed, to stand on the right of a product. Biases are f32."""
     joined = stack(parameters, 0)
-    return joined.transpose((0, 2, 1)) if joined.rank == 3 else joined
+    return joined.transpose((0, 2, 1)) if joined.rank == 3 else joined.widen()
