@@ -50,7 +50,9 @@ def apply_steps(values: Sequence[Value], steps: Sequence[ScoreStep]) -> Value:
 def normalise(sums: Value, total: Value, blind: Blind) -> Value:
     """Divides the weighted sums of the values by the sum of the weights."""
     if blind == "zero":
-        return sums / total.op("equal", 0).select(1, total)
+        # Weights of 0 leave NaN in the sums if a value is not finite. Dividing by 0 would spoil the gradient.
+        unseen = total.op("equal", 0)
+        return unseen.select(0, sums / unseen.select(1, total))
     return sums / total if blind == "nan" else (total > 0).select(sums / total, 0)
 
 

@@ -282,6 +282,18 @@ def test_a_mask_goes_with_lengths():
     check(lambda q, k, v, n, m: af.attention(q, k, v, m, lengths=n), [*arrays, mask], expected)
 
 
+@pytest.mark.parametrize(("target", "keys", "kernels"), [("950pr", 19, 1), ("a2", 1100, 2)])
+def test_a_query_that_sees_no_key_gets_0_whatever_the_values_hold(target, keys, kernels):
+    """As in a row of the batch that is all padding. With many keys, a second kernel joins their parts."""
+    q, k, v = draw("f32", 2, 1, 1, 3, keys, 16)
+    mask = np.arange(keys) < np.reshape([keys - 2, 0], (2, 1, 1, 1))
+    expected = in_torch(q, k, v, mask)
+    v[1, 0, :2] = [[np.nan], [np.inf]]
+    check(
+        lambda q, k, v, m: af.attention(q, k, v, m), [q, k, v, mask], expected, "f32", kernels, target=target
+    )
+
+
 def test_a_page_beyond_the_cache_is_refused():
     q, k, v, lengths, _ = cached(1, [20], 16, causal=False)
     k, v, table = in_pages(k, v, lengths, 16)
