@@ -64,6 +64,12 @@ CASES = {
         F16,
     ),
     "masks": (masks, numpy_masks, [(4, 72), (4, 1)], F32),
+    "a choice for each ragged row": (
+        lambda x, y: (y > 0).select(x * 2, x),
+        lambda x, y: np.where(y > 0, x * 2, x),
+        [(8, 72), (8, 1)],
+        F32,
+    ),
     "truth in and out": (
         lambda x, y: (x * 2 > y) | (y > 1),
         lambda x, y: (x * 2 > y) | (y > 1),

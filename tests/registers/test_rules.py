@@ -147,7 +147,11 @@ def test_the_host_orders_a_store_and_a_load_only_by_a_barrier(tmp_path):
     with pytest.raises(KernelError, match="LocalMemBar") as caught:
         launch(BY_HAND.replace("Reg::LocalMemBar", "// "))
     assert caught.value.kind == "race" and f":{line_of(BY_HAND, 'Reg::Add')}" in caught.value.where
-    for kind, old, new in (("race", "PipeBarrier<PIPE_ALL>(); //", "//"), ("bounds", "(a, x)", "(a, x + 8)")):
+    for kind, old, new in (
+        ("race", "PipeBarrier<PIPE_ALL>(); //", "//"),
+        ("bounds", "(a, x)", "(a, x + 8)"),
+        ("bounds", "(a, x)", "(b, x + 8); Reg::LoadAlign(a, x); Reg::Select(a, b, a, all)"),
+    ):
         with pytest.raises(KernelError) as caught:
             launch(BY_HAND.replace(old, new))
         assert caught.value.kind == kind

@@ -88,6 +88,13 @@ const uint8_t* use(const Vector& vector, int64_t reach) {
     return vector.bytes;
 }
 
+// The leading bytes of a register that do not come from beyond a tensor.
+int64_t reach_in_tensor(const Vector& vector) {
+    const View& source = vector.source;
+    if (source.space == Space::kNone || vector.widening == 0) return kRepeat;
+    return smaller((source.end - source.start) * vector.widening, kRepeat);
+}
+
 void assign(Vector& dst, const uint8_t* bytes) {
     std::memmove(dst.bytes, bytes, kRepeat);
     dst.source = {};
@@ -268,11 +275,18 @@ void compare_registers(CMPMODE mode, Type type, Predicate& dst, const Vector& a,
     compare(mode, type, dst, use(a, mask.reach), use(b, mask.reach), mask);
 }
 
+// Its mask picks a side and switches no lane off. So lanes from beyond a tensor count only if the result's are used.
 void select_register(Type type, Vector& dst, const Vector& a, const Vector& b, const Predicate& mask, Site site) {
     enter_register_call("Reg::Select", site);
+    const Vector shorter = reach_in_tensor(a) < reach_in_tensor(b) ? a : b;
+    const auto side = [&](const Vector& x) { return use(x, smaller(reach_in_tensor(x), mask.reach)); };
     uint8_t result[kRepeat];
-    std::memcpy(result, use(a, mask.reach), kRepeat);
-    assign_masked(dst, result, size_of(type), mask, use(b, mask.reach));
+    std::memcpy(result, side(a), kRepeat);
+    assign_masked(dst, result, size_of(type), mask, side(b));
+    if (reach_in_tensor(shorter) >= mask.reach) return;
+    dst.source = shorter.source;
+    dst.widening = shorter.widening;
+    dst.ordered = shorter.ordered;
 }
 
 void combine_masks(Op op, Predicate& dst, const Predicate& a, const Predicate& b, const Predicate& mask) {
