@@ -54,6 +54,8 @@ class AtenCall:
             return x.cast(dtype)
         if isinstance(x, Size):
             return self.builder.size(x, dtype)
+        if isinstance(x, float) and dtype.is_integer and abs(x) < 2**63:
+            x = int(x)  # f32 would round it
         return self.builder.const(x, DType.F32 if isinstance(x, float) else DType.I64).cast(dtype)
 
     def wide(self, x: Operand) -> Value:
