@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +24,14 @@ from ascforge.compiler.frontend.torch.model import (
 )
 from ascforge.compiler.frontend.torch.tensors import TORCH_DTYPES, TensorMeta
 from ascforge.compiler.frontend.torch.tracing import quietly
+from ascforge.compiler.frontend.torch.wide_sums import WideSums
 from ascforge.compiler.frontend.tracer.dtypes import as_array, to_torch
 from ascforge.driver.inputs import fit
 from ascforge.driver.model import Hints, Model, SecondOpinion
 from ascforge.driver.options import Options
 from ascforge.driver.state import State
 from ascforge.ir.constants import Constant
-from ascforge.ir.dtypes import Array, TensorType
+from ascforge.ir.dtypes import Array, DType, TensorType
 from ascforge.ir.errors import AscforgeError
 from ascforge.ir.graph import Graph
 from ascforge.ir.lengths import output_lengths, padded
@@ -135,8 +137,9 @@ def _import(
 def _run_eagerly(
     eager: EagerModel, graph: Graph, values: Mapping[str, torch.Tensor], inputs: Mapping[str, Array]
 ) -> dict[str, Array]:
+    narrow = any(node.dtype in (DType.F16, DType.BF16) for node in graph.nodes)
     try:
-        with quietly(), torch.inference_mode(False):
+        with quietly(), torch.inference_mode(False), WideSums() if narrow else nullcontext():
             outputs = eager({**values, **{name: to_torch(array) for name, array in inputs.items()}})
     except Exception as error:
         raise refusal(error, "it raises on these inputs", "give others with --inputs") from None
