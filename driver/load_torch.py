@@ -14,14 +14,9 @@ from ascforge.compiler.frontend.data_lengths import DataDependentError
 from ascforge.compiler.frontend.free_axes import check_known, format_axes, with_tied_axes
 from ascforge.compiler.frontend.torch.capture import CapturedModel, capture
 from ascforge.compiler.frontend.torch.eager import EagerModel
+from ascforge.compiler.frontend.torch.eager_checks import check_short_axes, lost_changes
 from ascforge.compiler.frontend.torch.locations import refusal
-from ascforge.compiler.frontend.torch.model import (
-    check_short_axes,
-    differentiated,
-    import_model,
-    import_with_gradients,
-    lost_changes,
-)
+from ascforge.compiler.frontend.torch.model import differentiated, import_model, import_with_gradients
 from ascforge.compiler.frontend.torch.tensors import TORCH_DTYPES, TensorMeta
 from ascforge.compiler.frontend.torch.tracing import quietly
 from ascforge.compiler.frontend.torch.wide_sums import WideSums

@@ -302,3 +302,29 @@ def test_a_layer_that_is_used_twice_has_one_state():
         result, state = program.run({"input": x}, "reference").values()
         assert_close(result, module(x))
         assert_close(state, layer.a)
+
+
+def test_a_buffer_that_keeps_its_value_is_no_state():
+    def forward(m, x):
+        m.a, m.b = m.a.detach(), m.b.float()
+        return [x * m.a + m.b]
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert_as_eager(Module(forward, a=torch.randn(4), b=torch.randn(4).half()).eval(), torch.randn(4))
+
+
+def test_a_hook_that_reads_values_is_left_out_with_a_warning():
+    norms, layer, x = [], nn.Linear(4, 4), torch.randn(2, 4, requires_grad=True)
+    layer.weight.register_hook(lambda gradient: norms.append(f"{gradient.norm():.3f}"))
+    layer.register_full_backward_hook(lambda _, shares, seeds: norms.append(seeds[0].numpy()))
+    with pytest.warns(UserWarning, match="leave out a backward hook of 'Linear', 'weight'"):
+        program = af.compile(layer, example_inputs=[x], grad=True)
+    outputs = program.run({"input": x, "grad_view": x}, "reference")
+    layer(x).backward(x)
+    assert_close(outputs["grad_weight"], layer.weight.grad)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_layer_may_be_traced_torchscript():
+    layer = torch.jit.trace(nn.Linear(4, 4), x := torch.randn(4))
+    assert_as_eager(Module(lambda m, x: [m.layer(x)], layer=layer).eval(), x, backend="reference")

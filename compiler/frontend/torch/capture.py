@@ -92,6 +92,11 @@ class CapturedModel:
         return name in self.weights and name.rpartition(".")[2] in _STATISTICS
 
     @functools.cached_property
+    def read_weights(self) -> set[str]:
+        read = {node.name for node in self.program.graph.find_nodes(op="placeholder") if node.users}
+        return {x.target for x in self.program.graph_signature.input_specs if x.target and x.arg.name in read}
+
+    @functools.cached_property
     def unguarded(self) -> torch.nn.Module:
         """The export as a module that takes any sizes. `bind` has checked them."""
         module: torch.nn.Module = self.exported.module(check_guards=False)
@@ -272,6 +277,8 @@ def capture(
         captured = _captured(name, lambda: (exported, []), None, retrace and is_fixed(own | dict(dims)))
         captured.own_ranges = own
         return captured
+    if isinstance(model, torch.jit.ScriptModule):
+        raise AscforgeError("torch cannot export TorchScript; pass the module that it was made from", name)
     args, errors = _arguments(example_inputs, name), []
     for strict in (False, True):
         try:

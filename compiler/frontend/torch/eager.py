@@ -1,10 +1,11 @@
 """A captured model as a pure function that PyTorch runs: the source of gradients, and diff's witness."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.logging_utils import setup_stacktrace_preservation_hooks
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 
@@ -28,6 +29,8 @@ class EagerModel:
 
         `padded` are the outputs' axes whose length depends on the data, where `grad_Y` has the bound's.
         """
+        self.untraced_hooks: set[str] = set()
+        """The weights and layers with a backward hook that a trace had to leave out."""
         self._padded = padded
         self._model = model
         self._module = None if traced else model.module
@@ -53,12 +56,31 @@ class EagerModel:
     def _leaf(self, name: str, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
         leaf = tensors[self._model.first_names.get(name, name)].detach().requires_grad_()
         for hook in (getattr(self._originals.get(name), "_backward_hooks", None) or {}).values():
-            leaf.register_hook(hook)
+            leaf.register_hook(self._if_traceable(hook, name))
         return leaf
+
+    def _if_traceable(self, hook: Callable[..., Any], owner: str) -> Callable[..., Any]:
+        """A hook that needs values mostly logs or checks them, and should not stop a trace."""
+
+        def tried(*args: Any) -> Any:
+            try:
+                return hook(*args)
+            except Exception:
+                if not any(isinstance(x, FakeTensor) for x in pytree.tree_leaves(args)):
+                    raise
+                self.untraced_hooks.add(owner)
+                return None
+
+        return tried
 
     def __call__(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """`tensors` has each input and weight, and `grad_Y` for each float output. None is changed."""
         with self._attributes.applied():
+            for path, layer in self._module.named_modules() if self._module is not None else ():
+                for hooks in (layer._backward_pre_hooks, layer._backward_hooks):
+                    hooks.update(
+                        {key: self._if_traceable(x, path or self._model.name) for key, x in hooks.items()}
+                    )
             return self._run(tensors)
 
     def after(
@@ -68,6 +90,13 @@ class EagerModel:
         with self._attributes.applied():
             self._run(earlier)
             return self._run(tensors)
+
+    def weights_after(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """`tensors` as one call leaves them."""
+        given = {**tensors} | {name: tensors[name].clone() for name in self._model.writes}
+        with self._attributes.applied():
+            self._forward(given)
+        return given
 
     def _run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         model = self._model
@@ -90,7 +119,7 @@ class EagerModel:
         module = model.unguarded if self._module is None else self._module
         with following_aliases(module):
             returned = torch.func.functional_call(module, weights, args, kwargs, tie_weights=False)
-        given |= {name: weights[name] for name in model.writes if name in weights}
+        given |= {name: weights[name] for name in (*model.writes, *model.changed) if name in weights}
         results = zip(model.outputs, pytree.tree_leaves(returned), strict=True)
         return {name: as_pairs(torch.as_tensor(x)) for name, x in results if name is not None}
 

@@ -151,7 +151,10 @@ def assignments_as_writes(module: torch.nn.Module) -> Iterator[list[str]]:
 
     def end(_module: object, _args: object, results: Any) -> Any:
         running.close()
-        after = {path: store.get(name) for path, (store, name) in slots.items()}
+        after = {path: dict(store.items()).get(name) for path, (store, name) in slots.items()}
+        for path in [path for path, x in after.items() if x is not None and is_same_view(x, before[path])]:
+            store, name = slots[path]
+            store[name] = after[path] = before[path]  # as after `self.table = self.table.detach()`
         written = {path: x for path, x in after.items() if _replaces(x, before[path])}
         others.extend(path for path in start.pop().changed() if path not in written)
         memory = {before[path].untyped_storage() for path in written}
@@ -182,6 +185,16 @@ def changes_of(module: torch.nn.Module, args: tuple[Any, ...]) -> list[str]:
         return start.changed()
 
 
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Sizes are compared as text, since to compare symbols would make torch assume the answer."""
+    if a is b or {a.layout, b.layout} != {torch.strided}:
+        return a is b
+    first, second = (
+        (x.untyped_storage(), x.dtype, str((x.shape, x.stride(), x.storage_offset()))) for x in (a, b)
+    )
+    return first == second
+
+
 def _replaces(new: Any, old: torch.Tensor) -> bool:
     return new is not None and new is not old and (new.dtype, new.shape) == (old.dtype, old.shape)
 
@@ -196,7 +209,7 @@ def replaced_twins(module: torch.nn.Module) -> Iterator[list[_Slot]]:
 
     An export takes that for a write into the tensor, which the other would see.
     """
-    slots = [(layer._buffers, name) for layer in module.modules() for name in layer._buffers]
+    slots = [(layer._buffers, name) for layer in module.modules() for name, _ in layer._buffers.items()]
     holders = Counter(id(buffers[name]) for buffers, name in slots if buffers[name] is not None)
     twins = [(buffers, name) for buffers, name in slots if holders[id(buffers[name])] > 1]
     before: list[torch.Tensor] = []

@@ -1,10 +1,13 @@
-"""Turns an export's writes into new values without a second trace, which is slow where sizes are symbols.
+"""Turns an export's writes into new values.
+
+torch's way is a second trace, which is slow where sizes are symbols. So plain writes are renamed instead:
 
     index_copy_ = index_copy_(cache, 2, at, rows)      index_copy_ = index_copy(cache, 2, at, rows)
     y = attention(q, cache)                       ->   y = attention(q, index_copy_)
     return y                                           return index_copy_, y
 
-That is right only if nothing else sees the written memory. Any other export is left to torch.
+That is right only if nothing else sees the written memory. Any other export is `retraced`, with
+the faults of that trace worked around.
 """
 
 import copy
