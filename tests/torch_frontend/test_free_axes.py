@@ -1,5 +1,6 @@
 """Modules that are compiled once for ranges of sizes, against eager PyTorch."""
 
+import collections
 import types
 
 import pytest
@@ -133,3 +134,12 @@ def test_an_input_that_has_the_name_of_a_builtin():
     module, x = torch.nn.Sequential(torch.nn.ReLU()), torch.randn(3, 2)
     program = af.compile(module, example_inputs=[x], shapes={"input": [(1, 4), 2]})
     assert_close(program.run({"input": x}, "reference")["relu"], module(x))
+
+
+def test_a_field_of_a_named_tuple_has_a_range_under_a_global_max_pool():
+    batch = collections.namedtuple("Batch", "rows")
+    module = Module(lambda m, x: functional.adaptive_max_pool1d(x.rows, 1))
+    program = af.compile(module, example_inputs=[batch(torch.ones(2, 3))], shapes={"x_rows": [2, (1, 9)]})
+    for x in (torch.randn(2, 1), torch.randn(2, 9)):
+        (result,) = program.run({"x_rows": x}, "reference").values()
+        assert_close(result, module(batch(x)))

@@ -31,7 +31,7 @@ def with_free_axes(
     named = inspect.signature(module.forward).bind(*args).arguments
     leaves, free = [], torch.export.ShapesCollection()
     for path, x in pytree.tree_flatten_with_path(dict(named))[0]:
-        shape = shapes.get(re.sub(r"\W+", "_", pytree.keystr(path).lower()).removeprefix("_")[:-1], ())
+        shape = shapes.get(_input_name(path), ())
         if isinstance(x, torch.Tensor) and len(shape) == x.ndim and not is_fixed(shape):
             axes = [axis for axis, n in enumerate(shape) if not is_fixed(n)]
             x = resized(x, {axis: _sample_length(x.shape[axis], shape[axis]) for axis in axes})
@@ -39,6 +39,12 @@ def with_free_axes(
         leaves.append(x)
     args = pytree.tree_unflatten(leaves, pytree.tree_structure(args))
     return args, free.dynamic_shapes(module, args)
+
+
+def _input_name(path: Sequence[Any]) -> str:
+    """As an export joins the keys, places and fields that lead to a tensor."""
+    keys = (getattr(step, "name", getattr(step, "idx", getattr(step, "key", None))) for step in path)
+    return "_".join(re.sub("[^a-zA-Z0-9]", "_", str(key)).lower() for key in keys)
 
 
 def _sample_length(given: int, size: int) -> int:

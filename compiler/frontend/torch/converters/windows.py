@@ -162,6 +162,9 @@ def adaptive_max_pool(call: AtenCall, x: Value) -> list[Value]:
     area = math.prod(x.shape[first:])
     at = positions(x, area).reshape(x.shape[first:]).with_rank(x.rank)
     for axis in reversed(range(first, x.rank)):
+        if call.shape[axis] == 1:  # one window, whose length may be a run-time size
+            x, at = (y.reshape((*y.shape[:axis], 1, *y.shape[axis:])) for y in (x, at))
+            continue
         taps, _ = _adaptive_windows(x.shape[axis], call.shape[axis])
         x, at = take(x, axis, taps), take(at, axis, taps)
     axes = range(first + 1, x.rank, 2)
