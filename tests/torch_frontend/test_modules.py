@@ -304,6 +304,38 @@ def test_a_layer_that_is_used_twice_has_one_state():
         assert_close(state, layer.a)
 
 
+def test_a_scalar_tensor_picks_a_view():
+    def forward(m, x, at):
+        y = x * x
+        y[:, at] += x[:, 0]
+        y[at, [0, 2]] = x[..., at][:2]
+        return y.sin()
+
+    module, x, seed = Module(forward), torch.randn(3, 4, requires_grad=True), torch.randn(3, 4)
+    program = af.compile(module, example_inputs=[x, torch.tensor(0)], grad=True)
+    result, gradient = program.run({"x": x, "y": torch.tensor(-2), "grad_sin": seed}).values()
+    assert_close(result, expected := module(x, torch.tensor(-2)))
+    assert_close(gradient, torch.autograd.grad(expected, x, seed)[0])
+
+
+def test_ops_on_lists_and_on_groups():
+    def forward(m, x, ends):
+        parts = [x * 2, x[0] + 1]
+        torch._foreach_add_(parts, [x, x[1]], alpha=3)
+        torch._foreach_addcmul_(parts, parts, parts, [0.5, 2.0])
+        pairs = ((x, m.experts), (m.experts, x), (x, x + 1))
+        return [*parts, *torch._foreach_norm(parts), *(F.grouped_mm(a, b, offs=ends) for a, b in pairs)]
+
+    module = Module(forward, experts=torch.randn(3, 8, 8))
+    assert_as_eager(module, torch.randn(8, 8), torch.tensor([4, 4, 8]).int(), backend="reference")
+
+
+def test_a_transformer_stack_takes_a_mask_without_a_hint():
+    stack = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, 0.0), 1, enable_nested_tensor=False)
+    module = Module(lambda m, x, mask: [m.stack(x, mask)], stack=stack).eval()
+    assert_as_eager(module, torch.randn(3, 4), torch.randn(3, 3), backend="reference")
+
+
 def test_a_buffer_that_keeps_its_value_is_no_state():
     def forward(m, x):
         m.a, m.b = m.a.detach(), m.b.float()

@@ -1,5 +1,6 @@
 """Finds an op's decomposition, and holds those that torch lacks or whose own would read values."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,12 +18,40 @@ _OURS: dict[str, Callable[..., Any]] = {}
 
 def find_decomposition(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
     """Ours, or what eager PyTorch does for a composite op, or what torch's compilers do."""
+    if op.name().startswith("aten::_foreach_"):
+        return _for_each(op)
     is_composite = op._can_decompose() and not op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
     composite = op.decompose if is_composite else None
     found: Callable[..., Any] | None = (
         find_by_op(_OURS, op) or composite or torch._decomp.decomposition_table.get(op)
     )
     return found or getattr(op, "impl_aten", None)  # which an op of prims has
+
+
+@functools.cache
+def _for_each(op: torch._ops.OpOverload) -> Callable[..., Any] | None:
+    """An op on lists of tensors is the op of that name on each."""
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    single = _FOR_ONE.get(name) or getattr(torch, name, None)
+    if single is None:
+        return None
+
+    def each(*args: Any, **kwargs: Any) -> list[Tensor]:
+        count = len(next(x for x in args if isinstance(x, list)))
+        return [single(*(x[i] if isinstance(x, list) else x for x in args), **kwargs) for i in range(count)]
+
+    return each
+
+
+_FOR_ONE: dict[str, Any] = {
+    "addcdiv": lambda x, a, b, value=1: torch.addcdiv(x, a, b, value=value),
+    "addcmul": lambda x, a, b, value=1: torch.addcmul(x, a, b, value=value),
+    "copy": aten.copy,
+    "maximum": torch.clamp_min,
+    "minimum": torch.clamp_max,
+    "norm": torch.linalg.vector_norm,
+    "zero": torch.zeros_like,
+}
 
 
 def decomposes(*names: str) -> Callable[[F], F]:
@@ -272,6 +301,30 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
     every = range(a.ndim + len(dims[0]))
     labels = [[axis for axis in every if axis not in lacking] for lacking in dims[:4]]
     return torch.einsum(a, labels[0], b, labels[1], c, labels[2], labels[3])
+
+
+@decomposes("_grouped_mm")
+def grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: Any = None
+) -> Tensor:
+    """`offs` ends each group along an axis of the operand that has no axis for the groups.
+
+    Every group is multiplied at the full length, and masked. Past the last are zeros.
+    """
+    if bias is not None or out_dtype not in (None, input.dtype):
+        raise NotImplementedError("as in eager PyTorch, it takes no bias and keeps its operands' dtype")
+    if offs is None:
+        return input @ mat2
+    at = torch.arange(
+        input.shape[0] if mat2.ndim == 3 else mat2.shape[1] if input.ndim == 3 else mat2.shape[0]
+    )
+    inside = (at >= aten.constant_pad_nd(offs, [1, -1])[:, None]) & (at < offs[:, None])
+    rows, columns = inside[:, :, None], inside[:, None]
+    if mat2.ndim == 3:
+        return (input.where(rows, 0) @ mat2).where(rows, 0).sum(0)
+    if input.ndim == 3:
+        return (input @ mat2.where(columns, 0)).where(columns, 0).sum(0)
+    return input.where(columns, 0) @ mat2.where(rows, 0)
 
 
 @decomposes("_embedding_bag", "_embedding_bag_forward_only")

@@ -47,6 +47,7 @@ _SIZE_QUERIES: dict[Any, Callable[..., int]] = {
     aten.sym_numel.default: lambda meta: math.prod(meta.shape),
     aten.sym_storage_offset.default: lambda meta: meta.offset,
 }
+_ROW_OPS = (aten.select.int, aten.select_scatter.default, aten.select_backward.default)
 
 
 class AtenImporter:
@@ -243,7 +244,7 @@ def _for_any_strides(op: Any) -> Any:
 
 def _check_numbers(op: Any, args: Any, kwargs: Any) -> None:
     """A number that is known only at run time can be an operand, or pick a row, but cannot be a size."""
-    if not any(x.is_number for x in tensors_in((args, kwargs))) or op is aten.select.int:
+    if not any(x.is_number for x in tensors_in((args, kwargs))) or op in _ROW_OPS:
         return
     for formal, given in zip(op._schema.arguments, _in_schema_order(op, args, kwargs), strict=True):
         numbers = [x for x in tensors_in(given) if x.is_number]

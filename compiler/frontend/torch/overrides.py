@@ -15,10 +15,13 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
+from torch.nn.modules import transformer
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ascforge.compiler.frontend.torch.call import F
+from ascforge.compiler.frontend.torch.decompositions import grouped_mm
 from ascforge.compiler.frontend.torch.locations import user_line
+from ascforge.compiler.frontend.torch.module_state import is_same_view
 from ascforge.ir.errors import AscforgeError
 
 _OVERRIDES: dict[object, Callable[..., Any]] = {}
@@ -45,8 +48,17 @@ class _Overrides(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 @contextmanager
 def overriding() -> Iterator[None]:
     """While it is entered, the functions below take the place of torch's."""
-    with _Overrides(), mock.patch.object(_BatchNorm, "forward", _batch_norm):
+    with (
+        _Overrides(),
+        mock.patch.object(_BatchNorm, "forward", _batch_norm),
+        mock.patch.object(transformer, "_detect_is_causal_mask", _is_causal),
+    ):
         yield
+
+
+def _is_causal(mask: Tensor | None, is_causal: bool | None = None, size: int | None = None) -> bool:
+    """torch's transformer stacks read a mask to see whether they can do without it."""
+    return is_causal is True
 
 
 def _batch_norm(layer: Any, input: Tensor, forward: Any = _BatchNorm.forward) -> Any:
@@ -72,6 +84,7 @@ def _overrides(*functions: object) -> Callable[[F], F]:
 
 
 _overrides(Tensor.data.__get__)(Tensor.detach)
+_overrides(torch._grouped_mm)(grouped_mm)  # which torch traces only for bfloat16
 
 
 @_overrides(torch.equal, Tensor.equal)
@@ -107,18 +120,52 @@ def _max_pool1d(input: Tensor, kernel_size: Any, stride: Any = None, **options: 
     ).squeeze(-2)
 
 
+@_overrides(torch.select, Tensor.select)
+def _select(input: Tensor, dim: int, index: Any) -> Tensor:
+    return input.select(dim, index.item() if _is_traced_position(index) else index)
+
+
+@_overrides(Tensor.__getitem__)
+def _get_item(tensor: Tensor, index: Any) -> Tensor:
+    view, rest = _at_positions(tensor, index)
+    return view[rest]
+
+
 @_overrides(Tensor.__setitem__)
 def _set_item(tensor: Tensor, index: Any, value: Any) -> None:
-    """torch would read the value of a scalar tensor in the index, as in `cache[:, step] = row`."""
+    """A row, as in `cache[:, step] = row`, is written by one op on the whole tensor, which is no view."""
     parts = index if isinstance(index, tuple) else (index,)
     is_advanced = (isinstance(x, Tensor | list | bool) and not _is_traced_position(x) for x in parts)
     if not any(map(_is_traced_position, parts)) or any(is_advanced):
-        tensor[index] = value
+        view, rest = _at_positions(tensor, index)
+        view[rest] = value
         return
     block = tensor.new_zeros(tensor[tuple(0 if _is_traced_position(x) else x for x in parts)].shape)
     block[...] = value
     parts = tuple(x[None] if _is_traced_position(x) else x for x in parts)
     tensor[parts] = block.reshape(tensor[parts].shape)
+
+
+def _at_positions(tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """The view at an index's scalar tensors, whose values torch would read, and the rest of the index."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if not any(map(_is_traced_position, parts)):
+        return tensor, index
+    axis, skipped = 0, tensor.ndim - sum(map(_axes_indexed, parts))
+    for x in parts:
+        if _is_traced_position(x):
+            tensor = _select(tensor, axis, x)
+        else:
+            axis += skipped if x is ... else _axes_indexed(x)
+    return tensor, tuple(x for x in parts if not _is_traced_position(x))
+
+
+def _axes_indexed(x: Any) -> int:
+    if x is None or x is ... or isinstance(x, bool):
+        return 0
+    if getattr(x, "dtype", None) in (torch.bool, torch.uint8, bool):
+        return int(x.ndim)
+    return 1
 
 
 def _is_traced_position(x: Any) -> bool:
@@ -133,10 +180,7 @@ def _is_traced_position(x: Any) -> bool:
 @_overrides(Tensor.data.__set__)
 def _set_data(tensor: Tensor, data: Tensor) -> None:
     """A trace would go on with the old values. `w.data = w.data.to(w.dtype)` changes nothing, and passes."""
-    old, new = (
-        (x.untyped_storage(), x.dtype, x.shape, x.stride(), x.storage_offset()) for x in (tensor, data)
-    )
-    if old != new:
+    if not is_same_view(tensor, data):
         raise UntracedWriteError(
             "torch does not trace an assignment to .data; write x.data.copy_(y) for x.data = y",
             user_line((frame.filename, frame.lineno) for frame in traceback.extract_stack()),

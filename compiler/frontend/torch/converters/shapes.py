@@ -188,10 +188,19 @@ def slice_scatter(
 
 
 @converts("select_scatter")
-def select_scatter(call: AtenCall, x: Value, part: Value, dim: int, index: int) -> Value:
+def select_scatter(call: AtenCall, x: Value, part: Value, dim: int, index: int | Value) -> Value:
     axis = dim % x.rank
     row = call.promoted(part).reshape(arrange.replaced(x.shape, axis, 1))
+    if isinstance(index, Value):
+        return scatter(x, [call.promoted(index, DType.I64).reshape([1])], row, axis=axis)
     return paste(x, row, (0,) * axis + (index % x.shape[axis],))
+
+
+@converts("select_backward")
+def select_backward(call: AtenCall, gradient: Value, _: Shape, dim: int, index: int | Value) -> Value | None:
+    if not isinstance(index, Value):
+        return None
+    return select_scatter(call, gradient.full(0, call.shape), gradient, dim, index)
 
 
 @converts("unfold", "unfold_copy")
