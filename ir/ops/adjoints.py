@@ -1,6 +1,7 @@
 """Compositions that undo a broadcast or a stride, which several gradient rules share."""
 
 from ascforge.ir.dtypes import Shape
+from ascforge.ir.sizes import smaller
 from ascforge.ir.value import Value
 
 
@@ -13,7 +14,7 @@ def sum_to(x: Value, shape: Shape) -> Value:
 
 def place(x: Value, axis: int, start: int, extent: int) -> Value:
     """Puts `x` at `start` on an axis of zeros of length `extent`, dropping what overhangs the end."""
-    x = x.slice(axis, 0, min(x.shape[axis], extent - start))
+    x = x.slice(axis, 0, smaller(x.shape[axis], extent - start))
     return x.pad([(start, extent - start - n) if i == axis else (0, 0) for i, n in enumerate(x.shape)])
 
 

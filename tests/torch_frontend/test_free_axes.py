@@ -143,3 +143,13 @@ def test_a_field_of_a_named_tuple_has_a_range_under_a_global_max_pool():
     for x in (torch.randn(2, 1), torch.randn(2, 9)):
         (result,) = program.run({"x_rows": x}, "reference").values()
         assert_close(result, module(batch(x)))
+
+
+@pytest.mark.parametrize("pool", [functional.max_pool2d, functional.avg_pool2d])
+def test_the_gradient_of_overlapping_windows(pool):
+    module, shapes = Module(lambda _, x: pool(x, 3, 2, 1)), {"x": [1, 2, (4, 9), 5]}
+    program = af.compile(module, example_inputs=[torch.ones(1, 2, 6, 5)], shapes=shapes, grad=True)
+    for height in (4, 9):
+        x = torch.randn(1, 2, height, 5, requires_grad=True)
+        (y := module(x)).backward(seed := torch.randn_like(y))
+        assert_close(program.run({"x": x.detach(), f"grad_{pool.__name__}": seed})["grad_x"], x.grad)
